@@ -1,0 +1,31 @@
+# Each target first sets up .venv with what it needs. ARGS="key=value ..." is passed on.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test lint gpu
+
+train: .venv/.base
+	$(BIN)/python train.py init_from=auto $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+gpu: .venv/.dev
+	$(BIN)/python -m pytest -q -m gpu
+	$(BIN)/python -m tools.bench cases=gpu-gpt2,gpu-recipe $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	touch $@ .venv/.base

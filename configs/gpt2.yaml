@@ -1,0 +1,23 @@
+# GPT-2 124M with the hyperparameters of nanoGPT's train_gpt2.py: 300B tokens, meant for 8 GPUs.
+#   torchrun --standalone --nproc_per_node=8 train.py configs/gpt2.yaml data.train=CORPUS
+data:
+  tokenizer: gpt2
+model:
+  arch: gpt2
+  n_layer: 12
+  n_head: 12
+  n_embd: 768
+training:
+  out_dir: gpt2-124m
+  block_size: 1024
+  batch_size: 12
+  gradient_accumulation_steps: 40   # 491,520 tokens per step
+  max_iters: 600000
+  dropout: 0.0
+  learning_rate: 6e-4
+  min_lr: 6e-5
+  warmup_iters: 2000
+  lr_decay_iters: 600000
+  weight_decay: 0.1
+  eval_interval: 1000
+  eval_iters: 200

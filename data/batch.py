@@ -1,0 +1,83 @@
+"""Examples of any length, and micro-batches made of them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Example:
+    ids: np.ndarray
+    weights: np.ndarray  # of each token as a target; the first is never one
+    images: list[Path] = field(default_factory=list)
+
+
+@dataclass
+class Batch:
+    inputs: dict[str, Any]  # the model's arguments
+    count: float  # what the loss is a sum over: target weights, pairs or completions
+    tokens: int
+    extra: dict[str, Tensor] = field(default_factory=dict)
+
+    def to(self, device: torch.device) -> "Batch":
+        def move(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(move, value))
+            if not isinstance(value, Tensor):
+                return value
+            return value.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else value.to(device)
+
+        inputs, extra = ({name: move(value) for name, value in part.items()} for part in (self.inputs, self.extra))
+        return Batch(inputs, self.count, self.tokens, extra)
+
+
+def arrange(lengths: list[int], width: int) -> list[list[int]]:
+    """Examples into as few rows of at most `width` as is easy, evenly: longest first, each into the emptiest row."""
+    for count in range(-(-sum(lengths) // width), len(lengths)):
+        rows: list[list[int]] = [[] for _ in range(count)]
+        filled = [0] * count
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            emptiest = filled.index(min(filled))
+            rows[emptiest].append(index)
+            filled[emptiest] += lengths[index]
+        if max(filled) <= width:
+            return rows
+    return [[index] for index in range(len(lengths))]
+
+
+def collate(examples: list[Example], pack_to: int = 0) -> Batch:
+    """One padded row per example, or with `pack_to` several end to end, which do not see each other.
+
+    The targets are flat and in the examples' order. `extra` has `owner`, each target's example; `sequence`, each
+    position's; and `shares`, each example's part of the count. Padding belongs to example len(examples).
+    """
+    n, lengths = len(examples), [len(example.ids) - 1 for example in examples]
+    rows = arrange(lengths, pack_to) if pack_to else [[index] for index in range(n)]
+    shape = (max(1, len(rows)), max((sum(lengths[index] for index in row) for row in rows), default=1))
+    ids, targets, positions = (np.zeros(shape, np.int64) for _ in range(3))
+    weights, sequence = np.zeros(shape, np.float32), np.full(shape, n)
+    for number, row in enumerate(rows):
+        start = 0
+        for index in row:
+            example, place = examples[index], (number, slice(start, start := start + lengths[index]))
+            ids[place], targets[place], weights[place] = example.ids[:-1], example.ids[1:], example.weights[1:]
+            positions[place], sequence[place] = np.arange(lengths[index]), index
+    # A rank without targets still needs one, of weight 0, for its backward pass to reach every weight.
+    select = np.flatnonzero(weights) if weights.any() else np.zeros(1, np.int64)
+    select = select[np.argsort(sequence.ravel()[select], kind="stable")]
+    inputs = {"ids": ids, "select": select, "targets": targets.ravel()[select], "weights": weights.ravel()[select]}
+    inputs |= {"positions": positions} if len(rows) < n else {}
+    shares = np.array([example.weights[1:].sum() for example in examples], np.float32)
+    extra = {"owner": sequence.ravel()[select], "sequence": sequence.ravel(), "shares": shares}
+    tensors = [{name: torch.from_numpy(array) for name, array in part.items()} for part in (inputs, extra)]
+    return Batch(tensors[0], float(weights.sum(dtype=np.float64)), sum(lengths), tensors[1])
+
+
+def per_example(values: Tensor, batch: Batch) -> Tensor:
+    """Sums of one value per target over each example."""
+    n = len(batch.extra["shares"])
+    return values.new_zeros(n + 1).index_add(0, batch.extra["owner"], values)[:n]

@@ -1,0 +1,151 @@
+"""Post-training data: tables of conversations, preference pairs or prompts, read into memory."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data.batch import Example
+from data.chat import IMAGE, Chat, read_conversation, read_pair, read_prompt
+from data.files import DataSource, content_hash, digest
+from data.images import attach_images
+from data.order import Dataset, Items, Rows
+from data.readers import BadRow, Reader
+from data.tokenizer import Tokenizer
+from trainer_config import TrainerConfig
+from utils import UserError, say, seed_from
+
+Item = tuple[list[Example], dict[str, Any]]  # one example or a pair, and what else an objective needs of the row
+DROPPED = "dropped: "
+
+
+class Converter:
+    """Rows to items. A row that leaves nothing to learn becomes None, and `notes` counts why."""
+
+    def __init__(self, config: TrainerConfig, tokenizer: Tokenizer, patches: int = 0) -> None:
+        self.config, self.tokenizer, self.chat, self.patches = config, tokenizer, Chat(tokenizer), patches
+        self.notes: Counter[str] = Counter()
+        self.critical = [int(token) for token in config.data.critical_tokens]
+        if max(self.critical, default=0) >= tokenizer.size:
+            raise UserError(
+                f"critical_tokens has id {max(self.critical)}, but the tokenizer has {tokenizer.size}; drop it"
+            )
+
+    def drop(self, why: str) -> None:
+        self.notes[DROPPED + why] += 1
+
+    def cut(self, examples: list[Example], length: int) -> list[Example]:
+        self.notes["truncated to block_size"] += any(len(example.ids) > length for example in examples)
+        return [Example(example.ids[:length], example.weights[:length], example.images) for example in examples]
+
+    def conversation(self, row: Any, file: Path) -> Item | None:
+        example, data = self.chat.example(read_conversation(row)), self.config.data
+        if not data.mask_prompt:
+            example.weights[1:] = 1
+        example.weights[np.isin(example.ids, self.critical)] *= data.critical_alpha
+        length = self.config.training.block_size + 1
+        if self.patches:
+            example = attach_images(example, row, file, self.tokenizer.added[IMAGE], self.patches)
+            if self.tokenizer.added[IMAGE] in example.ids[length - 1 :]:
+                return self.drop("an image does not fit block_size")
+        elif row.get("images") or row.get("image"):
+            raise UserError("it has images; set vision_encoder=facebook/dinov2-small, or another encoder")
+        if not example.weights[:length].any():
+            return self.drop("no answer within block_size")
+        return self.cut([example], length), {}
+
+    def pair(self, row: Any, file: Path) -> Item | None:
+        cfg = self.config.training
+        sides = [self.chat.example(side, last_only=True) for side in read_pair(row)]
+        length = cfg.block_size + (cfg.objective == "dpo")
+        if np.array_equal(sides[0].ids[:length], sides[1].ids[:length]):
+            return self.drop("chosen and rejected are equal within block_size")
+        if not all(side.weights[:length].any() for side in sides):
+            return self.drop("no answer within block_size")
+        return self.cut(sides, length), {}
+
+    def prompt(self, row: Any, file: Path) -> Item | None:
+        messages = read_prompt(row)
+        while messages and messages[-1]["role"] == "assistant":
+            messages.pop()
+        if not messages:
+            raise BadRow(f"no prompt in {', '.join(row)}: use prompt, question, instruction or messages")
+        if self.config.grpo.reward_fn == "answer" and row.get("answer") is None:
+            raise BadRow("no answer field for the built-in reward to match (reward_fn names another reward)")
+        ids = self.chat.prompt(messages)
+        if len(ids) + self.config.grpo.max_new_tokens > self.config.training.block_size:
+            return self.drop("prompt and max_new_tokens exceed block_size")
+        return [Example(np.array(ids), np.zeros(len(ids), np.float32))], {"row": row, "messages": messages}
+
+
+def read_items(
+    files: list[Path], reader: Reader, convert: Callable[[Any, Path], Item | None]
+) -> list[tuple[int, Item | None]]:
+    """Each row's item, after a number drawn from its prompt: every objective holds out the same rows of a file."""
+    items = []
+    for file in files:
+        for where, row in reader.rows(file):
+            try:
+                item = convert(row, file)
+                prompt = (read_prompt(row) or [row])[:2]
+                prompt = [message for message in prompt if message.get("role") != "assistant"]
+                items.append((seed_from(json.dumps([prompt, row.get("images")], default=str)), item))
+                if item:
+                    item[1]["where"] = where
+            except BadRow as error:
+                reader.bad(where, error)
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from None
+    return items
+
+
+def example_dataset(
+    config: TrainerConfig,
+    sources: dict[str, DataSource],
+    converter: Converter,
+    convert: Callable[[Any, Path], Item | None],
+) -> Dataset:
+    train: dict[str, Rows] = {}
+    val: dict[str, Rows] = {}
+    lengths, marks = [], []
+    for name, source in sources.items():
+        reader = Reader(source.encoding, source.skip_bad_rows)
+        items = read_items(source.train, reader, convert)
+        held = {name or file.name * (len(source.val) > 1): Items() for file in source.val} or {name: Items()}
+        for file in source.val:
+            held[name or file.name * (len(source.val) > 1)] += [
+                item for _, item in read_items([file], reader, convert) if item
+            ]
+        if not source.val:
+            items.sort(key=lambda pair: pair[0])
+            count = max(1, round(len(items) * config.data.val_fraction))
+            held[name], items = Items(item for _, item in items[:count] if item), items[count:]
+        kept = Items(item for _, item in items if item)
+        reader.report()
+        notes = "".join(f"; {count:,} {note}" for note, count in converter.notes.items() if count)
+        converter.notes.clear()
+        if not kept or not all(held.values()):
+            raise UserError(
+                f"{source.train[0]} leaves no rows to {'validate' if kept else 'train'} on{notes}; give more rows, or raise block_size"
+            )
+        say(
+            f"{name or source.train[0].name}: {len(kept):,} rows to train on, {sum(map(len, held.values())):,} held out{notes}"
+        )
+        train[name] = kept
+        val |= held
+        lengths += [sum(len(example.ids) - 1 for example in examples) for examples, _ in kept]
+        marks.append((name, content_hash(source.train, source.cache), len(kept), source.weight, source.share))
+    if config.data.show_example:
+        for example in next(iter(train.values())).get(0, 0)[0]:
+            say(f"---- an example; trained tokens are in ⟦ ⟧\n{show_example(example, converter.tokenizer)}")
+    return Dataset(train, val, sources, config.training.seed, float(np.mean(lengths)), digest(marks))
+
+
+def show_example(example: Example, tokenizer: Tokenizer) -> str:
+    trained = example.weights > 0
+    edges = np.flatnonzero(np.diff(trained)) + 1
+    parts = zip(np.split(example.ids, edges), np.split(trained, edges), strict=True)
+    return "".join(("⟦{}⟧" if marks[0] else "{}").format(tokenizer.decode(ids.tolist())) for ids, marks in parts)

@@ -1,0 +1,157 @@
+"""Which files a setting names, and the cache that holds what is made from them."""
+
+import glob
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from filelock import FileLock
+
+from trainer_config import SourceConfig, TrainerConfig
+from utils import UserError, replacing, write_atomically
+
+TOKEN_SUFFIXES = (".bin", ".tokens")
+ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+
+
+def cache_folder(setting: str | None) -> Path:
+    usual = os.environ.get("TRAINLET_CACHE") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "trainlet")
+    folder = Path(setting or usual).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+def cached(path: Path, make: Callable[[Path], object]) -> Path:
+    """`path`, written by `make` if it is missing. Of several processes, one writes and the others wait."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                with replacing(path) as scratch:
+                    make(scratch)
+    return path
+
+
+def content_hash(files: list[Path], cache: Path) -> str:
+    """A hash of the files' bytes and kinds. It is remembered for as long as they are not touched."""
+    stats = [(str(file.resolve()), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
+    memo = cache / f"{digest(stats)}.hash"
+    if not memo.exists():
+        hashes = []
+        for file in files:
+            with file.open("rb") as stream:
+                hashes.append((kind(file), hashlib.file_digest(stream, "sha256").hexdigest()))
+        write_atomically(memo, digest(hashes))
+    return memo.read_text()
+
+
+def kind(file: Path) -> str:
+    """The suffix that is left without the compression's."""
+    return Path(re.sub(r"\.(gz|zst|zstd)$", "", file.name.lower())).suffix
+
+
+def download(url: str, cache: Path) -> Path:
+    from urllib.request import urlopen
+
+    def fetch(to: Path) -> None:
+        try:
+            with urlopen(url, timeout=60) as response, to.open("wb") as file:
+                shutil.copyfileobj(response, file)
+                if response.length:
+                    raise OSError("the transfer broke off")
+        except Exception as error:  # urllib's and http.client's errors share no base class
+            raise UserError(f"cannot download {url} ({error}); check the address, or give a local file") from None
+
+    return cached(cache / digest(url) / (Path(urlsplit(url).path).name or "index"), fetch)
+
+
+def hub_dataset(name: str) -> str:
+    """hf://datasets/OWNER/NAME[/PATH_OR_GLOB] as a local pattern."""
+    from huggingface_hub import snapshot_download
+
+    parts = name.removeprefix("hf://datasets/").split("/", 2)
+    inside = "".join(parts[2:]).rstrip("/")
+    try:
+        patterns = [inside, f"{inside}/*"] if inside else None
+        folder = snapshot_download("/".join(parts[:2]), repo_type="dataset", allow_patterns=patterns)
+    except Exception as error:  # the client's errors share no base class
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"cannot fetch {name} ({reason}); write hf://datasets/OWNER/NAME/FILES") from None
+    return os.path.join(folder, inside)
+
+
+def folder_files(folder: Path) -> list[Path]:
+    """Everything visible. Beside token files or tables of rows, the scripts and notes that came along are left out."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    files = [file for file in files if not any(part.startswith((".", "__")) for part in file.relative_to(folder).parts)]
+    if tokens := [file for file in files if file.suffix in TOKEN_SUFFIXES]:
+        return tokens
+    if any(kind(file) in ROW_SUFFIXES for file in files):
+        return [file for file in files if not re.match(r"readme|licen[cs]e|dataset_info", file.name.lower())]
+    return files
+
+
+def find_files(names: list[str], cache: Path) -> list[Path]:
+    files = []
+    for name in names:
+        if re.match("https?://", name):
+            files.append(download(name, cache))
+            continue
+        pattern = hub_dataset(name) if name.startswith("hf://") else os.path.expanduser(name)
+        if os.path.isdir(pattern):
+            found = folder_files(Path(pattern))
+        else:
+            matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
+            found = [Path(match) for match in matches if os.path.isfile(match)]
+        if not found:
+            raise UserError(f"no file matches {name}; check the path, which is taken from {os.getcwd()}")
+        files += found
+    return list(dict.fromkeys(files))
+
+
+def default_corpus(cache: Path) -> Path:
+    """Real text that every Python has: its language reference."""
+    from pydoc_data.topics import topics
+
+    # Topics repeat one another's paragraphs, which would leak into the validation split.
+    text = "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
+    return cached(cache / f"python-reference-{digest(text)}.txt", lambda path: path.write_text(text, "utf-8"))
+
+
+class DataSource:
+    """One named source: its files, and how to read them."""
+
+    def __init__(self, given: SourceConfig, config: TrainerConfig) -> None:
+        data, self.cache = config.data, cache_folder(config.outputs.cache_dir)
+        self.weight, self.share, self.skip_bad_rows = given.weight or 1.0, given.share, data.skip_bad_rows
+        self.text_field, self.encoding = given.text_field or data.text_field, given.encoding or data.encoding
+        train = given.dev if config.training.train_or_dev == "dev" else given.train
+        self.train = find_files(train, self.cache) or [default_corpus(self.cache)]
+        self.val = find_files(given.val, self.cache)
+        if not self.val and self.holds_tokens:  # as nanoGPT and llm.c name them
+            self.val = [file for file in self.train if re.search(r"(^|_)val(_|$)", file.stem)]
+            beside = self.train[0].with_name("val.bin")
+            self.val = self.val or [beside] * (self.train[0].name == "train.bin" and beside.exists())
+        # A folder or glob may cover the validation files too, and they are never trained on.
+        self.train = [file for file in self.train if file not in self.val] or self.train
+
+    @property
+    def holds_tokens(self) -> bool:
+        return self.train[0].suffix in TOKEN_SUFFIXES
+
+
+def data_sources(config: TrainerConfig) -> dict[str, DataSource]:
+    data = config.data
+    if empty := [name for name, source in data.sources.items() if not source.train]:
+        raise UserError(f"data.sources.{empty[0]}.train is empty; name its files")
+    given = data.sources or {"": SourceConfig(train=data.train, val=data.val, dev=data.dev)}
+    return {name: DataSource(source, config) for name, source in given.items()}

@@ -1,0 +1,52 @@
+"""Images named by chat rows: checking them, and turning them into the encoder's input."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data.batch import Example
+from data.chat import IMAGE
+from data.readers import BadRow
+from trainer_config import Architecture
+from utils import require
+
+
+def open_image(path: Path) -> Any:
+    """Upright and in RGB."""
+    pillow, operations = require("PIL.Image"), require("PIL.ImageOps")
+    try:
+        with pillow.open(path) as image:
+            return operations.exif_transpose(image).convert("RGB")
+    except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
+        raise BadRow(f"the image {path} cannot be read ({getattr(error, 'strerror', None) or error})") from None
+
+
+def expand(ids: np.ndarray, image_id: int, patches: int) -> np.ndarray:
+    """Indices into `ids` that repeat each image's token once per patch."""
+    return np.repeat(np.arange(len(ids)), np.where(ids == image_id, patches, 1))
+
+
+def attach_images(example: Example, row: dict[str, Any], file: Path, image_id: int, patches: int) -> Example:
+    """Paths are taken from the folder of the file that names them. Each image is decoded once now, to check it."""
+    names = row.get("images") or row.get("image") or []
+    paths = [file.parent / str(name) for name in (names if isinstance(names, list) else [names])]
+    if (marks := int((example.ids == image_id).sum())) != len(paths):
+        raise BadRow(f"{len(paths)} images, but {marks} {IMAGE} marks in the messages")
+    for path in paths:
+        open_image(path)
+    index = expand(example.ids, image_id, patches)
+    return Example(example.ids[index], (example.weights * (example.ids != image_id))[index], paths)
+
+
+def load_pixels(paths: list[Path], arch: Architecture) -> Tensor:
+    """(images, 3, size, size); one blank image if there are none."""
+    assert arch.vision is not None
+    size = (arch.image_size, arch.image_size)
+    if not paths:
+        return torch.zeros(1, 3, *size)
+    bicubic = require("PIL.Image").Resampling.BICUBIC
+    pixels = torch.from_numpy(np.stack([open_image(path).resize(size, bicubic) for path in paths])) / 255
+    return ((pixels - torch.tensor(arch.vision["mean"])) / torch.tensor(arch.vision["std"])).permute(0, 3, 1, 2)

@@ -1,0 +1,226 @@
+"""Tokenizers behind one interface. Each is described by a `spec`, which a run keeps as vocabulary.json."""
+
+import base64
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data.files import cached, digest
+from utils import GPT2_MODELS, UserError, hub_folder, require
+
+END = "<|endoftext|>"
+Spec = dict[str, Any]
+
+
+class Chars:
+    def __init__(self, spec: Spec) -> None:
+        self.alphabet = spec["alphabet"]
+        self.size, self.specials = len(self.alphabet) + 1, {END: len(self.alphabet)}
+        self.table = np.full(0x110000, -1, np.int32)
+        self.table[[ord(char) for char in self.alphabet]] = range(len(self.alphabet))
+
+    def encode(self, text: str) -> np.ndarray:
+        ids = self.table[np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)]
+        if ids.min(initial=0) < 0:
+            raise UserError(
+                f"the char tokenizer has no {text[ids.argmin()]!r}; remove it, or train with it in data.add_tokens"
+            )
+        return ids
+
+    def piece(self, token: int) -> bytes:
+        return self.alphabet[token].encode()
+
+
+class Bytes:
+    def __init__(self, spec: Spec) -> None:
+        self.size, self.specials = 257, {END: 256}
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8).astype(np.int32)
+
+    def piece(self, token: int) -> bytes:
+        return bytes([token])
+
+
+class Tiktoken:
+    def __init__(self, spec: Spec) -> None:
+        import tiktoken
+
+        self.ranks = {base64.b64decode(token): rank for token, rank in spec["ranks"].items()}
+        self.pieces, self.specials = {rank: token for token, rank in self.ranks.items()}, spec["specials"]
+        self.core = tiktoken.Encoding(
+            "", pat_str=spec["pattern"], mergeable_ranks=self.ranks, special_tokens=self.specials
+        )
+        self.size = self.core.n_vocab
+
+    def encode(self, text: str) -> np.ndarray:
+        return self.core.encode_to_numpy(text, disallowed_special=())
+
+    def piece(self, token: int) -> bytes:
+        return self.pieces.get(token, b"")
+
+
+class HuggingFace:
+    def __init__(self, spec: Spec) -> None:
+        self.core = require("tokenizers").Tokenizer.from_str(json.dumps(spec["tokenizer"]))
+        self.core.no_padding()
+        self.core.no_truncation()
+        self.core.encode_special_tokens = True  # that is: encode their names as ordinary text
+        self.size = max(self.core.get_vocab().values()) + 1
+        self.specials = {
+            token.content: id for id, token in self.core.get_added_tokens_decoder().items() if token.special
+        }
+        self.byte_level = "ByteLevel" in json.dumps(spec["tokenizer"].get("decoder"))
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.array(self.core.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
+
+    def piece(self, token: int) -> bytes:
+        """Only its length is right, which is all that bits per byte needs; `decode` asks the library."""
+        name = self.core.id_to_token(token) or ""
+        if self.byte_level:
+            return bytes(len(name))
+        return b"?" if re.fullmatch("<0x..>", name) else name.replace("▁", " ").removeprefix("##").encode()
+
+
+KINDS: dict[str, Any] = {"char": Chars, "byte": Bytes, "tiktoken": Tiktoken, "huggingface": HuggingFace}
+
+
+class Tokenizer:
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.base = spec, KINDS[spec["kind"]](spec)
+        self.end_token: str = spec.get("end", END)
+        self.end_id: int = self.base.specials[self.end_token]
+        self.start_ids: list[int] = spec.get("start_ids", [])  # what the model expects before a document
+
+    @property
+    def added(self) -> dict[str, int]:
+        return {token: self.base.size + index for index, token in enumerate(self.spec.get("added", []))}
+
+    @property
+    def size(self) -> int:
+        return self.base.size + len(self.added)
+
+    @property
+    def specials(self) -> dict[str, int]:
+        return self.base.specials
+
+    def add(self, tokens: list[str]) -> None:
+        for token in tokens:
+            try:
+                known = token in self.specials or len(self.encode(token)) == 1
+            except UserError:
+                known = False
+            self.spec["added"] = [*self.added, *[token] * (not known)]
+
+    def encode(self, text: str, specials: bool = False) -> np.ndarray:
+        """Unless `specials`, the name of a special token is ordinary text."""
+        named = self.added | (self.specials if specials else {})
+        if not named:
+            return self.base.encode(text)
+        parts = re.split("(" + "|".join(map(re.escape, sorted(named, key=len, reverse=True))) + ")", text)
+        ids = [np.array([named[part]]) if index % 2 else self.base.encode(part) for index, part in enumerate(parts)]
+        return np.concatenate(ids, dtype=np.int32, casting="unsafe")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        names = {id: name for name, id in (self.specials | self.added).items()}
+        if not isinstance(self.base, HuggingFace):
+            return b"".join(names[id].encode() if id in names else self.base.piece(id) for id in ids).decode(
+                errors="replace"
+            )
+        text, start = "", 0
+        for index, id in enumerate([*ids, -1]):
+            if id in names or id < 0:
+                text, start = text + self.base.core.decode(list(ids[start:index])) + names.get(id, ""), index + 1
+        return text
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """How much text each id stands for. Special tokens stand for none."""
+        special = set(self.specials.values())
+        lengths = [0 if id in special else len(self.base.piece(id)) for id in range(self.base.size)]
+        return np.array(lengths + [len(token.encode()) for token in self.added])
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that turn text into the same ids."""
+        return digest({key: value for key, value in self.spec.items() if key != "chat_template" and value})
+
+    def same_vocabulary(self, other: "Tokenizer") -> bool:
+        """Whether ids mean the same to both, however each is stored and whichever special tokens they use."""
+        special = {*self.specials.values(), *other.specials.values()}
+        ids = [id for id in range(self.size) if id not in special]
+        return self.size == other.size and self.decode(ids) == other.decode(ids)
+
+    def dumps(self) -> str:
+        return json.dumps(self.spec)
+
+
+def load_tokenizer(name: str, cache: Path) -> Tokenizer:
+    """By the name of a tiktoken encoding, a Hub id, or a run's or a model's folder."""
+    if name == "byte":
+        return Tokenizer({"kind": "byte"})
+    if Path(name).expanduser().is_dir() and name not in GPT2_MODELS or "/" in name:
+        return read_tokenizer(hub_folder(name, weights=False))
+    import tiktoken
+
+    if name not in tiktoken.list_encoding_names():
+        choices = ", ".join(["char", "byte", "bpe", *tiktoken.list_encoding_names()])
+        raise UserError(f"data.tokenizer={name} is unknown; use {choices}, a Hub id or a folder")
+    path = cached(cache / f"{name}.json", lambda to: to.write_text(json.dumps(tiktoken_spec(name))))
+    return Tokenizer(json.loads(path.read_bytes()))
+
+
+def tiktoken_spec(name: str) -> Spec:
+    import tiktoken
+    from tiktoken.load import data_gym_to_mergeable_bpe_ranks
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    if name in ("gpt2", "r50k_base"):  # from the Hub, which more networks can reach than tiktoken's own host
+        folder = hub_folder("openai-community/gpt2", weights=False)
+        ranks = data_gym_to_mergeable_bpe_ranks(str(folder / "merges.txt"), str(folder / "vocab.json"))
+        pattern, specials = r50k_pat_str, {END: len(ranks)}
+    else:
+        try:
+            encoding = tiktoken.get_encoding(name)
+        except OSError as error:
+            raise UserError(
+                f"tiktoken cannot download {name} ({type(error).__name__}); try again with a network"
+            ) from None
+        ranks, pattern, specials = encoding._mergeable_ranks, encoding._pat_str, encoding._special_tokens
+    encoded = {base64.b64encode(token).decode(): rank for token, rank in ranks.items()}
+    return {"kind": "tiktoken", "pattern": pattern, "ranks": encoded, "specials": specials}
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    if (folder / "vocabulary.json").exists():
+        return Tokenizer(json.loads((folder / "vocabulary.json").read_bytes()))
+    if not (folder / "tokenizer.json").exists():
+        raise UserError(f"{folder} has no tokenizer.json; write one with transformers' tokenizer.save_pretrained")
+    config: dict[str, Any] = {}
+    for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
+        config |= json.loads(file.read_bytes()) if file.exists() else {}
+    names = {
+        key: value["content"] if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key.endswith("_token")
+    }
+    core = require("tokenizers").Tokenizer.from_file(str(folder / "tokenizer.json"))
+    core.no_padding()
+    end = names.get("eos_token") or names.get("sep_token") or END
+    core.add_special_tokens([end])
+    framed, bare = core.encode("a").ids, core.encode("a", add_special_tokens=False).ids
+    template = config.get("chat_template")
+    if (folder / "chat_template.jinja").exists():
+        template = (folder / "chat_template.jinja").read_text("utf-8")
+    elif isinstance(template, list):
+        template = {named["name"]: named["template"] for named in template}.get("default")
+    return Tokenizer({
+        "kind": "huggingface", "tokenizer": json.loads(core.to_str()), "end": end, "begin": names.get("bos_token"),
+        "start_ids": framed[: framed.index(bare[0])] if bare else [], "chat_template": template,
+    })  # fmt: skip

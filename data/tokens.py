@@ -1,0 +1,190 @@
+"""Token files: making them from text, once, and reading ours, nanoGPT's and llm.c's through memory maps.
+
+Ours is a 1,024-byte header, MAGIC and then JSON padded with spaces, followed by little-endian ids.
+Every document is followed by the end token.
+"""
+
+import bisect
+import itertools
+import json
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from data.files import TOKEN_SUFFIXES, DataSource, content_hash, digest
+from data.readers import PIECE, Reader
+from data.tokenizer import Tokenizer
+from utils import UserError, say, write_atomically
+
+FORMAT, MAGIC, HEADER = 1, b"trainlet tokens\n", 1024
+LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the number that llm.c's header starts with
+JOBS_PER_MARK = 64  # progress is put on disk after this many pieces
+
+Job = list[tuple[str, str | None]]
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    path: Path
+    offset: int
+    dtype: str
+    length: int
+    version: int  # the time of its last change, so that no stale map is reused
+
+
+@lru_cache(256)  # a map holds a file descriptor
+def mapped(file: TokenFile) -> np.ndarray:
+    return np.asarray(np.memmap(file.path, file.dtype, "r", file.offset, (file.length,)))
+
+
+def open_token_file(path: Path, tokenizer: Tokenizer) -> TokenFile:
+    with path.open("rb") as stream:
+        head, stat = stream.read(HEADER), path.stat()
+    offset, dtype, length = 0, "<u2", stat.st_size // 2  # nanoGPT's are bare
+    if head.startswith(MAGIC) and len(head) == HEADER:
+        header = json.loads(head[len(MAGIC) :])
+        if header["format"] > FORMAT:
+            raise UserError(f"{path} has format {header['format']}, from a newer trainlet; upgrade trainlet")
+        if header["tokenizer"] != tokenizer.fingerprint:
+            raise UserError(f"{path} was made with another tokenizer; set data.tokenizer to that one")
+        offset, dtype, length = HEADER, header["dtype"], header["tokens"]
+        Reader(skipped=header["skipped"], first_skipped=header["first_skipped"]).report()
+    elif (magic := int.from_bytes(head[:4], "little")) in LLMC_TYPES:
+        offset, dtype, length = HEADER, LLMC_TYPES[magic], int.from_bytes(head[8:12], "little")
+    if (
+        stat.st_size != offset + length * np.dtype(dtype).itemsize
+        or not length
+        or (path.suffix == ".tokens" and not offset)
+    ):
+        raise UserError(f"{path} is empty, cut short or no token file; delete it and make it again")
+    return TokenFile(path, offset, dtype, length, stat.st_mtime_ns)
+
+
+class Stream:
+    """Tokens `start` to `stop` of some token files laid end to end."""
+
+    def __init__(self, files: list[TokenFile], start: int = 0, stop: int | None = None) -> None:
+        self.files, self.edges = files, [0, *itertools.accumulate(file.length for file in files)]
+        self.start, self.stop = start, self.edges[-1] if stop is None else stop
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def part(self, start: int, stop: int) -> "Stream":
+        return Stream(self.files, self.start + start, self.start + stop)
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        at, stop = self.start + start, min(self.start + start + count, self.stop)
+        pieces: list[np.ndarray] = []
+        while at < stop:
+            index = bisect.bisect(self.edges, at) - 1
+            pieces.append(mapped(self.files[index])[at - self.edges[index] : stop - self.edges[index]])
+            at += len(pieces[-1])
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def fingerprint(self) -> str:
+        """Its length and 64 samples. Our own files are named by their whole content, so those names count too."""
+        samples = [self.read(len(self) * index // 64, 256).tolist() for index in range(64)]
+        return digest(len(self), samples, [file.path.name for file in self.files if file.path.suffix == ".tokens"])
+
+
+def open_stream(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> Stream:
+    ready = [file.suffix in TOKEN_SUFFIXES for file in files]
+    if all(ready):
+        return Stream([open_token_file(file, tokenizer) for file in files])
+    if any(ready):
+        raise UserError(
+            f"{files[ready.index(True)]} is a token file among texts; make each kind its own data.sources entry"
+        )
+    reading = (source.encoding, source.text_field, source.skip_bad_rows)
+    path = source.cache / f"{digest(FORMAT, content_hash(files, source.cache), tokenizer.fingerprint, reading)}.tokens"
+    if not path.exists():
+        with FileLock(f"{path}.lock"):  # one rank works, and the others wait here
+            if not path.exists():
+                tokenize(files, source, tokenizer, path)
+    file = open_token_file(path, tokenizer)
+    return Stream([file], 0, file.length - 1)  # the end token only separates documents
+
+
+def jobs(files: list[Path], reader: Reader, field: str) -> Iterator[Job]:
+    job: Job = []
+    size = 0
+    for file in files:
+        for where, text in reader.documents(file, field):
+            job.append((where, text))
+            size += len(text or "")
+            if (
+                size >= PIECE // 2 and text is not None
+            ):  # a job ends in text, so the next one never starts a document unannounced
+                yield job
+                job, size = [], 0
+    yield job
+
+
+def encode(job: Job, first: bool, tokenizer: Tokenizer, dtype: str) -> np.ndarray:
+    parts: list[np.ndarray | list[int]] = [tokenizer.start_ids if first else []]
+    for where, text in job:
+        try:
+            parts.append([tokenizer.end_id, *tokenizer.start_ids] if text is None else tokenizer.encode(text))
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+    return np.concatenate(parts, dtype=dtype, casting="unsafe")
+
+
+def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: Path) -> None:
+    """Encode on every core, with a few pieces in memory. After an interruption, go on from the last mark."""
+    part, mark = path.with_suffix(".part"), path.with_suffix(".mark")
+    done, count = json.loads(mark.read_bytes()) if mark.exists() and part.exists() else (0, 0)
+    dtype, reader = "<u2" if tokenizer.size <= 1 << 16 else "<u4", Reader(source.encoding, source.skip_bad_rows)
+    workers = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if done:
+        say(f"going on with {files[0]} after {count:,} tokens")
+    pending: deque[Future[np.ndarray]] = deque()
+    bar = tqdm(
+        desc=f"tokenizing {files[0].name}",
+        initial=count,
+        unit=" tokens",
+        unit_scale=True,
+        delay=1,
+        leave=False,
+        disable=None,
+    )
+    with part.open("r+b" if done else "wb") as out, ThreadPoolExecutor(workers) as pool, bar:
+        out.seek(HEADER + count * np.dtype(dtype).itemsize)
+        for job in itertools.chain(itertools.islice(jobs(files, reader, source.text_field), done, None), [None]):
+            if job is not None:
+                pending.append(pool.submit(encode, job, done + len(pending) == 0, tokenizer, dtype))
+            while len(pending) > (0 if job is None else 2 * workers):
+                ids = pending.popleft().result()
+                out.write(ids.data)
+                done, count = done + 1, count + len(ids)
+                bar.update(len(ids))
+                if done % JOBS_PER_MARK == 0:
+                    out.flush()
+                    os.fsync(out.fileno())
+                    write_atomically(mark, json.dumps([done, count]))
+        count -= len(tokenizer.start_ids)  # no document follows the last
+        if count <= 0:
+            raise UserError(
+                f"{files[0]} holds no text{f' ({reader.first_skipped})' * bool(reader.skipped)}; give data that has some"
+            )
+        header = {"format": FORMAT, "dtype": dtype, "tokens": count, "tokenizer": tokenizer.fingerprint}
+        header |= {
+            "skipped": reader.skipped,
+            "first_skipped": reader.first_skipped.encode("ascii", "replace").decode()[:400],
+        }
+        out.truncate(HEADER + count * np.dtype(dtype).itemsize)
+        out.seek(0)
+        out.write((MAGIC + json.dumps(header).encode()).ljust(HEADER))
+        out.flush()
+        os.fsync(out.fileno())
+    part.replace(path)
+    mark.unlink(missing_ok=True)

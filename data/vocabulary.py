@@ -1,0 +1,112 @@
+"""Choosing a run's tokenizer, and making the two kinds that come from the data: `char` and `bpe`."""
+
+import json
+import pickletools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from data.chat import DEFAULT_TEMPLATE, IMAGE, choose_template, holds_conversations
+from data.files import DataSource, cache_folder, cached, content_hash, digest
+from data.readers import Reader
+from data.tokenizer import END, Spec, Tokenizer, load_tokenizer, read_tokenizer
+from trainer_config import TrainerConfig
+from utils import GPT2_MODELS, require, say
+
+BPE_SAMPLE = 100_000_000  # characters that a BPE is trained on, at most
+
+
+def strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings(item)
+
+
+def texts(source: DataSource, files: list[Path], chat: bool) -> Iterator[str]:
+    reader = Reader(source.encoding, source.skip_bad_rows)
+    for file in files:
+        if chat:
+            yield from (text for _, row in reader.rows(file) for text in strings(row))
+        else:
+            yield from (text for _, text in reader.documents(file, source.text_field) if text)
+
+
+def char_spec(sources: list[DataSource], chat: bool, template: str) -> Spec:
+    chars = set(template)
+    for source in sources:
+        for text in texts(source, source.train + source.val, chat):
+            chars.update(text)
+    return {"kind": "char", "alphabet": "".join(sorted(chars))}
+
+
+def bpe_spec(sources: list[DataSource], chat: bool, size: int) -> Spec:
+    def sample() -> Iterator[str]:
+        for source in sources:
+            left = BPE_SAMPLE // len(sources)
+            for text in texts(source, source.train, chat):
+                yield text
+                if (left := left - len(text)) < 0:
+                    break
+
+    library = require("tokenizers")
+    level = library.pre_tokenizers.ByteLevel
+    core = library.Tokenizer(library.models.BPE())
+    core.pre_tokenizer, core.decoder = level(add_prefix_space=False), library.decoders.ByteLevel()
+    trainer = library.trainers.BpeTrainer(
+        vocab_size=size, special_tokens=[END], initial_alphabet=level.alphabet(), show_progress=False
+    )
+    core.train_from_iterator(sample(), trainer)
+    return {"kind": "huggingface", "tokenizer": json.loads(core.to_str())}
+
+
+def nanogpt_alphabet(meta: Path) -> Spec:
+    """The characters in nanoGPT's meta.pkl, which numbers them in sorted order. The pickle is listed, never run."""
+    chars = {
+        value for _, value, _ in pickletools.genops(meta.read_bytes()) if isinstance(value, str) and len(value) == 1
+    }
+    return {"kind": "char", "alphabet": "".join(sorted(chars))}
+
+
+def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) -> Tokenizer:
+    data, cache = config.data, cache_folder(config.outputs.cache_dir)
+    if ready := [source.train[0] for source in sources if source.holds_tokens]:  # the files have chosen already
+        meta = ready[0].with_name("meta.pkl")
+        if meta.exists() or data.tokenizer in ("char", "bpe"):
+            data.tokenizer = "char" if meta.exists() else "gpt2"
+            say(f"reading {ready[0]} as {data.tokenizer} tokens")
+        if meta.exists():
+            return Tokenizer(nanogpt_alphabet(meta))
+    if data.tokenizer not in ("char", "bpe"):
+        return load_tokenizer(data.tokenizer, cache)
+    template = choose_template(data, DEFAULT_TEMPLATE) + "\n 0123456789" if chat else ""
+    inputs = [
+        (content_hash(s.train + s.val, cache), len(s.train), s.encoding, s.text_field, s.skip_bad_rows) for s in sources
+    ]
+
+    def make(to: Path) -> None:
+        spec = (
+            char_spec(sources, chat, template)
+            if data.tokenizer == "char"
+            else bpe_spec(sources, chat, data.bpe_vocab_size)
+        )
+        to.write_text(json.dumps(spec))
+
+    path = cached(cache / f"{digest(data.tokenizer, data.bpe_vocab_size, inputs, template)}.json", make)
+    return Tokenizer(json.loads(path.read_bytes()))
+
+
+def model_tokenizer(name: str, folder: Path, cache_dir: str | None = None) -> Tokenizer:
+    """A trained model's tokenizer. GPT-2's comes through tiktoken, which is faster and needs no extra package."""
+    return load_tokenizer("gpt2", cache_folder(cache_dir)) if name in GPT2_MODELS else read_tokenizer(folder)
+
+
+def run_tokenizer(config: TrainerConfig, sources: dict[str, DataSource], inherited: Tokenizer | None) -> Tokenizer:
+    """The tokenizer of a fresh run: the starting model's or a new one, with added tokens and a chat template."""
+    chat = holds_conversations(config, sources)
+    tokenizer = inherited or new_tokenizer(config, list(sources.values()), chat)
+    tokenizer.add(config.data.add_tokens + [IMAGE] * bool(config.model.vision_encoder))
+    if chat:
+        tokenizer.spec["chat_template"] = choose_template(config.data, tokenizer.spec.get("chat_template"))
+    return tokenizer

@@ -1,0 +1,220 @@
+"""From a YAML file and `key=value` arguments to a checked config, with errors that name the key."""
+
+import difflib
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from trainer_config import Section, TrainerConfig
+from utils import HOME, UserError, load_config, parse_yaml, say
+
+Settings = dict[str, Any]  # "section.key" -> value
+Options = TypeVar("Options", bound=Section)
+
+SECTIONS: dict[str, Any] = {name: field.annotation for name, field in TrainerConfig.model_fields.items()}
+FIELDS = {f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()}
+# Ways to say the same thing: setting one unsets those that an earlier layer set.
+RIVALS = [
+    {"training.max_iters", "training.epochs", "training.max_tokens", "training.tokens_per_param"},
+    {"training.warmup_iters", "training.warmup_ratio"},
+    {"data.train", "data.sources"},
+]
+
+
+def did_you_mean(name: str, known: list[str]) -> str:
+    bare = {key.rpartition(".")[2]: key for key in reversed(known)}
+    close = difflib.get_close_matches(name.rpartition(".")[2], bare, n=1)
+    return f"did you mean {bare[close[0]]}?" if close else "--help lists the keys"
+
+
+def full_key(name: str) -> str:
+    """A bare key is training's if that has it, else the one section's that does."""
+    for key in FIELDS:
+        if name in (key, key.partition(".")[2]):
+            return key
+    if re.fullmatch(r"data\.sources\.[^.]+\.\w+|model\.rope_scaling\.\w+", name):
+        return name
+    raise UserError(f"unknown key {name}; {did_you_mean(name, list(FIELDS))}")
+
+
+def split_arguments(argv: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The arguments that are not `key=value`, and those that are."""
+    plain, pairs = [], {}
+    for argument in argv:
+        name, equals, value = argument.removeprefix("--").partition("=")
+        if not equals and argument.startswith("-"):
+            raise UserError(f"{argument} has no value; write {name}=VALUE")
+        if not equals:
+            plain.append(argument)
+        elif name.strip() in pairs:
+            raise UserError(f"{name} is given twice; remove one")
+        else:
+            pairs[name.strip()] = value
+    return plain, pairs
+
+
+def typed(name: str, text: str, field: Any) -> Any:
+    """An argument stays text unless its key can hold null, a list or a mapping."""
+    kinds = get_args(field.annotation) if field else ()
+    if text == "null" and type(None) in kinds:
+        return None
+    nested = field and (get_origin(field.annotation) in (list, dict) or name == "model.rope_scaling")
+    return parse_yaml(text, name) if nested and text[:1] + text[-1:] in ("[]", "{}") else text
+
+
+def read_overrides(pairs: dict[str, str]) -> Settings:
+    settings: Settings = {}
+    for name, text in pairs.items():
+        key = full_key(name)
+        if key in settings:
+            raise UserError(f"{key} is given twice; remove one")
+        settings[key] = typed(key, text, FIELDS.get(key))
+    return settings
+
+
+def find_recipe(name: str) -> Path:
+    """A recipe here, or else the one of that name that ships with trainlet."""
+    for path in (Path(name), HOME / name):
+        if path.is_file():
+            return path
+    raise UserError(f"{name} is neither a recipe file nor key=value")
+
+
+def read_recipe(path: Path) -> Settings:
+    settings = {}
+    for section, values in load_config(path).items():
+        if section not in SECTIONS:
+            raise UserError(f"{path}: unknown section {section}; {did_you_mean(section, [*SECTIONS, *FIELDS])}")
+        if not isinstance(values, dict | None):
+            raise UserError(f"{path}: {section} must hold indented `key: value` lines")
+        for name, value in (values or {}).items():
+            if f"{section}.{name}" not in FIELDS:
+                raise UserError(f"{path}: unknown key {section}.{name}; {did_you_mean(name, list(FIELDS))}")
+            settings[f"{section}.{name}"] = value
+    return settings
+
+
+def dial(depth: int) -> Settings:
+    """Everything that follows from `depth`, for the fast preset."""
+    width = 64 * depth
+    return {
+        "model.arch": "fast", "model.n_layer": depth, "model.n_embd": width,
+        "model.n_head": depth // 2 if depth >= 12 and depth % 2 == 0 else depth,
+        "model.ngram_rows": 4096 * depth,
+        "training.optimizer": "muon", "training.muon_lr": 0.02, "training.beta1": 0.8, "training.min_lr": 0,
+        "training.learning_rate": round(0.005 * math.sqrt(128 / width), 5),
+        "training.embedding_lr": round(0.1 * math.sqrt(128 / width), 4),
+        "training.lr_schedule": "warmup_stable_decay", "training.decay_fraction": 0.6, "training.warmup_iters": 0,
+        "training.lr_decay_iters": None, "training.tokens_per_param": 20,
+    }  # fmt: skip
+
+
+def merge(*layers: Settings) -> Settings:
+    """Later layers win. A layer's `depth` stands for the keys that it dials, where the layer does not set them."""
+    merged: Settings = {}
+    for layer in layers:
+        depth = str(layer.get("model.depth"))
+        for part in (dial(int(depth)) if depth.isdecimal() and int(depth) else {}, layer):
+            for rivals in RIVALS:
+                chosen = sorted(key for key in rivals if part.get(key) not in (None, [], {}))
+                if len(chosen) > 1:
+                    raise UserError(f"{' and '.join(chosen)} say the same thing; keep one")
+                merged = {key: value for key, value in merged.items() if not (chosen and key in rivals)}
+            merged |= part
+    return merged
+
+
+def validate(kind: type[Options], values: dict[str, Any], origins: dict[str, str] | None = None) -> Options:
+    try:
+        return kind(**values)
+    except ValidationError as failure:
+        error = failure.errors()[-1]
+        if error["type"] == "value_error":
+            raise UserError(str(error["ctx"]["error"])) from None
+        key = ".".join(str(part) for part in error["loc"] if re.fullmatch(r"(?!bool$)[\w-]+", str(part)))
+        origin = (origins or {}).get(".".join(key.split(".")[:2]), "")
+        if error["type"] == "missing":
+            raise UserError(f"{origin}{key} is required") from None
+        if error["type"] == "extra_forbidden":
+            raise UserError(f"{origin}unknown key {key}; {did_you_mean(key, list(kind.model_fields))}") from None
+        reason = error["msg"].removeprefix("Input ").split(", unable")[0]
+        raise UserError(f"{origin}{key} is {str(error['input'])[:60]!r}, but {reason[0].lower()}{reason[1:]}") from None
+
+
+def make_config(settings: Settings, origins: dict[str, str] | None = None) -> TrainerConfig:
+    nested: dict[str, Any] = {}
+    for key, value in json.loads(json.dumps(settings)).items():
+        *parents, last = key.split(".")
+        node = nested
+        for parent in parents:
+            if not isinstance(node.get(parent), dict):
+                node[parent] = {}
+            node = node[parent]
+        node[last] = value
+    return validate(TrainerConfig, nested, origins)
+
+
+def flatten(config: TrainerConfig) -> Settings:
+    return {f"{name}.{key}": value for name, section in config.model_dump().items() for key, value in section.items()}
+
+
+def check_effect(config: TrainerConfig, recipe: Settings, overrides: Settings) -> None:
+    """An override that would do nothing is refused. In a recipe, which overrides may outdate, it is pointed out."""
+    cfg, model, adapter = config.training, config.model, config.adapter
+    text, decays = cfg.objective in ("pretrain", "distill"), cfg.lr_schedule if cfg.decay_lr else None
+    needs = [
+        *((rf"{name}\..*", cfg.objective == name, f"objective={name}") for name in ("dpo", "reward", "grpo", "distill")),
+        ("long_documents|mask_documents|text_field", text, "objective=pretrain or distill"),
+        ("chat_template|pack|show_example", cfg.objective != "pretrain", "an objective that reads conversations"),
+        ("mask_prompt|critical_.*", cfg.objective in ("sft", "distill"), "objective=sft or distill"),
+        ("muon_lr", cfg.optimizer == "muon", "optimizer=muon"),
+        ("momentum", cfg.optimizer in ("muon", "sgd"), "optimizer=muon or sgd"),
+        ("beta1|beta2", cfg.optimizer in ("adamw", "muon", "lion"), "optimizer=adamw, muon or lion"),
+        ("decay_fraction", decays == "warmup_stable_decay", "lr_schedule=warmup_stable_decay"),
+        ("restart_.*", decays == "cosine_with_restarts", "lr_schedule=cosine_with_restarts"),
+        ("polynomial_power", decays == "polynomial", "lr_schedule=polynomial"),
+        ("plateau_.*", decays == "reduce_lr_on_plateau", "lr_schedule=reduce_lr_on_plateau"),
+        ("layer_groups", cfg.layer_sharing, "layer_sharing=true"),
+        ("experts_per_token|aux_loss_coef", model.n_expert, "n_expert"),
+        ("image_size|freeze_decoder|freeze_encoder", model.vision_encoder, "vision_encoder"),
+        ("bpe_vocab_size", config.data.tokenizer == "bpe", "tokenizer=bpe"),
+        ("lora_alpha|lora_dropout|target_modules|pissa", adapter.lora_rank, "lora_rank"),
+        ("few_shot", config.evaluation.tasks, "evaluation.tasks"),
+    ]  # fmt: skip
+    for key, value in flatten(config).items():
+        if key in recipe | overrides and value != FIELDS[key].default:
+            for pattern, works, need in needs:
+                if not works and re.fullmatch(rf"(\w+\.)?({pattern})", key):
+                    if key in overrides:
+                        raise UserError(f"{key} does nothing without {need}; set that, or drop it")
+                    say(f"note: {key} does nothing without {need}")
+
+
+def show(value: Any) -> str:
+    return value if isinstance(value, str) and value.strip() else json.dumps(value, ensure_ascii=False)
+
+
+def describe(section: type[BaseModel]) -> str:
+    """A line of help for each key."""
+    fields = section.model_fields.items()
+    rows = ((f"{name}={'...' if field.is_required() else show(field.default)}", field) for name, field in fields)
+    return "\n".join(f"  {start:<34}{field.description}" for start, field in rows)
+
+
+def exit_with_help(argv: list[str], text: str) -> None:
+    if {"-h", "--help"} & set(argv):
+        say(text)
+        raise SystemExit(0)
+
+
+def parse_options(kind: type[Options], argv: list[str], usage: str | None) -> Options:
+    """The arguments of sample.py or a tool."""
+    exit_with_help(argv, f"{usage}\n{describe(kind)}")
+    plain, pairs = split_arguments(argv)
+    if plain:
+        raise UserError(f"{plain[0]} is not key=value; --help lists the keys")
+    return validate(kind, {name: typed(name, text, kind.model_fields.get(name)) for name, text in pairs.items()})

@@ -1,0 +1,153 @@
+"""GRPO: sample a group of completions for each prompt, and move toward those that score above their group."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from data.batch import Batch, Example, collate
+from data.examples import Converter, example_dataset
+from data.order import Dataset, my_share
+from engine.build import reference_model, unsharded
+from engine.checkpoint import State
+from engine.generate import Sampling, complete
+from engine.hardware import eagerly
+from engine.metrics import Sums
+from model import Model
+from objectives.base import Objective
+from objectives.judge import logprobs
+from objectives.rewards import load_reward
+from utils import UserError, autocast, gather, say, seed_from
+
+Completion = dict[str, Any]  # plain values, so that a rollout can be saved with the loop's state
+
+
+class Grpo(Objective):
+    def load_data(self) -> Dataset:
+        cfg = self.config.grpo
+        if any(not 0 <= token < self.tokenizer.size for token in cfg.suppress_tokens):
+            raise UserError(f"suppress_tokens must be ids below {self.tokenizer.size}; drop the others")
+        if cfg.kl_weight or not (self.run.start or self.run.resumed):
+            self.run.keep("base")
+        self.reward = load_reward(self.run, self.device, self.dtype)
+        converter = Converter(self.config, self.tokenizer)
+        self.stop_ids = converter.chat.stop_ids
+        data = example_dataset(self.config, self.sources, converter, converter.prompt)
+        data.repeats = cfg.group_size * cfg.grpo_steps
+        return data
+
+    def attach(self, model: Model) -> None:
+        super().attach(model)
+        self.reference = (
+            reference_model(self.run, model, self.device, self.dtype) if self.config.grpo.kl_weight else None
+        )
+
+    def sample(self, model: Model, rows: list[Any], seeds: list[int], temperature: float) -> list[Completion]:
+        if not rows:
+            return []
+        cfg, prompts = self.config.grpo, [examples[0].ids.tolist() for examples, _ in rows]
+        sampling = Sampling(
+            cfg.max_new_tokens,
+            self.tokenizer.size,
+            temperature,
+            cfg.top_k,
+            cfg.top_p,
+            self.stop_ids,
+            cfg.suppress_tokens,
+        )
+        tokens, old = complete(model, prompts, sampling, seeds)
+        texts = [self.tokenizer.decode([token for token in row if token not in self.stop_ids]) for row in tokens]
+        rewards = self.reward(texts, [about for _, about in rows])
+        names = ("prompt", "tokens", "logprobs", "text", "reward")
+        return [
+            dict(zip(names, values, strict=True)) for values in zip(prompts, tokens, old, texts, rewards, strict=True)
+        ]
+
+    @torch.no_grad()
+    def rollout(self, first_prompt: int) -> list[Completion]:
+        """Ranks share the sampling, and each ends up with every completion."""
+        cfg, group = self.config.training, self.config.grpo.group_size
+        model, mine = unsharded(self.model.eval(), self.run, self.device, self.dtype), []
+        with autocast(self.device, self.dtype), eagerly():
+            for part in my_share(range(first_prompt * group, first_prompt * group + cfg.rows_per_step), cfg.batch_size):
+                rows, seeds = (
+                    [self.data.row(number // group) for number in part],
+                    [seed_from(cfg.seed, number) for number in part],
+                )
+                mine += self.sample(model, rows, seeds, self.config.grpo.temperature)
+        self.model.train()
+        completions = [completion for part in gather(mine) for completion in part]
+        rewards = np.array([completion["reward"] for completion in completions]).reshape(-1, group)
+        advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)
+        return [
+            completion | {"advantage": float(value)}
+            for completion, value in zip(completions, advantages.ravel(), strict=True)
+        ]
+
+    def next_step(self, state: State) -> list[Batch]:
+        cfg, kept = self.config.training, state.objective
+        if kept.get("uses", 0) % self.config.grpo.grpo_steps == 0 or len(kept["rollout"]) != cfg.rows_per_step:
+            first = kept.get("prompts", 0)
+            kept |= {
+                "rollout": self.rollout(first),
+                "uses": 0,
+                "prompts": first + cfg.rows_per_step // self.config.grpo.group_size,
+            }
+        kept["uses"] += 1
+        return [
+            self.collate([kept["rollout"][index] for index in part])
+            for part in my_share(range(cfg.rows_per_step), cfg.batch_size)
+        ]
+
+    def collate(self, rows: list[Any]) -> Batch:
+        """Each completion counts once, however long it is: its tokens weigh 1 / length."""
+        examples = [
+            Example(
+                np.array(row["prompt"] + row["tokens"]),
+                np.repeat([0, 1 / len(row["tokens"])], [len(row["prompt"]), len(row["tokens"])]),
+            )
+            for row in rows
+        ]
+        batch = collate(examples, self.config.training.block_size * self.config.data.pack)
+        batch.count = len(rows)
+        batch.extra["old"] = torch.tensor([value for row in rows for value in row["logprobs"]] or [0.0])
+        batch.extra["advantage"] = torch.tensor([row["advantage"] for row in rows for _ in row["tokens"]] or [0.0])
+        batch.extra["reward"] = torch.tensor([row["reward"] for row in rows])
+        return batch
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
+        cfg, weights, advantage = self.config.grpo, batch.inputs["weights"], batch.extra["advantage"]
+        new, routings = logprobs(model, batch, cfg.temperature)
+        ratio = (new - batch.extra["old"]).exp()
+        losses = -torch.minimum(ratio * advantage, ratio.clamp(1 - cfg.clip_eps, 1 + cfg.clip_eps) * advantage)
+        sums: Sums = {
+            "reward": (batch.extra["reward"].sum(), batch.count),
+            "length": ((weights > 0).sum(), batch.count),
+        }
+        if self.reference:
+            with torch.no_grad():
+                reference = logprobs(self.reference, batch, cfg.temperature)[0]
+            kl = (reference - new).exp() - (reference - new) - 1
+            losses, sums["kl"] = losses + cfg.kl_weight * kl, ((kl.detach() * weights).sum(), batch.count)
+        return self.balanced((losses * weights).sum(), routings, batch, sums)
+
+    def score(self, rows: list[Any]) -> Sums:
+        """Greedy completions. The loss is minus their reward, so the best checkpoint is the most rewarded."""
+        completions = self.sample(self.sampler, rows, [0] * len(rows), temperature=0)
+        self.seen += [
+            {"prompt": self.tokenizer.decode(c["prompt"]), "completion": c["text"], "reward": c["reward"]}
+            for c in completions
+        ]
+        reward, length = sum(c["reward"] for c in completions), sum(len(c["tokens"]) for c in completions)
+        return {"loss": (-reward, len(rows)), "reward": (reward, len(rows)), "length": (length, len(rows))}
+
+    def evaluate(self, step: int) -> dict[str, float]:
+        self.seen: list[dict[str, Any]] = []
+        self.sampler = unsharded(self.model, self.run, self.device, self.dtype)
+        results = super().evaluate(step)
+        del self.sampler
+        seen = [row for rows in gather(self.seen) for row in rows]
+        self.write_rows("samples", step, seen)
+        say(f"{seen[0]['prompt'][-200:]!r} -> {seen[0]['completion']!r}, reward {seen[0]['reward']:g}")
+        return results

@@ -1,0 +1,390 @@
+"""Every setting: its type, its default and one line of help. engine/settings.py fills these from YAML and argv."""
+
+import codecs
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def key(default: Any, help: str, **limits: Any) -> Any:
+    return Field(default, description=help, **limits)
+
+
+def whole_number(value: Any) -> Any:
+    """Let counts be written as 1e9."""
+    return (
+        float(value)
+        if isinstance(value, str) and value.replace(".", "").lower().replace("e", "", 1).isdigit()
+        else value
+    )
+
+
+def refuse_if(wrong: object, message: str) -> None:
+    if wrong:
+        raise ValueError(message)
+
+
+Count = Annotated[int, BeforeValidator(whole_number)]
+Names = Annotated[
+    list[str], BeforeValidator(lambda v: [s.strip() for s in v.split(",") if s] if isinstance(v, str) else v)
+]
+Files = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "pure_bfloat16"]
+Schedule = Literal[
+    "cosine", "cosine_with_min_lr", "cosine_with_restarts", "linear", "polynomial", "constant",
+    "constant_with_warmup", "inverse_sqrt", "reduce_lr_on_plateau", "warmup_stable_decay",
+]  # fmt: skip
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class TrainingConfig(Section):
+    # intervals
+    eval_interval: Count = key(500, "steps between evaluations", ge=1)
+    log_interval: Count = key(10, "steps between lines of metrics.jsonl", ge=1)
+    eval_iters: Count = key(150, "most batches per evaluation; 0: the whole validation split", ge=0)
+    eval_only: bool = key(False, "evaluate once and leave; nothing is written")
+    eval_at_start: bool = key(True, "also evaluate before the first step")
+    save_interval: Count | None = key(None, "also save every this many steps; each evaluation saves anyway", ge=1)
+    always_save_checkpoint: bool = key(False, "keep every evaluation's checkpoint, not only the best and newest two")
+    save_total_limit: int | None = key(None, "most checkpoints kept, besides the best", ge=1)
+    # start
+    init_from: str = key("scratch", "scratch, resume, auto (resume if possible), gpt2*, a Hub id, or a folder")
+    seed: int = key(1337, "decides the initial weights, the order of the data, and dropout")
+    overwrite: bool = key(False, "let a fresh start replace the run in out_dir")
+    dry_run: bool = key(False, "print parameters, tokens, memory and estimated time; do not train")
+    # wandb
+    wandb_log: bool = key(False, "also log to Weights & Biases (offline if not logged in)")
+    wandb_project: str = key("trainlet", "wandb project")
+    wandb_run_name: str | None = key(None, "wandb run name; null: the run folder's name")
+    # batch
+    gradient_accumulation_steps: int = key(2, "a step is batch_size x this many sequences, over all ranks", ge=1)
+    batch_size: int = key(128, "most sequences in one forward pass", ge=1)
+    block_size: int = key(256, "context length in tokens", ge=1)
+    # model
+    dropout: float = key(0.1, "dropout rate; unless set, 0 for dpo, reward and grpo", ge=0, lt=1)
+    bias: bool = key(False, "biases in linear layers and LayerNorm")
+    layer_sharing: bool = key(False, "consecutive blocks share weights, in model.layer_groups groups")
+    # budget
+    max_iters: Count = key(3000, "updates to make", ge=0)
+    epochs: float | None = key(None, "in place of max_iters: passes over the training data", gt=0)
+    max_tokens: Count | None = key(None, "in place of max_iters: tokens to train on", gt=0)
+    tokens_per_param: float | None = key(None, "in place of max_iters: tokens per parameter of blocks and head", gt=0)
+    max_minutes: float | None = key(None, "finish early after this much training time, summed over resumes", gt=0)
+    # optimiser
+    optimizer: Literal["adamw", "muon", "lion", "sgd", "adafactor", "adagrad", "adamw_torch", "adamw_hf"] = key(
+        "adamw", "muon updates the blocks' matrices and leaves the rest to AdamW"
+    )
+    learning_rate: float = key(4e-4, "peak learning rate", gt=0)
+    embedding_lr: float | None = key(None, "peak rate of the embedding tables; null: learning_rate", gt=0)
+    muon_lr: float = key(0.02, "peak rate of the matrices that Muon updates", gt=0)
+    momentum: float = key(0.95, "momentum of Muon and SGD", ge=0, lt=1)
+    weight_decay: float = key(0.0, "weight decay of matrices (lion: 0.015 unless set)", ge=0)
+    beta1: float = key(0.9, "first-moment decay (lion: 0.95 unless set)", ge=0, lt=1)
+    beta2: float = key(0.95, "second-moment decay (lion: 0.98 unless set)", ge=0, lt=1)
+    grad_clip: float = key(1.0, "largest gradient norm; 0: off", ge=0)
+    # schedule
+    lr_schedule: Schedule = key("cosine", "shape of the learning rate after warm-up")
+    decay_lr: bool = key(True, "false: a constant rate, without warm-up")
+    warmup_iters: Count = key(200, "steps of linear warm-up", ge=0)
+    warmup_ratio: float | None = key(None, "in place of warmup_iters: warm-up as a share of the run", ge=0, le=1)
+    lr_decay_iters: Count | None = key(5000, "step at which the rate reaches min_lr; null: max_iters", ge=1)
+    min_lr: float = key(4e-5, "final learning rate; the other rates fall in proportion", ge=0)
+    decay_fraction: float = key(0.2, "warmup_stable_decay: share of lr_decay_iters spent decaying", gt=0, le=1)
+    restart_period: Count = key(1000, "cosine_with_restarts: steps in the first cycle", ge=1)
+    restart_period_mul: float = key(1.0, "cosine_with_restarts: each cycle is this much longer than the last", ge=1)
+    polynomial_power: float = key(2.0, "polynomial: the exponent", gt=0)
+    plateau_patience: int = key(2, "reduce_lr_on_plateau: evaluations without gain that are tolerated", ge=0)
+    plateau_factor: float = key(0.5, "reduce_lr_on_plateau: what the rate is then multiplied by", gt=0, lt=1)
+    # system
+    backend: Literal["auto", "nccl", "gloo"] = key("auto", "how ranks talk; auto: nccl on CUDA, else gloo")
+    device: Device = key("auto", "auto, cpu, mps, cuda or cuda:N")
+    dtype: Dtype = key("auto", "auto: bfloat16 where native, else float16 on CUDA, else float32")
+    compile: Literal["auto"] | bool = key("auto", "torch.compile; auto: on CUDA, and for long runs on a CPU")
+    # output
+    out_dir: str = key("default", "the run folder, inside outputs.pretrained_models unless absolute", min_length=1)
+    save_weights: bool = key(False, "also write the best weights alone, as best.safetensors")
+    train_or_dev: Literal["train", "dev"] = key("train", "train on data.train, or on the smaller data.dev")
+    plot: bool = key(True, "keep metrics.png current, if matplotlib is installed")
+    sample_tokens: int = key(200, "length of the sample printed at the end; 0: none", ge=0)
+    objective: Literal["pretrain", "sft", "dpo", "reward", "grpo", "distill"] = key("pretrain", "what is optimised")
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.batch_size * self.gradient_accumulation_steps
+
+    @model_validator(mode="after")
+    def settle(self) -> Self:
+        defaults: dict[str, float] = {}
+        if self.optimizer == "lion":
+            defaults |= {"beta1": 0.95, "beta2": 0.98, "weight_decay": 0.015}
+        if self.objective in ("dpo", "reward", "grpo"):  # these compare forward passes, which dropout would blur
+            defaults["dropout"] = 0.0
+        if self.min_lr > self.learning_rate:
+            defaults["min_lr"] = self.learning_rate / 10
+        for name in defaults.keys() - self.model_fields_set:
+            setattr(self, name, defaults[name])
+        if self.optimizer in ("adamw_torch", "adamw_hf"):
+            self.optimizer = "adamw"
+        refuse_if(
+            self.decay_lr and self.min_lr > self.learning_rate,
+            f"min_lr={self.min_lr} is above learning_rate={self.learning_rate}; lower min_lr",
+        )
+        return self
+
+
+class RopeScaling(Section):
+    type: Literal["linear", "dynamic", "yarn", "llama3"]
+    factor: float = Field(ge=1)
+    original_length: int | None = Field(None, ge=1)  # the context before stretching; null: the pretrained model's
+    low_freq_factor: float = 1.0  # llama3 only
+    high_freq_factor: float = 4.0
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "llama": {},  # the defaults below
+    "gpt2": {"norm": "layer", "positions": "learned", "mlp": "gelu"},
+    "fast": {"norm": "plain", "mlp": "relu2", "qk_norm": True, "tie_embeddings": False, "zero_init": True,
+             "token_shift": True, "ngram": 4},
+}  # fmt: skip
+
+
+class ModelConfig(Section):
+    arch: Literal["gpt2", "llama", "fast"] = key("llama", "a preset of the switches below, whose defaults are llama's")
+    depth: int | None = key(None, "the size dial: sets layers, width, heads, rates and token budget", ge=1)
+    n_layer: int = key(6, "blocks", ge=1)
+    n_head: int = key(4, "attention heads", ge=1)
+    n_kv_head: int | None = key(None, "key and value heads; null: n_head", ge=1)
+    n_embd: int = key(64, "width", ge=1)
+    head_dim: int | None = key(None, "width of one head; null: n_embd / n_head", ge=1)
+    n_hidden: int | None = key(None, "MLP width; null: 4 x n_embd, or for swiglu 8/3 x, rounded up to 64", ge=1)
+    norm: Literal["rms", "layer", "plain"] = key("rms", "RMSNorm, LayerNorm, or LayerNorm without weights")
+    norm_eps: float = key(1e-5, "added to the variance in every norm", gt=0)
+    positions: Literal["rope", "learned"] = key("rope", "rotary positions, or a learned table")
+    rope_theta: float = key(10000.0, "base of the rotary wavelengths", gt=1)
+    rope_scaling: RopeScaling | None = key(None, "a longer context: {type: linear|dynamic|yarn|llama3, factor: 4}")
+    mlp: Literal["swiglu", "gelu", "relu2"] = key("swiglu", "the MLP's activation")
+    qk_norm: bool = key(False, "normalise each head's queries and keys")
+    qkv_bias: bool = key(False, "biases on queries, keys and values alone, as in Qwen2")
+    tie_embeddings: bool = key(True, "the head and the embedding are one matrix")
+    layer_groups: int = key(1, "with layer_sharing: how many distinct blocks there are", ge=1)
+    zero_init: bool = key(False, "start output projections at zero and scale the rest by width")
+    token_shift: bool = key(False, "mix the previous position into each block's inputs")
+    ngram: int = key(1, "also embed hashes of the last 2 to this many tokens; 1: off", ge=1, le=8)
+    ngram_rows: Count = key(8192, "rows in the table of those hashes", ge=1)
+    n_expert: int = key(0, "routed MLPs per block; 0: one dense MLP", ge=0)
+    experts_per_token: int = key(2, "how many of them each token uses", ge=1)
+    aux_loss_coef: float = key(0.01, "weight of the experts' load-balancing loss", ge=0)
+    vision_encoder: str | None = key(None, "Hub id or folder of an image encoder, such as facebook/dinov2-small")
+    image_size: int = key(224, "images are resized to this many pixels square", ge=1, le=2048)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_head or self.n_head
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.n_embd // self.n_head
+
+    @property
+    def mlp_width(self) -> int:
+        return self.n_hidden or (-(-8 * self.n_embd // (3 * 64)) * 64 if self.mlp == "swiglu" else 4 * self.n_embd)
+
+    @model_validator(mode="before")
+    @classmethod
+    def apply_preset(cls, values: Any) -> Any:
+        return PRESETS.get(str(values.get("arch")), {}) | values if isinstance(values, dict) else values
+
+    @model_validator(mode="after")
+    def check(self) -> Self:
+        heads, rope = f"n_head={self.n_head}", self.positions == "rope"
+        refuse_if(
+            not self.head_dim and self.n_embd % self.n_head, f"n_embd={self.n_embd} must be a multiple of {heads}"
+        )
+        refuse_if(self.n_head % self.kv_heads, f"{heads} must be a multiple of n_kv_head={self.n_kv_head}")
+        refuse_if(rope and self.head_width % 2, f"rotary positions need n_embd / n_head even, not {self.head_width}")
+        refuse_if(self.rope_scaling and not rope, "rope_scaling needs rotary positions, and this model's are learned")
+        refuse_if(0 < self.n_expert < self.experts_per_token, "experts_per_token is above n_expert; lower it")
+        return self
+
+
+class Architecture(ModelConfig):
+    """All that model.py needs: the `model` section, plus what the tokenizer and other sections decide."""
+
+    vocab_size: int
+    block_size: int
+    bias: bool = False
+    dropout: float = 0.0
+    layer_sharing: bool = False
+    reward_head: bool = False
+    vision: dict[str, Any] | None = None  # the image encoder's own config, and how its input is normalised
+
+    @property
+    def patches(self) -> int:
+        """Tokens per image."""
+        return (self.image_size // self.vision["config"]["patch_size"]) ** 2 if self.vision else 0
+
+
+class SourceConfig(Section):
+    train: Files
+    val: Files = []
+    dev: Files = []
+    weight: float | None = Field(None, gt=0)  # multiplies the source's size
+    share: float | None = Field(None, gt=0)  # or: its share of all rows, whatever its size
+    text_field: str | None = None
+    encoding: str | None = None
+
+
+class DataConfig(Section):
+    train: Files = key([], "file, folder, glob, URL or hf://datasets/...; none: Python's own documentation")
+    val: Files = key([], "validation data; none: hold out val_fraction of train")
+    dev: Files = key([], "a smaller training set, for train_or_dev=dev")
+    sources: dict[str, SourceConfig] = key({}, "in place of train, a mixture: {NAME: {train, val, weight or share}}")
+    val_fraction: float = key(
+        0.1, "share held out when there is no val: a corpus's end, or a sample of rows", gt=0, lt=1
+    )
+    tokenizer: str = key("gpt2", "char, byte, bpe (trained here), a tiktoken encoding, a Hub id, or a folder")
+    bpe_vocab_size: Count = key(4096, "vocabulary of tokenizer=bpe", ge=257)
+    add_tokens: Names = key([], "new tokens; the embedding and the head grow to hold them")
+    text_field: str = key("text", "the field of JSON and Parquet rows that holds the text")
+    encoding: str = key("utf-8", "encoding of the data files")
+    skip_bad_rows: bool = key(False, "count and skip rows that cannot be read, instead of stopping")
+    long_documents: Literal["keep", "truncate", "random", "windows"] = key(
+        "keep", "keep: one stream cut into rows; else a row holds one document's start, a random window, or each window"
+    )
+    mask_documents: bool = key(False, "attention stops at document boundaries")
+    chat_template: str = key("auto", "auto: the tokenizer's, or else a simple one; none: plain text; or a Jinja file")
+    mask_prompt: bool = key(True, "only assistant tokens and their end token are targets")
+    pack: bool = key(True, "lay a batch's examples end to end instead of padding them; the loss is the same")
+    critical_tokens: Names = key([], "ids of the tokens that weigh critical_alpha as targets")
+    critical_alpha: float = key(2.0, "weight of critical tokens; the others weigh 1", gt=0)
+    show_example: bool = key(False, "print one example with its trained tokens marked")
+
+    @model_validator(mode="after")
+    def check(self) -> Self:
+        sources = self.sources.values()
+        refuse_if(
+            sources and (self.train or self.val or self.dev), "data.sources replaces data.train, val and dev; keep one"
+        )
+        shares = [bool(source.share and not source.weight) for source in sources]
+        refuse_if(any(s.share for s in sources) and not all(shares), "data.sources: give all a share, or all a weight")
+        refuse_if(not all(map(str.isdecimal, self.critical_tokens)), "critical_tokens takes token ids, such as 13,198")
+        for encoding in [self.encoding, *(source.encoding for source in sources if source.encoding)]:
+            try:
+                codecs.lookup(encoding)
+            except LookupError:
+                raise ValueError(f"encoding={encoding} is unknown; try utf-8, utf-16 or cp1252") from None
+        return self
+
+
+class OutputsConfig(Section):
+    pretrained_models: str = key("runs", "the folder that holds run folders")
+    cache_dir: str | None = key(None, "token files and downloads; null: $TRAINLET_CACHE, or ~/.cache/trainlet")
+
+
+class ParallelConfig(Section):
+    strategy: Literal["ddp", "zero1", "zero2", "zero3", "hybrid"] = key(
+        "ddp", "what ranks shard: nothing, optimiser state, also gradients, also weights, or all within each node"
+    )
+    offload: bool = key(False, "keep sharded weights, gradients and optimiser state in host memory")
+    activation_checkpointing: bool = key(False, "recompute each block in the backward pass, to save memory")
+    timeout: float = key(600, "seconds to wait for another rank before giving up", gt=0)
+
+    @property
+    def sharded(self) -> bool:
+        return self.strategy in ("zero2", "zero3", "hybrid")
+
+
+class EvaluationConfig(Section):
+    tasks: Files = key([], "single-choice, HellaSwag or BLiMP files, scored at each evaluation")
+    few_shot: int = key(0, "solved questions shown before each single-choice question", ge=0)
+    prompts: Files = key([], "prompts, completed into the run's generations/ at each evaluation")
+    generation_tokens: int = key(64, "most tokens in each of those completions", ge=1)
+
+
+class AdapterConfig(Section):
+    lora_rank: int = key(0, "rank of the LoRA matrices; 0: train the weights themselves", ge=0)
+    lora_alpha: float = key(16, "the adapter's output is scaled by lora_alpha / lora_rank", gt=0)
+    lora_dropout: float = key(0.0, "dropout on the adapter's input", ge=0, lt=1)
+    target_modules: Names = key([], "layers to adapt, such as q_proj,v_proj; none: every projection in the blocks")
+    pissa: bool = key(False, "start the adapter from the weights' principal components")
+    continue_adapter: bool = key(False, "go on training the adapter of the init_from run, not a new one on top")
+    quantize: Literal["4bit", "8bit", "hqq", "eetq"] | None = key(None, "4bit or 8bit: hold the base in bitsandbytes")
+    train_last_blocks: int = key(0, "train only this many blocks at the end; 0: all", ge=0)
+    train_modules: Names = key([], "train only these modules (and those blocks), such as lm_head,mlp")
+    freeze_decoder: bool = key(False, "with images: train no part of the language model")
+    freeze_encoder: bool = key(True, "with images: train no part of the image encoder")
+
+
+class DpoConfig(Section):
+    beta: float = key(0.1, "how closely the policy is held to the reference", gt=0)
+    label_smoothing: float = key(0.0, "share of the preferences assumed to be wrong", ge=0, lt=0.5)
+    ipo: bool = key(False, "use the IPO loss, on log-probabilities per token")
+    nll_loss_coef: float = key(0.0, "weight of the chosen answer's mean negative log-likelihood", ge=0)
+
+
+class RewardConfig(Section):
+    downscale_weight: bool = key(False, "start the new score head at a tenth of its usual size")
+    save_delta_scores: bool = key(False, "write each validation pair's margin to the run's margins/")
+
+
+class GrpoConfig(Section):
+    reward_fn: str = key("answer", "answer (match the row's answer), FILE.py:FUNCTION, or a reward model's run")
+    group_size: int = key(8, "completions per prompt", ge=2)
+    grpo_steps: int = key(1, "updates per rollout", ge=1)
+    clip_eps: float = key(0.2, "the probability ratio is clipped to 1 +- this", gt=0)
+    kl_weight: float = key(0.04, "weight of the KL to the starting model; 0 also spares its memory", ge=0)
+    max_new_tokens: int = key(64, "most tokens in a completion", ge=1)
+    temperature: float = key(1.0, "temperature of sampling and of scoring", gt=0)
+    top_k: int = key(0, "sample among this many likeliest tokens; 0: all", ge=0)
+    top_p: float = key(1.0, "sample among the likeliest tokens that hold this much probability", gt=0, le=1)
+    suppress_tokens: list[int] = key([], "ids that are never sampled, such as [0, 2]")
+
+
+class DistillConfig(Section):
+    teacher: str | None = key(None, "run, folder or Hub id of the teacher; it must have the same vocabulary")
+    kd_coef: float = key(0.4, "loss = (1 - this) x cross-entropy + this x KL(teacher, student)", ge=0, le=1)
+
+
+class TrainerConfig(Section):
+    training: TrainingConfig = Field(default_factory=TrainingConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    outputs: OutputsConfig = Field(default_factory=OutputsConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    evaluation: EvaluationConfig = Field(default_factory=EvaluationConfig)
+    adapter: AdapterConfig = Field(default_factory=AdapterConfig)
+    dpo: DpoConfig = Field(default_factory=DpoConfig)
+    reward: RewardConfig = Field(default_factory=RewardConfig)
+    grpo: GrpoConfig = Field(default_factory=GrpoConfig)
+    distill: DistillConfig = Field(default_factory=DistillConfig)
+
+    @model_validator(mode="after")
+    def check(self) -> Self:
+        cfg, model, data, adapter, sharded = self.training, self.model, self.data, self.adapter, self.parallel.sharded
+        objective, strategy = cfg.objective, f"strategy={self.parallel.strategy}"
+        has_dev = all(source.dev for source in data.sources.values()) if data.sources else data.dev
+        refuse_if(cfg.train_or_dev == "dev" and not has_dev, "train_or_dev=dev needs data.dev=FILE")
+        refuse_if(cfg.layer_sharing and model.layer_groups > model.n_layer, "layer_groups is above n_layer; lower it")
+        refuse_if(cfg.backend == "nccl" and cfg.device in ("cpu", "mps"), "backend=nccl needs CUDA; use backend=auto")
+        refuse_if(self.parallel.offload and not sharded, "offload needs strategy=zero2, zero3 or hybrid")
+        refuse_if(
+            sharded and cfg.optimizer == "adafactor", f"adafactor needs whole matrices: use zero1, not {strategy}"
+        )
+        refuse_if(sharded and adapter.quantize, f"quantised weights cannot be sharded: use zero1, not {strategy}")
+        refuse_if(adapter.quantize in ("hqq", "eetq"), f"{adapter.quantize} is not offered; use quantize=8bit or 4bit")
+        refuse_if(adapter.quantize and not adapter.lora_rank, "quantised weights cannot be trained; add lora_rank=8")
+        refuse_if(adapter.lora_rank and adapter.freeze_decoder, "freeze_decoder would freeze the adapter; drop one")
+        refuse_if(self.dpo.ipo and self.dpo.label_smoothing, "the IPO loss has no label_smoothing; drop one")
+        refuse_if(objective == "distill" and not self.distill.teacher, "objective=distill needs teacher=RUN_OR_HUB_ID")
+        needs_rows = objective not in ("pretrain", "distill") and not (data.train or data.sources)
+        refuse_if(needs_rows, f"objective={objective} needs data.train=FILE; docs/post-training.md shows the rows")
+        refuse_if(model.vision_encoder and objective != "sft", "a model with a vision_encoder needs objective=sft")
+        if objective == "grpo":
+            uneven = cfg.rows_per_step % self.grpo.group_size
+            refuse_if(uneven, "batch_size x gradient_accumulation_steps must be a multiple of group_size")
+            refuse_if(self.grpo.max_new_tokens >= cfg.block_size, "max_new_tokens must be below block_size")
+        return self

@@ -1,0 +1,224 @@
+"""What every command needs: YAML reading, user errors, and helpers for devices and ranks."""
+
+import gc
+
+# Importing torch makes half a million objects that live for ever. Sparing the collector from scanning
+# them, during the import and at exit, takes up to a second off every command.
+gc.disable()
+
+import importlib
+import os
+import re
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import yaml
+
+gc.freeze()
+gc.enable()
+
+T = TypeVar("T")
+HOME = Path(__file__).parent  # the checkout, or the installed package
+MAX_CONFIG_BYTES = 1 << 20
+GPT2_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
+
+
+class UserError(ValueError):
+    """Bad input. The message is one line with the cause and the mend, and is shown without a traceback."""
+
+
+def run_command(main: Callable[[list[str]], None]) -> None:
+    """Call `main` with the command line, and turn the user's mistakes into one line and exit code 1."""
+    try:
+        main(sys.argv[1:])
+    except BrokenPipeError:  # as in `sample.py | head`
+        os._exit(0)
+    except (UserError, OSError) as error:
+        if rank():
+            time.sleep(3)  # rank 0 has usually met the same error, and once is enough
+        sys.exit("error: " + " ".join(str(error).split("\n")))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def command(name: str) -> str:
+    """How this user starts `train`, `sample` or a tool: from the checkout, or through the installed launcher."""
+    if (HOME / "__main__.py").exists():
+        return f"trainlet {name}"
+    return f"python {os.path.relpath(HOME / name)}.py" if name in ("train", "sample") else f"python -m tools.{name}"
+
+
+def require(module: str) -> ModuleType:
+    """Import an optional package, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        name = (error.name or module).split(".")[0]
+        package = "pillow" if name == "PIL" else name
+        raise UserError(f"this needs the package {package}: {sys.executable} -m pip install {package}") from None
+
+
+def hub_folder(name: str, revision: str | None = None, weights: bool = True) -> Path:
+    """The folder `name`, or else the Hub model of that name, downloaded once."""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    from huggingface_hub import snapshot_download
+
+    repository = (
+        f"openai-community/{name}" if name in GPT2_MODELS else {"distilgpt2": "distilbert/distilgpt2"}.get(name, name)
+    )
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository) or Path(repository).parent.is_dir():
+        raise UserError(f"{name} is no folder here, and no Hub id such as HuggingFaceTB/SmolLM2-135M; check the name")
+    wanted = ["*.json", "merges.txt", "*.jinja", *["model*.safetensors"] * weights]
+    try:
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    except Exception as error:  # the client's errors share no base class
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"cannot fetch {name} from the Hub ({reason}); check the name, the network and HF_TOKEN"
+        ) from None
+
+
+def load_config(path: str | Path) -> dict[str, Any]:
+    """Read a YAML file of sections. Scalars stay text, so that each key's own type decides what `4e-4` or `no` is."""
+    if Path(path).stat().st_size > MAX_CONFIG_BYTES:
+        raise UserError(f"{path} is over 1 MB, so it is no config; to train on it, pass data.train={path}")
+    config = parse_yaml(Path(path).read_bytes(), str(path)) or {}
+    if not isinstance(config, dict):
+        raise UserError(f"{path} must hold sections such as `training:`; to train on it, pass data.train={path}")
+    return config
+
+
+def parse_yaml(text: str | bytes, source: str) -> Any:
+    """YAML as nested dicts, lists, strings and None. A repeated key is an error."""
+
+    def convert(node: yaml.Node | None, depth: int) -> Any:
+        if node is None or node.tag.endswith(":null"):
+            return None
+        if depth > 4:  # also ends aliases that refer to themselves
+            raise UserError(f"{source}, line {node.start_mark.line + 1}: nested deeper than any setting is")
+        if isinstance(node, yaml.SequenceNode):
+            return [convert(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.ScalarNode):
+            return node.value
+        mapping: dict[str, Any] = {}
+        for key, value in node.value:
+            if str(key.value) in mapping:
+                raise UserError(f"{source}, line {key.start_mark.line + 1}: {key.value} is set twice; remove one")
+            mapping[str(key.value)] = convert(value, depth + 1)
+        return mapping
+
+    try:
+        return convert(yaml.compose(text, yaml.SafeLoader), 0)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{source}, line {line}: {error.problem}; write `key: value`, indented by spaces") from None
+    except yaml.YAMLError:
+        raise UserError(f"{source} is not UTF-8 text; save it as UTF-8") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to write. It takes the place of `path` only when it is whole and on disk."""
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        yield scratch
+        sync_to_disk(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def sync_to_disk(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def seed_from(*parts: object) -> int:
+    """A seed that depends on `parts` alone. All randomness starts here, so no generator's state is ever saved."""
+    return zlib.crc32(repr(parts).encode())
+
+
+# ---- ranks
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def say(text: str) -> None:
+    """Print on rank 0 only, above the progress bar if one is showing."""
+    if rank() == 0:
+        print("\r\x1b[K" * (sys.stdout.isatty() and sys.stderr.isatty()) + text, flush=True)
+
+
+def sum_over_ranks(*values: float) -> list[float]:
+    """Add up host numbers. They travel as CPU tensors, so the accelerator is not kept waiting."""
+    if not dist.is_initialized():
+        return list(values)
+    total = torch.tensor(values, dtype=torch.float64)
+    dist.all_reduce(total)
+    return total.tolist()
+
+
+def gather(value: T, group: Any = None) -> list[T]:
+    """Every rank's `value`, in rank order."""
+    if not dist.is_initialized():
+        return [value]
+    values = [value] * world_size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+# ---- devices
+
+
+def pick_device(name: str) -> torch.device:
+    available = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
+    if name == "auto":
+        name = next(kind for kind, found in available.items() if found() and (kind != "mps" or world_size() == 1))
+    device = torch.device(name)
+    if not available[device.type]():
+        raise UserError(f"device={name}, but torch finds no such device here; use device=auto")
+    if device.type == "cuda":
+        index = int(os.environ.get("LOCAL_RANK", device.index or 0))
+        if index >= torch.cuda.device_count():
+            raise UserError(f"GPU {index} is asked for, but {torch.cuda.device_count()} are visible; start fewer ranks")
+        device = torch.device("cuda", index)
+        torch.cuda.set_device(device)
+    return device
+
+
+def pick_dtype(name: str, device: torch.device) -> str:
+    """Resolve `auto` by what the hardware does natively: emulated bfloat16 is slower than float32."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.get_device_capability(device)[0] >= 8 else "float16"
+    return "bfloat16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "float32"
+
+
+def autocast(device: torch.device, dtype: str) -> torch.autocast:
+    half = torch.float16 if dtype == "float16" else torch.bfloat16
+    return torch.autocast(device.type, half, enabled=dtype != "float32")
