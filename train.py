@@ -98,7 +98,8 @@ def train(run: Run) -> None:
             scaler.load_state_dict(state.scaler)
 
     run.begin(objective.arch, objective.tokenizer.dumps(), data.fingerprint, state.step, partial=bool(borrowed))
-    log, saver, means = Log(run, state.step), Saver(run.folder, cfg, state.step if checkpoint else None), Means()
+    saver = Saver(run.folder, cfg, state.step if checkpoint else None, background=device.type != "cpu")
+    log, means = Log(run, state.step), Means()
     unchecked: dict[int, Tensor] = {}
 
     def save() -> None:

@@ -66,15 +66,18 @@ def require(module: str) -> ModuleType:
         raise UserError(f"this needs the package {package}: {sys.executable} -m pip install {package}") from None
 
 
+def hub_id(name: str) -> str:
+    owner = "openai-community/" if name in GPT2_MODELS else "distilbert/" if name == "distilgpt2" else ""
+    return owner + name
+
+
 def hub_folder(name: str, revision: str | None = None, weights: bool = True) -> Path:
     """The folder `name`, or else the Hub model of that name, downloaded once."""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
     from huggingface_hub import snapshot_download
 
-    repository = (
-        f"openai-community/{name}" if name in GPT2_MODELS else {"distilgpt2": "distilbert/distilgpt2"}.get(name, name)
-    )
+    repository = hub_id(name)
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository) or Path(repository).parent.is_dir():
         raise UserError(f"{name} is no folder here, and no Hub id such as HuggingFaceTB/SmolLM2-135M; check the name")
     wanted = ["*.json", "merges.txt", "*.jinja", *["model*.safetensors"] * weights]

@@ -102,8 +102,13 @@ def model_tokenizer(name: str, folder: Path, cache_dir: str | None = None) -> To
     return load_tokenizer("gpt2", cache_folder(cache_dir)) if name in GPT2_MODELS else read_tokenizer(folder)
 
 
-def run_tokenizer(config: TrainerConfig, sources: dict[str, DataSource], inherited: Tokenizer | None) -> Tokenizer:
-    """The tokenizer of a fresh run: the starting model's or a new one, with added tokens and a chat template."""
+def run_tokenizer(
+    config: TrainerConfig, sources: dict[str, DataSource], origin: tuple[str, Path] | None, resumed: bool
+) -> Tokenizer:
+    """That of the model named by `origin`, or a new one. A fresh run adds its tokens and its chat template."""
+    inherited = origin and model_tokenizer(*origin, config.outputs.cache_dir)
+    if inherited and resumed:
+        return inherited
     chat = holds_conversations(config, sources)
     tokenizer = inherited or new_tokenizer(config, list(sources.values()), chat)
     tokenizer.add(config.data.add_tokens + [IMAGE] * bool(config.model.vision_encoder))

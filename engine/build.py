@@ -76,7 +76,7 @@ def load_model(source: Source, device: torch.device, dtype: str) -> Model:
 def reference_model(run: Run, policy: Model, device: torch.device, dtype: str) -> Model:
     """The model as it was before the first step. Under a new LoRA adapter that is still there, and is shared."""
     base, cfg = run.keep("base"), run.config.adapter
-    only_adapter = all(is_adapter(name) for name, p in policy.named_parameters() if p.requires_grad)
+    only_adapter = {is_adapter(name) for name, p in policy.named_parameters() if p.requires_grad} == {True}
     arch = policy.arch.model_copy(update={"dropout": 0.0})
     if not only_adapter or cfg.pissa or cfg.continue_adapter or run.config.parallel.sharded:
         return frozen_model(arch, base.weights, device, dtype)

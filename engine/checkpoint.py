@@ -147,10 +147,13 @@ def discard(folder: Path) -> None:
 
 
 class Saver:
-    """Copies tensors to host memory, and writes them in a thread while training goes on."""
+    """Copies tensors to host memory, and writes them in a thread while an accelerator trains on.
 
-    def __init__(self, run: Path, cfg: TrainingConfig, resumed_at: int | None) -> None:
-        self.run, self.cfg, self.saved_step = run, cfg, resumed_at
+    A CPU has no core to spare for that, so without `background` it waits, and needs no copy.
+    """
+
+    def __init__(self, run: Path, cfg: TrainingConfig, resumed_at: int | None, background: bool) -> None:
+        self.run, self.cfg, self.saved_step, self.background = run, cfg, resumed_at, background
         self.thread = ThreadPoolExecutor(1)
         self.pending: Future[None] | None = None
         self.group = dist.new_group(backend="gloo") if dist.is_initialized() else None  # the thread's own
@@ -160,11 +163,15 @@ class Saver:
         self.wait()
         fresh = shards if state.step != self.saved_step else {}
         copies = {
-            kind: {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+            kind: {
+                name: tensor.detach().to("cpu", copy=self.background).contiguous() for name, tensor in tensors.items()
+            }
             for kind, tensors in fresh.items()
         }
         self.saved_step = state.step
         self.pending = self.thread.submit(self.write, State(**asdict(state)), copies)
+        if not self.background:
+            self.wait()
 
     def wait(self) -> None:
         pending, self.pending = self.pending, None

@@ -100,7 +100,9 @@ class Log:
         if any(name.startswith("val/") for name in values):
             say(
                 f"step {step}: "
-                + ", ".join(f"{name} {value:.4f}" for name, value in values.items() if "expert_" not in name)
+                + ", ".join(
+                    f"{name} {value:.4f}" for name, value in values.items() if "/" in name and "expert_" not in name
+                )
             )
         elif "train/loss" in values and self.bar.disable:
             total, pace = (

@@ -43,10 +43,12 @@ class Run:
     encoder: Weights = field(default_factory=dict)  # a new image encoder's weights
     pinned: dict[str, Source] = field(default_factory=dict)
     lock: Any = None
+    writes: bool = True
 
     @property
-    def writes(self) -> bool:
-        return not (self.config.training.eval_only or self.config.training.dry_run)
+    def origin(self) -> tuple[str, Path] | None:
+        """The name and folder of the model whose tokenizer this run uses."""
+        return ("", self.folder) if self.resumed else self.start and (self.start.name, self.start.folder)
 
     def __enter__(self) -> "Run":
         return self
@@ -176,7 +178,7 @@ def dump(config: TrainerConfig) -> str:
     return yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
 
 
-def open_run(argv: list[str], usage: str | None = None) -> Run:
+def open_run(argv: list[str], usage: str | None = None, writes: bool = True) -> Run:
     """Settle the config from the recipe, the arguments and, on a resume, the run itself."""
     keys = "\n\n".join(f"{name}:\n{settings.describe(section)}" for name, section in settings.SECTIONS.items())
     settings.exit_with_help(argv, f"{usage}\n{keys}")
@@ -209,6 +211,7 @@ def open_run(argv: list[str], usage: str | None = None) -> Run:
         settings.check_effect(run.config, recipe, overrides)
         run.record |= {"recipe": str(paths[0].resolve()), "recipe_values": recipe}
     cfg = run.config.training
+    run.writes = writes and not (cfg.eval_only or cfg.dry_run)
     if run.writes and not run.resumed and saved_steps(folder) and not cfg.overwrite:
         raise UserError(f"{folder} already holds a run; pass init_from=resume, another out_dir, or overwrite=true")
     if run.writes and not (folder / "run.json").exists() and any(folder.glob("[!.]*")):

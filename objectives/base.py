@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from data.batch import Batch
 from data.files import data_sources
 from data.order import Dataset, Rows, my_share
-from data.tokenizer import read_tokenizer
-from data.vocabulary import model_tokenizer, run_tokenizer
+from data.vocabulary import run_tokenizer
 from engine.build import unsharded
 from engine.checkpoint import State
 from engine.hardware import eagerly
@@ -33,11 +32,7 @@ class Objective(ABC):
     def __init__(self, run: Run, device: torch.device, dtype: str) -> None:
         self.run, self.config, self.device, self.dtype = run, run.config, device, dtype
         self.sources = data_sources(run.config)
-        if run.resumed:
-            self.tokenizer = read_tokenizer(run.folder)
-        else:
-            inherited = run.start and model_tokenizer(run.start.name, run.start.folder, run.config.outputs.cache_dir)
-            self.tokenizer = run_tokenizer(run.config, self.sources, inherited)
+        self.tokenizer = run_tokenizer(run.config, self.sources, run.origin, run.resumed)
         self.arch = run.architecture(self.tokenizer.size)
         self.judge = Judge(
             run.config.evaluation, self.tokenizer, run.config.training.block_size, run.config.data.encoding

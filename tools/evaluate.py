@@ -1,0 +1,132 @@
+"""Judge a model. Results are printed as JSON, one object per line.
+
+python -m tools.evaluate out_dir=RUN                               on the run's own validation data
+python -m tools.evaluate init_from=gpt2 data=my.txt                loss, perplexity and bits per byte
+python -m tools.evaluate out_dir=RUN tasks=blimp/ prompts=prompts.jsonl
+python -m tools.evaluate out_dir=REWARD_RUN score=answers.jsonl
+"""
+
+import json
+import math
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+
+from data.chat import Chat, read_conversation
+from data.files import cache_folder, data_sources, find_files
+from data.readers import BadRow, Reader
+from data.text import Windows, text_batch
+from data.tokenizer import Tokenizer
+from data.tokens import open_stream
+from data.vocabulary import model_tokenizer
+from engine.build import load_model
+from engine.hardware import tune
+from engine.run import open_run
+from engine.settings import make_config, parse_options
+from engine.source import DeviceOptions, Source
+from model import Model
+from objectives import build_objective
+from objectives.judge import Judge
+from objectives.preference import score_examples
+from trainer_config import Count, Dtype, EvaluationConfig, Files, key
+from utils import UserError, autocast, pick_device, pick_dtype, run_command
+
+
+class Options(EvaluationConfig, DeviceOptions):
+    data: Files = key([], "text or token files to measure the loss on, in consecutive windows")
+    text_field: str = key("text", "the field of JSON and Parquet rows that holds the text")
+    encoding: str = key("utf-8", "encoding of the files")
+    block_size: int | None = key(None, "window length; null: the model's context, up to 1024", ge=1)
+    max_tokens: Count | None = key(None, "predict only this many tokens, from the start", ge=1)
+    prompts: Files = key([], "prompts to complete: a line each, or rows with `content`")
+    tasks: Files = key([], "single-choice, HellaSwag or BLiMP files")
+    score: Files = key([], "conversations for a reward model to score")
+    dtype: Dtype = key("float32", "float32 is exact; auto is faster")
+
+
+def text_loss(
+    model: Model, tokenizer: Tokenizer, options: Options, block_size: int, device: torch.device
+) -> dict[str, float]:
+    settings = {"data.train": options.data, "data.text_field": options.text_field, "data.encoding": options.encoding}
+    source = data_sources(make_config(settings))[""]
+    stream = open_stream(find_files(options.data, source.cache), source, tokenizer)
+    if len(stream) < 2:
+        raise UserError(f"{options.data[0]} has one token, so there is nothing to predict; give more text")
+    windows = Windows(stream.part(0, min(len(stream), (options.max_tokens or len(stream)) + 1)), block_size, False)
+    nats, tokens, n_bytes, size = 0.0, 0, 0, max(1, 4096 // block_size)
+    for first in range(0, len(windows), size):
+        batch = text_batch(
+            [windows.get(index, 0) for index in range(first, min(first + size, len(windows)))], tokenizer, False
+        )
+        tokens, n_bytes = (
+            tokens + batch.tokens,
+            n_bytes + int(tokenizer.byte_lengths[batch.inputs["targets"].numpy()].sum()),
+        )
+        nats += model(**batch.to(device).inputs)[0].item()
+    return {
+        "loss": nats / tokens,
+        "perplexity": math.exp(nats / tokens),
+        "bpb": nats / math.log(2) / max(1, n_bytes),
+        "tokens": tokens,
+    }
+
+
+def own_validation(source: Source, model: Model, device: torch.device, dtype: str) -> dict[str, float]:
+    """What the run's objective measures, on all of its validation data."""
+    if source.config is None:
+        raise UserError(f"{source.name} has no validation data of its own; give data=, tasks=, prompts= or score=")
+    alone = ["strategy=ddp", "offload=false", "eval_iters=0", "eval_only=true"]
+    with redirect_stdout(sys.stderr):
+        run = open_run(
+            ["init_from=resume", f"out_dir={source.folder.resolve()}", str(source.folder / "config.yaml"), *alone]
+        )
+        objective = build_objective(run, device, dtype)
+        objective.attach(model)
+        results = objective.evaluate(0)
+    return results | ({"val/perplexity": math.exp(results["val/loss"])} if "val/bpb" in results else {})
+
+
+def emit(row: dict[str, Any]) -> None:
+    print(json.dumps(row, ensure_ascii=False), flush=True)
+
+
+@torch.no_grad()
+def main(argv: list[str]) -> None:
+    options = parse_options(Options, argv, __doc__)
+    source, device = options.open(), pick_device(options.device)
+    tokenizer, dtype = model_tokenizer(source.name, source.folder), pick_dtype(options.dtype, device)
+    block_size = options.block_size or min(1024, source.arch.block_size)
+    if block_size > source.arch.block_size and source.arch.positions == "learned":
+        raise UserError(f"{source.name} knows {source.arch.block_size} positions; lower block_size")
+    judge = Judge(options, tokenizer, block_size, options.encoding)
+    if (options.data or judge.has_work) if source.arch.reward_head else options.score:
+        raise UserError("score= is for reward models, and data=, tasks= and prompts= are for the others")
+    tune(device)
+    model = load_model(source, device, dtype)
+    if not (options.data or options.score or judge.has_work):
+        return emit(own_validation(source, model, device, dtype))
+    with autocast(device, dtype):
+        if options.data or judge.questions:
+            emit(
+                (text_loss(model, tokenizer, options, block_size, device) if options.data else {})
+                | judge.score_tasks(model)
+            )
+        for row in judge.complete_prompts(model):
+            emit(row)
+        for file in find_files(options.score, cache_folder(None)):
+            for where, row in Reader(options.encoding).rows(file):
+                try:
+                    emit(
+                        {
+                            "row": where,
+                            "score": score_examples(model, [Chat(tokenizer).example(read_conversation(row))])[0],
+                        }
+                    )
+                except BadRow as error:
+                    raise UserError(f"{where}: {error}") from None
+
+
+if __name__ == "__main__":
+    run_command(main)

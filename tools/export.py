@@ -1,0 +1,77 @@
+"""Write a folder that transformers loads.
+
+python -m tools.export out_dir=RUN to=FOLDER                 the model, with any adapter merged in
+python -m tools.export out_dir=RUN to=FOLDER adapter=true    only the adapter, for peft
+"""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from data.chat import IMAGE, Chat
+from data.vocabulary import model_tokenizer
+from engine.build import load_model
+from engine.settings import parse_options
+from engine.source import ModelOptions
+from tools.hf.adapter import save_adapter
+from tools.hf.models import save_model
+from tools.hf.tokenizer import convert_tokenizer, save_processor
+from trainer_config import key
+from utils import UserError, require, run_command, say
+
+MARK = "vocabulary.json"  # lets trainlet read its own kind of tokenizer back, and tells an export from other folders
+
+
+class Options(ModelOptions):
+    to: str = key(..., "the folder to write")
+    adapter: bool = key(False, "write the LoRA adapter alone, for peft to load onto the starting model")
+    dtype: Literal["float32", "bfloat16", "float16"] = key("float32", "type of the saved weights")
+    overwrite: bool = key(False, "replace an earlier export in that folder")
+
+
+def main(argv: list[str]) -> None:
+    options = parse_options(Options, argv, __doc__)
+    source, to = options.open(), Path(options.to).expanduser().resolve()
+    earlier = (to / MARK).exists() and (to / "tokenizer.json").exists()
+    if to.is_file() or (any(to.glob("*")) and not (earlier and options.overwrite)):
+        raise UserError(f"{options.to} is not empty; choose another folder" + ", or pass overwrite=true" * earlier)
+    transformers, tokenizer = require("transformers"), model_tokenizer(source.name, source.folder)
+    transformers.logging.disable_progress_bar()
+    converted = convert_tokenizer(tokenizer, source.arch)
+    stop = Chat(tokenizer).stop_ids if tokenizer.spec.get("chat_template") else [tokenizer.end_id]
+    ids = {
+        "bos_token_id": converted.bos_token_id,
+        "eos_token_id": stop[0] if len(stop) == 1 else stop,
+        "pad_token_id": converted.pad_token_id,
+    }
+    to.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=to.parent, prefix=".export") as scratch:
+        folder = Path(scratch, "model")
+        folder.mkdir()
+        if options.adapter:
+            how = save_adapter(source, folder, getattr(torch, options.dtype))
+        else:
+            model = load_model(source, torch.device("cpu"), "float32")
+            how = save_model(model, ids, tokenizer.added.get(IMAGE), folder, getattr(torch, options.dtype))
+        if source.arch.vision:
+            save_processor(converted, source.arch, folder)
+        converted.save_pretrained(folder)
+        (folder / MARK).write_text(tokenizer.dumps())
+        to.mkdir(exist_ok=True)
+        for stale in [
+            *to.glob("model*.safetensors*"),
+            *to.glob("adapter_*"),
+            to / "config.json",
+            to / "chat_template.jinja",
+        ]:
+            stale.unlink(missing_ok=True)
+        for file in folder.iterdir():
+            shutil.move(file, to / file.name)
+    say(f"wrote {source.checkpoint or source.name} to {options.to}; load it with {how.format(repr(options.to))}")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,1 @@
+"""The parts of tools.export: a run in the terms of transformers and peft."""

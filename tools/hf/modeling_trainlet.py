@@ -1,0 +1,85 @@
+"""trainlet's decoder behind the interface of transformers. An export carries this file beside model.py."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast, SequenceClassifierOutput
+
+from model import Model
+
+
+class TrainletConfig(PretrainedConfig):
+    model_type = "trainlet"
+
+
+class TrainletCache:
+    is_compileable = False
+
+    def __init__(self, layers: list[dict[str, Tensor]]) -> None:
+        self.layers = layers
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.layers[0]["k"].shape[2] if self.layers[0] else 0
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        self.layers = [{name: tensor[rows] for name, tensor in layer.items()} for layer in self.layers]
+
+
+class TrainletModel(PreTrainedModel):
+    config_class = TrainletConfig
+    base_model_prefix = "model"
+    _supports_sdpa = True
+
+    def __init__(self, config: TrainletConfig) -> None:
+        super().__init__(config)
+        arch: Any = SimpleNamespace(**config.trainlet, **config.derived)
+        arch.rope_scaling = arch.rope_scaling and SimpleNamespace(**arch.rope_scaling)
+        self.model = Model(arch)
+        self.post_init()
+
+    def get_input_embeddings(self) -> torch.nn.Embedding:
+        return self.model.embed_tokens
+
+    def hidden(self, ids: Tensor, mask: Tensor | None, cache: Any = None, pixels: Tensor | None = None) -> Tensor:
+        positions = None if mask is None else ((mask.long().cumsum(1) - 1) * mask.long())[:, -ids.shape[1] :]
+        slots = None if pixels is None else (ids.flatten() == self.config.image_token_id).nonzero()[:, 0]
+        images = (pixels, slots) if pixels is not None and slots is not None and len(slots) else None
+        return self.model.features(ids, positions, cache and cache.layers, images)[0]
+
+
+class TrainletForCausalLM(TrainletModel, GenerationMixin):
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False  # ours also holds the token shifts
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        past_key_values: TrainletCache | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool = False,
+        pixel_values: Tensor | None = None,
+        **unused: Any,
+    ) -> CausalLMOutputWithPast:
+        cache = past_key_values or (TrainletCache(self.model.new_cache()) if use_cache else None)
+        logits = F.linear(self.hidden(input_ids, attention_mask, cache, pixel_values), self.model.head_weight)
+        loss = (
+            None if labels is None else F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
+        )
+        return CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=cache)
+
+
+class TrainletForSequenceClassification(TrainletModel):
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **unused: Any
+    ) -> SequenceClassifierOutput:
+        real = (input_ids != self.config.pad_token_id).long()
+        last = (real * torch.arange(input_ids.shape[1], device=real.device)).argmax(1)
+        hidden = self.hidden(input_ids, attention_mask)[torch.arange(len(last)), last]
+        assert self.model.score is not None
+        return SequenceClassifierOutput(logits=self.model.score(hidden))

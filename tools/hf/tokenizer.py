@@ -1,0 +1,78 @@
+"""Any of our tokenizers as a transformers one that gives the same ids."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from data.chat import IMAGE
+from data.tokenizer import Tokenizer
+from trainer_config import Architecture
+from utils import require
+
+GPT2_SIZE = 50257
+
+
+def byte_pair_core(ranks: dict[bytes, int], pattern: str | None, tokenizer: Tokenizer) -> Any:
+    """tiktoken keeps only each token's rank. Its merges are the ways of cutting a token into two other tokens."""
+    library, alphabet = require("tokenizers"), require("transformers.convert_slow_tokenizer").bytes_to_unicode()
+    spelled = {token: "".join(alphabet[byte] for byte in token) for token in ranks}
+    cuts = ((token[:at], token[at:]) for token in sorted(ranks, key=ranks.__getitem__) for at in range(1, len(token)))
+    merges = [(spelled[left], spelled[right]) for left, right in cuts if left in ranks and right in ranks]
+    names = {rank: spelled[token] for token, rank in ranks.items()} | {
+        id: name for name, id in tokenizer.specials.items()
+    }
+    vocabulary = {names.get(id, f"<|unused {id}|>"): id for id in range(tokenizer.base.size)}
+    core, steps = library.Tokenizer(library.models.BPE(vocabulary, merges, ignore_merges=True)), library.pre_tokenizers
+    core.decoder, core.pre_tokenizer = library.decoders.ByteLevel(), steps.ByteLevel(add_prefix_space=False)
+    if pattern and tokenizer.base.size != GPT2_SIZE:  # ByteLevel has GPT-2's pattern built in
+        # Oniguruma reads `{1,3}+` as a repetition, and `$` as the end of any line.
+        split = steps.Split(library.Regex(pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z")), "isolated")
+        core.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
+    return core
+
+
+def convert_tokenizer(tokenizer: Tokenizer, arch: Architecture) -> Any:
+    library, spec = require("tokenizers"), tokenizer.spec
+    if spec["kind"] == "huggingface":
+        core = library.Tokenizer.from_str(json.dumps(spec["tokenizer"]))
+    elif spec["kind"] == "char":
+        core = library.Tokenizer(library.models.BPE({char: id for id, char in enumerate(spec["alphabet"])}, []))
+        core.decoder = library.decoders.Fuse()
+    else:
+        ranks = tokenizer.base.ranks if spec["kind"] == "tiktoken" else {bytes([byte]): byte for byte in range(256)}
+        core = byte_pair_core(ranks, spec.get("pattern"), tokenizer)
+    core.add_special_tokens(
+        [
+            name
+            for name in tokenizer.specials
+            if name not in {t.content for t in core.get_added_tokens_decoder().values()}
+        ]
+    )
+    core.add_tokens([library.AddedToken(name, normalized=False) for name in tokenizer.added])
+    # A classifier reads the last token that is not padding, so its padding must not be the end token.
+    pad = "<|padding|>" if arch.reward_head else tokenizer.end_token
+    return require("transformers").PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=tokenizer.end_token, bos_token=spec.get("begin") or tokenizer.end_token, pad_token=pad,
+        chat_template=spec.get("chat_template"), clean_up_tokenization_spaces=False, model_max_length=arch.block_size,
+        model_input_names=["input_ids", "attention_mask"],
+    )  # fmt: skip
+
+
+def has_class_token(arch: Architecture) -> bool:
+    return bool(arch.vision and not arch.vision["config"]["model_type"].startswith("siglip"))
+
+
+def save_processor(tokenizer: Any, arch: Architecture, folder: Path) -> None:
+    assert arch.vision is not None
+    transformers, size = require("transformers"), {"height": arch.image_size, "width": arch.image_size}
+    images = transformers.CLIPImageProcessorPil(
+        size=size, crop_size=size, do_center_crop=False, image_mean=arch.vision["mean"], image_std=arch.vision["std"]
+    )
+    processor = transformers.LlavaProcessor(
+        images,
+        tokenizer,
+        patch_size=arch.vision["config"]["patch_size"],
+        image_token=IMAGE,
+        chat_template=tokenizer.chat_template,
+    )
+    processor.save_pretrained(folder)

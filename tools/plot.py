@@ -1,0 +1,35 @@
+"""Draw loss, learning rate and throughput.
+
+python -m tools.plot out_dir=RUN                      writes the run's metrics.png
+python -m tools.plot out_dir=RUN,OTHER to=both.png x=seconds
+"""
+
+from pathlib import Path
+from typing import Literal
+
+from engine.plot import draw
+from engine.settings import parse_options
+from engine.source import find_run
+from trainer_config import Names, Section, key
+from utils import run_command, say
+
+
+class Options(Section):
+    out_dir: Names = key([], "the runs, separated by commas; none: the one in config.yaml")
+    to: str | None = key(
+        None, "a .png, .svg or .pdf; null: metrics.png, in the run if it is one", pattern=r"\.(png|svg|pdf)$"
+    )
+    x: Literal["iter", "tokens", "seconds"] = key("iter", "the horizontal axis: iter, tokens or seconds")
+
+
+def main(argv: list[str]) -> None:
+    options = parse_options(Options, argv, __doc__)
+    runs = [find_run(name) for name in options.out_dir] or [find_run(None)]
+    to = Path(options.to or (runs[0] / "metrics.png" if len(runs) == 1 else "metrics.png"))
+    to.parent.mkdir(parents=True, exist_ok=True)
+    draw(runs, to, options.x)
+    say(f"wrote {to}")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,72 @@
+"""Do the slow work on a corpus ahead of time.
+
+    python -m tools.prepare [RECIPE.yaml] data.train=CORPUS ...    tokenize it into the cache, as train.py would
+    python -m tools.prepare shard=big.jsonl to=FOLDER              split a table into .jsonl.zst files
+
+Both go on where they stopped after an interruption. The first takes train.py's keys.
+"""
+
+import itertools
+import json
+from pathlib import Path
+
+from tqdm import tqdm
+
+from data.chat import holds_conversations
+from data.files import cache_folder, content_hash, data_sources
+from data.readers import Reader, zstd
+from data.tokens import open_stream
+from data.vocabulary import run_tokenizer
+from engine.run import open_run
+from engine.settings import describe, exit_with_help, parse_options
+from trainer_config import Count, Section, key
+from utils import UserError, replacing, run_command, say
+
+
+class ShardOptions(Section):
+    shard: str = key(..., "the JSON Lines, JSON or Parquet file to split")
+    to: str = key(..., "the folder for the shards")
+    rows: Count = key(100_000, "rows per shard", ge=1)
+    encoding: str = key("utf-8", "the file's encoding")
+    skip_bad_rows: bool = key(False, "count and skip rows that cannot be read, instead of stopping")
+
+
+def shard(options: ShardOptions) -> None:
+    file, to, reader = Path(options.shard), Path(options.to), Reader(options.encoding, options.skip_bad_rows)
+    origin, mark = f"{content_hash([file], cache_folder(None))} {options.rows} {options.encoding}", to / ".origin"
+    if any(to.glob("[!.]*")) and not (mark.exists() and mark.read_text() == origin):
+        raise UserError(f"{to} holds other files than these shards; choose an empty folder")
+    to.mkdir(parents=True, exist_ok=True)
+    mark.write_text(origin)
+    rows = tqdm((row for _, row in reader.rows(file)), unit=" rows", unit_scale=True, disable=None)
+    count = 0
+    for index, group in itertools.groupby(enumerate(rows), lambda pair: pair[0] // options.rows):
+        path, count = to / f"shard-{index:05d}.jsonl.zst", index + 1
+        if not path.exists():
+            with (
+                replacing(path) as scratch,
+                zstd().open(scratch, "wt", encoding="utf-8", errors="backslashreplace") as out,
+            ):
+                out.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for _, row in group)
+    reader.report()
+    say(f"{count} shards in {to}")
+
+
+def main(argv: list[str]) -> None:
+    exit_with_help(argv, f"{__doc__}\n{describe(ShardOptions)}")
+    if any(argument.removeprefix("--").startswith("shard=") for argument in argv):
+        return shard(parse_options(ShardOptions, argv, __doc__))
+    run = open_run(argv, writes=False)
+    sources = data_sources(run.config)
+    if holds_conversations(run.config, sources):
+        raise UserError("conversations are tokenized at each launch; check them with train.py dry_run=true")
+    tokenizer = run_tokenizer(run.config, sources, run.origin, run.resumed)
+    for source in sources.values():
+        for files in filter(None, (source.train, source.val)):
+            stream = open_stream(files, source, tokenizer)
+            more = f" and {len(files) - 1} more" * (len(files) > 1)
+            say(f"{files[0]}{more}: {len(stream):,} tokens in {stream.files[0].path}")
+
+
+if __name__ == "__main__":
+    run_command(main)
