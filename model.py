@@ -44,6 +44,11 @@ def make_table(rows: int, width: int) -> nn.Embedding:
     return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)  # see initial_value
 
 
+def product_type(x: Tensor) -> Tensor:
+    """Cast once what several projections read; autocast would cast it for each."""
+    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+
+
 def previous(x: Tensor, not_first: Tensor, cache: Cache | None, name: str) -> Tensor:
     """`x` (B, T, C) moved one position later, with zeros at the start of each document."""
     before = cache[name] if cache and name in cache else torch.zeros_like(x[:, :1])
@@ -111,11 +116,11 @@ class Block(nn.Module):
         h = self.input_layernorm(x)
         if self.attn_shift is not None:  # a free look at the previous token, which attention is slow to learn
             h = h.addcmul(previous(h, context.not_first, cache, "attn"), self.attn_shift)
-        x = x + self.dropout(self.self_attn(h, context, cache))
+        x = x + self.dropout(self.self_attn(product_type(h), context, cache))
         h = self.post_attention_layernorm(x)
         if self.mlp_shift is not None:
             h = h.addcmul(previous(h, context.not_first, cache, "mlp"), self.mlp_shift)
-        h, routing = self.mlp(h) if isinstance(self.mlp, Experts) else (self.mlp(h), None)
+        h, routing = self.mlp(h) if isinstance(self.mlp, Experts) else (self.mlp(product_type(h)), None)
         return x + self.dropout(h), routing
 
 
@@ -163,10 +168,11 @@ class Model(nn.Module):
         if self.embed_positions is not None:
             x = x + self.embed_positions(positions)
         if self.embed_ngrams is not None:  # hashes of the last 2, 3, ... tokens, each built from the one before
-            code = token = ids[..., None] + 1
+            token = ids[..., None] + 1
+            codes = [token]
             for n in range(2, self.arch.ngram + 1):
-                code = (previous(code, not_first, cache, f"ngram{n}") * 1_000_003 + token) % (2**31 - 1)
-                x = x + self.embed_ngrams(code[..., 0] % self.arch.ngram_rows)
+                codes.append((previous(codes[-1], not_first, cache, f"ngram{n}") * 1_000_003 + token) % (2**31 - 1))
+            x = x + self.embed_ngrams(torch.stack(codes[1:])[..., 0] % self.arch.ngram_rows).sum(0)
         return x
 
     def features(

@@ -14,6 +14,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -76,13 +77,17 @@ def hub_folder(name: str, revision: str | None = None, weights: bool = True) -> 
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     repository = hub_id(name)
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository) or Path(repository).parent.is_dir():
         raise UserError(f"{name} is no folder here, and no Hub id such as HuggingFaceTB/SmolLM2-135M; check the name")
     wanted = ["*.json", "merges.txt", "*.jinja", *["model*.safetensors"] * weights]
+    fetch = partial(snapshot_download, repository, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"])
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
+        return Path(fetch())
     except Exception as error:  # the client's errors share no base class
         reason = str(error).strip().partition("\n")[0]
         raise UserError(

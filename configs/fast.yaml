@@ -13,7 +13,7 @@ training:
   block_size: 64
   batch_size: 32
   gradient_accumulation_steps: 1
-  max_iters: 60
+  max_iters: 48
   dropout: 0.0
   optimizer: muon
   muon_lr: 0.035

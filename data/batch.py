@@ -1,5 +1,6 @@
 """Examples of any length, and micro-batches made of them."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+ATTENTION_PARITY = 600  # roughly the row length at which masked attention costs as much as the rest of a block
 
 
 @dataclass
@@ -36,17 +39,25 @@ class Batch:
 
 
 def arrange(lengths: list[int], width: int) -> list[list[int]]:
-    """Examples into as few rows of at most `width` as is easy, evenly: longest first, each into the emptiest row."""
-    for count in range(-(-sum(lengths) // width), len(lengths)):
+    """Examples into rows of at most `width`: longest first, each into the emptiest row.
+
+    Fewer rows waste less on padding but more on attention between strangers, so a few counts are priced.
+    """
+
+    def fill(count: int) -> tuple[float, list[list[int]]]:
         rows: list[list[int]] = [[] for _ in range(count)]
         filled = [0] * count
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
             emptiest = filled.index(min(filled))
             rows[emptiest].append(index)
             filled[emptiest] += lengths[index]
-        if max(filled) <= width:
-            return rows
-    return [[index] for index in range(len(lengths))]
+        return count * max(filled) * (1 + max(filled) / ATTENTION_PARITY) if max(filled) <= width else math.inf, rows
+
+    if not lengths:
+        return []
+    full = sum(lengths) // max(lengths)  # as many rows as leave the longest example no padding
+    counts = {len(lengths), *(min(len(lengths), max(1, count)) for count in (full // 2, full - 1, full, full + 1))}
+    return min(map(fill, sorted(counts)), key=lambda priced: priced[0])[1]
 
 
 def collate(examples: list[Example], pack_to: int = 0) -> Batch:

@@ -1,9 +1,12 @@
 """Training only part of a model: freezing, and LoRA through peft, on a base that may be quantised."""
 
+import logging
 import warnings
+from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from engine.pretrained import Weights
 from model import Model
@@ -44,9 +47,18 @@ def freeze(model: Model, cfg: AdapterConfig, new: set[str], pretrained: bool) ->
             raise UserError(f"train_modules covers {name}, which quantize and pissa need frozen; drop it")
 
 
+def lora_forward(layer: Any, x: Tensor) -> Tensor:
+    """What peft's forward computes, with the scaling and the sum folded into the last product."""
+    low = layer.lora_A.default(layer.lora_dropout.default(x)).flatten(0, -2)
+    base = layer.base_layer(x)
+    update = layer.lora_B.default.weight.T
+    return torch.addmm(base.flatten(0, -2), low, update, alpha=layer.scaling["default"]).view(base.shape)
+
+
 def add_lora(
     block: nn.Module, prefix: str, cfg: AdapterConfig, saved: Weights, seed: int, device: torch.device
 ) -> None:
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it warns of kernels never used
     peft = require("peft")
     training = [p for p in block.parameters() if p.requires_grad]
     targets = cfg.target_modules or projections(block)
@@ -65,7 +77,7 @@ def add_lora(
     peft.inject_adapter_in_model(config, block)
     for layer in block.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
-            layer.cast_input_dtype_enabled = False  # autocast sees to that, with fewer copies
+            layer.forward = partial(lora_forward, layer)
             if cfg.pissa:  # what was taken out of the base weight, which merging and export need to know
                 layer.pissa_A = nn.Parameter(layer.lora_A.default.weight.detach().clone(), requires_grad=False)
                 layer.pissa_B = nn.Parameter(layer.lora_B.default.weight.detach().clone(), requires_grad=False)

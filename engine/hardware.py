@@ -27,8 +27,8 @@ def tune(device: torch.device) -> None:
     """Process-wide settings that only affect speed."""
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # By default each large tensor is fetched from the kernel and handed back, and page faults take much of a step.
-        for option in (-1, -3):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, 1 << 30)
+        for option, value in ((-1, 1 << 30), (-3, 1 << 30), (1, 0)):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MXFAST
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def peak_flops(device: torch.device, dtype: str) -> float:

@@ -8,25 +8,27 @@ from torch import Tensor
 
 from trainer_config import Architecture
 
+SHORT_ROW = 384
+
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
-    """Fused attention over (B, H, T, D). Without a mask it is causal, and a lone query sees every key."""
-    causal, grouped = mask is None and q.shape[2] > 1, q.shape[1] != k.shape[1]
-    if q.device.type != "cpu":
-        if grouped and mask is not None:  # CUDA's kernel for masks wants a key head for each query head
-            k, v, grouped = (
-                k.repeat_interleave(q.shape[1] // k.shape[1], 1),
-                v.repeat_interleave(q.shape[1] // k.shape[1], 1),
-                False,
-            )
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped)
-    # On a CPU the half-precision kernel only wins on long rows.
-    dtype = v.dtype if q.shape[2] >= 512 or q.shape[2] == 1 else torch.float32
-    with torch.autocast("cpu", enabled=False):
-        y = F.scaled_dot_product_attention(
-            q.to(dtype), k.to(dtype), v.to(dtype), mask, dropout, causal, enable_gqa=grouped
-        )
-    return y.to(v.dtype)
+    """Attention over (B, H, T, D). Without a mask it is causal, and a lone query sees every key."""
+    length, groups, on_cpu = q.shape[2], q.shape[1] // k.shape[1], q.device.type == "cpu"
+    if on_cpu and q.dtype == torch.bfloat16 and 1 < length <= SHORT_ROW:
+        return attend_short(q, k, v, mask, dropout)
+    if groups > 1 and mask is not None and not on_cpu:  # CUDA's kernel for masks wants a key head per query head
+        k, v, groups = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1), 1
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None and length > 1, enable_gqa=groups > 1)
+
+
+def attend_short(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    """On a CPU, two plain bfloat16 products are several times faster than the fused kernel while rows are short."""
+    (B, H, T, D), K = q.shape, k.shape[1]
+    mask = torch.ones(1, 1, T, T, dtype=torch.bool).tril() if mask is None else mask
+    bias = torch.where(mask, q.new_zeros(()), -torch.inf)[:, :, None]
+    scores = (q.reshape(B, K, -1, D) * D**-0.5) @ k.mT  # the query heads that share a key head, one below another
+    probs = (scores.view(B, K, H // K, T, -1) + bias).softmax(-1).flatten(2, 3)
+    return (F.dropout(probs, dropout) @ v).view(B, H, T, D)
 
 
 def document_mask(index: Tensor, positions: Tensor, n_keys: int) -> Tensor:

@@ -17,16 +17,16 @@ CPU_CHUNK, GPU_CHUNK = 1 << 22, 1 << 28
 
 
 def softmax_(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The probabilities, in the logits' place, and the targets' log-probabilities in float32."""
-    if torch.compiler.is_compiling():
-        log_total = logits.float().logsumexp(-1, keepdim=True)
-        picked = logits.gather(1, targets) - log_total
-        return (logits - log_total).exp().to(logits.dtype), picked
-    # Eagerly, that would take several float32 passes. Any one id's logit and probability give the normaliser,
-    # and the likeliest id's probability cannot underflow.
-    picked, top = logits.gather(1, targets).float(), logits.amax(-1, keepdim=True).float()
+    """The other ids' probabilities, in the logits' place, and the targets' log-probabilities in float32."""
+    if torch.compiler.is_compiling() or logits.dtype == torch.float16:
+        logprobs = logits.float().log_softmax(-1)
+        return logprobs.exp().to(logits.dtype), logprobs.gather(1, targets)
+    # Run eagerly, those float32 passes would cost more than the products do, so this stays in the logits' type.
+    # A probability near 1 has too few digits there, and is taken from the sum of the others.
     probs = torch.softmax(logits, -1, out=logits)
-    return probs, picked - top + probs.amax(-1, keepdim=True).float().log()
+    picked = probs.gather(1, targets).float()
+    others = probs.scatter_(1, targets, 0).sum(-1, keepdim=True).float()
+    return probs, torch.where(picked < 0.5, picked.clamp(min=1e-38).log(), (-others).log1p())
 
 
 kernels: dict[str, Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]] = {"softmax": softmax_}
@@ -37,24 +37,37 @@ def compile_head() -> None:
 
 
 def chunked_logits(x: Tensor, weight: Tensor, n_ids: int) -> Iterator[tuple[slice, Tensor]]:
-    size = max(CPU_CHUNK // n_ids, x.shape[1], 1) if x.device.type == "cpu" else max(GPU_CHUNK // n_ids, 1)
+    size = max(CPU_CHUNK // n_ids // 128 * 128, x.shape[1], 128) if x.device.type == "cpu" else max(GPU_CHUNK // n_ids, 1)
+    buffer = x.new_empty(min(size, len(x)), len(weight))
     for start in range(0, len(x), size):
-        logits = x[start : start + size] @ weight.T
-        logits[:, n_ids:] = -torch.inf
+        logits = torch.mm(x[start : start + size], weight.T, out=buffer[: len(x) - start])
+        if len(weight) > n_ids:
+            logits[:, n_ids:] = -torch.inf
         yield slice(start, start + size), logits
 
 
-def product_weight(weight: Tensor) -> Tensor:
+def product_weight(weight: Any) -> Tensor:
     """The head in autocast's type, with the vocabulary padded to the multiple of 64 that tensor cores want."""
-    if torch.is_autocast_enabled(weight.device.type):
-        # Softmax ignores what all ids share. Left in, it would use up the few digits: GPT-2's logits are near -100.
-        half = torch.empty_like(weight, dtype=torch.get_autocast_dtype(weight.device.type))
-        weight = torch.sub(weight, weight[:: len(weight) // 512 + 1].mean(0), out=half)
-    return F.pad(weight, (0, 0, 0, -len(weight) % 64)) if weight.is_cuda else weight
+    device, n_ids = weight.device.type, len(weight)
+    casting, padding = torch.is_autocast_enabled(device), -n_ids % 64 if weight.is_cuda else 0
+    if not casting:
+        return F.pad(weight.detach(), (0, 0, 0, padding)) if padding else weight.detach()
+    if hasattr(weight, "frozen_product"):
+        return weight.frozen_product
+    # Softmax ignores what all ids share. Left in, it would use up the few digits: GPT-2's logits are near -100.
+    values = weight.detach()
+    shared = values[:: n_ids // 512 + 1].mean(0)
+    product = values.new_zeros(n_ids + padding, values.shape[1], dtype=torch.get_autocast_dtype(device))
+    size = n_ids if weight.is_cuda else 1024
+    for part, out in zip(values.split(size), product[:n_ids].split(size), strict=True):
+        torch.sub(part, shared, out=out)
+    if not weight.requires_grad:
+        weight.frozen_product = product
+    return product
 
 
 def product_inputs(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    weight = product_weight(weight.detach())
+    weight = product_weight(weight)
     return x.to(weight.dtype), weight
 
 

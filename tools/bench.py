@@ -75,7 +75,7 @@ class Options(Section):
     text: str | None = key(None, "the corpus; null: Python's own documentation")
     pairs: str | None = key(None, "preference pairs for sft and dpo; null: made from the corpus")
     repeats: int = key(3, "runs of each side", ge=1)
-    try_compiled: bool = key(True, "also try the peer compiled, on a CPU")
+    try_compiled: bool = key(True, "on a CPU, also try the peer compiled, and compile our GPT-2")
     plot: str | None = key(None, "where to draw the recipe case's loss against time")
 
 
@@ -255,7 +255,7 @@ class Bench:
 
     def gpt2(self) -> None:
         sides = {
-            f"trainlet, {dtype}": {"dtype": dtype, "batch_size": 2, "compile": False}
+            f"trainlet, {dtype}": {"dtype": dtype, "batch_size": 2, "compile": self.options.try_compiled}
             for dtype in dict.fromkeys([NATIVE, "float32"])
         }
         self.throughput(

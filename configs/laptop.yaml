@@ -1,0 +1,15 @@
+# A good small model of your text, in about a minute on 2 CPU cores. Raise max_iters if you have more text and time.
+data:
+  tokenizer: char
+model:
+  depth: 2   # the size dial
+training:
+  out_dir: laptop
+  block_size: 64
+  batch_size: 32
+  gradient_accumulation_steps: 1
+  max_iters: 1200
+  dropout: 0.0
+  embedding_lr: 0.02   # a small corpus is seen more than once, and the n-gram table would learn it by heart
+  eval_interval: 300
+  eval_iters: 0

@@ -1,0 +1,16 @@
+# Eight 80 GB GPUs:  torchrun --standalone --nproc_per_node=8 train.py configs/node.yaml data.train=CORPUS
+# It wants about nine billion tokens. dry_run=true tells the time and memory first.
+data:
+  tokenizer: gpt2
+  val_fraction: 0.002
+model:
+  depth: 20   # the size dial
+training:
+  out_dir: node
+  block_size: 2048
+  batch_size: 16
+  gradient_accumulation_steps: 16
+  dropout: 0.0
+  eval_iters: 64
+parallel:
+  strategy: zero1   # each rank orthogonalises only its own matrices
