@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint gpu
+.PHONY: train test lint docs gpu
 
 train: .venv/.base
 	$(BIN)/python train.py init_from=auto $(ARGS)
@@ -14,6 +14,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.base
+	$(BIN)/python -c "from engine.settings import reference_page; print(reference_page(), end='')" > docs/reference.md
 
 gpu: .venv/.dev
 	$(BIN)/python -m pytest -q -m gpu

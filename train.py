@@ -90,6 +90,7 @@ def train(run: Run) -> None:
         return
     wrapped = parallel.wrap(model.train(), config.parallel)
     optimizer = build_optimizer(model, config, dtype)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     scaler = torch.GradScaler(device.type, enabled=dtype == "float16")  # small gradients would vanish in float16
     if checkpoint:
         say(f"resuming from {checkpoint.folder}")
@@ -138,16 +139,19 @@ def train(run: Run) -> None:
             clock = time.perf_counter() if evaluating else clock  # evaluation is not training time
 
             # one update
-            torch.manual_seed(utils.seed_from(cfg.seed, state.step, utils.rank()))  # dropout repeats after a resume
+            utils.seed_device(
+                device, utils.seed_from(cfg.seed, state.step, utils.rank())
+            )  # dropout repeats after a resume
             lr = learning_rate(cfg, state.step, state.val_losses)
             for group in optimizer.param_groups:
                 group["lr"] = lr * group["scale"]
             loss = accumulate(wrapped, objective, state, scaler, means)
             scaler.unscale_(optimizer)
-            grad_norm = parallel.clip_gradients(model, cfg.grad_clip)
+            grad_norm = parallel.clip_gradients(parameters, cfg.grad_clip)
             scaler.step(optimizer)
             scaler.update()
-            model.zero_grad()
+            for parameter in parameters:
+                parameter.grad = None
             state.step += 1
             # A scaler skips a step whose gradient overflowed, which is routine.
             unchecked[state.step] = loss if scaler.is_enabled() else loss + grad_norm

@@ -139,7 +139,9 @@ class TrainingConfig(Section):
 class RopeScaling(Section):
     type: Literal["linear", "dynamic", "yarn", "llama3"]
     factor: float = Field(ge=1)
-    original_length: int | None = Field(None, ge=1)  # the context before stretching; null: the pretrained model's
+    original_length: int | None = Field(
+        default=None, ge=1
+    )  # the context before stretching; null: the pretrained model's
     low_freq_factor: float = 1.0  # llama3 only
     high_freq_factor: float = 4.0
 
@@ -232,8 +234,8 @@ class SourceConfig(Section):
     train: Files
     val: Files = []
     dev: Files = []
-    weight: float | None = Field(None, gt=0)  # multiplies the source's size
-    share: float | None = Field(None, gt=0)  # or: its share of all rows, whatever its size
+    weight: float | None = Field(default=None, gt=0)  # multiplies the source's size
+    share: float | None = Field(default=None, gt=0)  # or: its share of all rows, whatever its size
     text_field: str | None = None
     encoding: str | None = None
 

@@ -111,7 +111,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
     def convert(node: yaml.Node | None, depth: int) -> Any:
         if node is None or node.tag.endswith(":null"):
             return None
-        if depth > 4:  # also ends aliases that refer to themselves
+        if depth > 5:  # also ends aliases that refer to themselves
             raise UserError(f"{source}, line {node.start_mark.line + 1}: nested deeper than any setting is")
         if isinstance(node, yaml.SequenceNode):
             return [convert(item, depth + 1) for item in node.value]
@@ -164,6 +164,11 @@ def seed_from(*parts: object) -> int:
     return zlib.crc32(repr(parts).encode())
 
 
+def seed_device(device: torch.device, seed: int) -> None:
+    """Only this device's generator: torch.manual_seed visits every backend, which is too slow for each step."""
+    (torch.default_generator if device.type == "cpu" else getattr(torch, device.type)).manual_seed(seed)
+
+
 # ---- ranks
 
 
@@ -203,7 +208,11 @@ def gather(value: T, group: Any = None) -> list[T]:
 
 
 def pick_device(name: str) -> torch.device:
-    available = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
+    available: dict[str, Callable[[], bool]] = {
+        "cuda": torch.cuda.is_available,
+        "mps": torch.backends.mps.is_available,
+        "cpu": lambda: True,
+    }
     if name == "auto":
         name = next(kind for kind, found in available.items() if found() and (kind != "mps" or world_size() == 1))
     device = torch.device(name)

@@ -72,7 +72,7 @@ def first_of(row: dict[str, Any], *names: str) -> Any:
 
 
 def read_prompt(row: Any) -> Messages:
-    """All that a row has before its separate answer fields: for `messages` and ShareGPT rows, the whole conversation."""
+    """All that a row has before its answer fields: for `messages` and ShareGPT rows, the whole conversation."""
     if not isinstance(row, dict):
         raise BadRow(f"{ascii(row)[:40]} is no object with fields")
     if (instruction := row.get("instruction")) is not None:
@@ -91,7 +91,8 @@ def read_conversation(row: Any) -> Messages:
         messages += as_messages(answer, "assistant")
     if not any(message["role"] == "assistant" for message in messages):
         raise BadRow(
-            f"no assistant turn in {', '.join(row)}: use messages, conversations, instruction and output, or prompt and completion"
+            f"no assistant turn in {', '.join(row)}: "
+            "use messages, conversations, instruction and output, or prompt and completion"
         )
     return messages
 

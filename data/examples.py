@@ -19,7 +19,6 @@ from trainer_config import TrainerConfig
 from utils import UserError, say, seed_from
 
 Item = tuple[list[Example], dict[str, Any]]  # one example or a pair, and what else an objective needs of the row
-DROPPED = "dropped: "
 
 
 class Converter:
@@ -34,8 +33,9 @@ class Converter:
                 f"critical_tokens has id {max(self.critical)}, but the tokenizer has {tokenizer.size}; drop it"
             )
 
-    def drop(self, why: str) -> None:
-        self.notes[DROPPED + why] += 1
+    def drop(self, why: str) -> Item | None:
+        self.notes[f"dropped: {why}"] += 1
+        return None
 
     def cut(self, examples: list[Example], length: int) -> list[Example]:
         self.notes["truncated to block_size"] += any(len(example.ids) > length for example in examples)
@@ -129,10 +129,12 @@ def example_dataset(
         converter.notes.clear()
         if not kept or not all(held.values()):
             raise UserError(
-                f"{source.train[0]} leaves no rows to {'validate' if kept else 'train'} on{notes}; give more rows, or raise block_size"
+                f"{source.train[0]} leaves no rows to {'validate' if kept else 'train'} on{notes}; "
+                "give more rows, or raise block_size"
             )
         say(
-            f"{name or source.train[0].name}: {len(kept):,} rows to train on, {sum(map(len, held.values())):,} held out{notes}"
+            f"{name or source.train[0].name}: {len(kept):,} rows to train on, "
+            f"{sum(map(len, held.values())):,} held out{notes}"
         )
         train[name] = kept
         val |= held

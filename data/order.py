@@ -76,9 +76,8 @@ class Dataset:
         for (name, rows), quota in zip(self.parts, self.quotas, strict=True):
             share = quota / len(self.pattern)
             mixed = f"{share:.1%} of the mixture, " * bool(name)
-            say(
-                f"{name or 'data'}: {len(rows):,} rows, {mixed}{total_rows * share / (len(rows) * self.repeats):.2f} epochs"
-            )
+            epochs = total_rows * share / (len(rows) * self.repeats)
+            say(f"{name or 'data'}: {len(rows):,} rows, {mixed}{epochs:.2f} epochs")
 
 
 def my_share(numbers: Sequence[int], batch_size: int) -> list[Sequence[int]]:

@@ -2,7 +2,6 @@
 
 import codecs
 import gzip
-import io
 import json
 import re
 from collections.abc import Iterator
@@ -45,12 +44,10 @@ class Reader:
     def open(self, file: Path) -> Iterator[IO[str]]:
         """The file as text, without a byte-order mark and with plain newlines."""
         suffix = file.suffix.lower()
-        raw: Any = (
-            gzip.open(file) if suffix == ".gz" else zstd().open(file) if suffix.startswith(".zst") else file.open("rb")
-        )
+        opener: Any = gzip.open if suffix == ".gz" else zstd().open if suffix.startswith(".zst") else open
         encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
         try:
-            with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as text:
+            with opener(file, "rt", encoding=encoding, errors="surrogateescape") as text:
                 yield text
         except UnicodeError:
             raise UserError(f"{file} is {self.wrong_encoding()}") from None
@@ -89,7 +86,7 @@ class Reader:
             yield from parquet_rows(file, columns)
             return
         with self.open(file) as text:
-            if b"\0" in text.buffer.peek(4)[:4] and "\0" in text.read(4):  # type: ignore[attr-defined]
+            if "\0" in text.read(4):
                 raise UserError(f"{file} is binary or UTF-16; leave it out, or set data.encoding=utf-16")
         with self.open(file) as text:
             for line, source, row in json_values(text, file) if kind(file) == ".json" else json_lines(text, file):

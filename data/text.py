@@ -15,7 +15,7 @@ SCAN = 1 << 24  # tokens searched at a time
 
 
 class Windows:
-    """Consecutive windows. In training, each epoch cuts them at another offset; in validation they cover every token."""
+    """Consecutive windows. Each epoch of training cuts them at another offset; in validation they cover all."""
 
     def __init__(self, stream: Stream, block_size: int, training: bool) -> None:
         self.stream, self.block_size = stream, block_size

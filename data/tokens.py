@@ -173,9 +173,7 @@ def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: 
                     write_atomically(mark, json.dumps([done, count]))
         count -= len(tokenizer.start_ids)  # no document follows the last
         if count <= 0:
-            raise UserError(
-                f"{files[0]} holds no text{f' ({reader.first_skipped})' * bool(reader.skipped)}; give data that has some"
-            )
+            raise UserError(f"{files[0]} holds no text{f' ({reader.first_skipped})' * bool(reader.skipped)}; give some")
         header = {"format": FORMAT, "dtype": dtype, "tokens": count, "tokenizer": tokenizer.fingerprint}
         header |= {
             "skipped": reader.skipped,

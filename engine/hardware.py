@@ -105,15 +105,18 @@ def announce(
         say(f"memory per rank: about {sum(memory.values()) / 1e9:.2f} GB ({parts})")
         seconds = tokens * flops_per_token(model, cfg.block_size) / (peak * world_size())
         say(
-            f"time: about {duration(seconds / 0.5)} to {duration(seconds / 0.15)} (50% to 15% of {peak / 1e12:.2f} TFLOP/s per rank)"
+            f"time: about {duration(seconds / 0.5)} to {duration(seconds / 0.15)} "
+            f"(50% to 15% of {peak / 1e12:.2f} TFLOP/s per rank)"
         )
+    capacity: float
     if device.type == "cuda":
         capacity = torch.cuda.get_device_properties(device).total_memory
     else:
         capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else math.inf
     if sum(memory.values()) > capacity:  # the system may kill a CPU run without a word, so say it now
         say(
-            f"warning: this needs about {sum(memory.values()) / 1e9:.0f} GB of {capacity / 1e9:.0f}; {smaller_batch(cfg)}"
+            f"warning: this needs about {sum(memory.values()) / 1e9:.0f} GB of {capacity / 1e9:.0f}; "
+            f"{smaller_batch(cfg)}"
         )
 
 

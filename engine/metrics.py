@@ -82,7 +82,8 @@ class Log:
             )
         if self.wandb is None:
             say(
-                f"wandb is {'not online' if logged_in or mode else 'not logged in'}: logging offline, for `wandb sync` later"
+                f"wandb is {'not online' if logged_in or mode else 'not logged in'}: "
+                "logging offline, for `wandb sync` later"
             )
             self.wandb = wandb.init(**options, mode="disabled" if mode == "disabled" else "offline", settings=settings)
         self.wandb.define_metric("*", step_metric="iter")  # not wandb's own step, which drops replayed steps
@@ -111,7 +112,8 @@ class Log:
             )
             left = tqdm.format_interval(pace * (total - step))
             say(
-                f"step {step}/{total}: loss {values['train/loss']:.4f}, {values['tokens_per_s']:,.0f} tokens/s, {left} left"
+                f"step {step}/{total}: loss {values['train/loss']:.4f}, "
+                f"{values['tokens_per_s']:,.0f} tokens/s, {left} left"
             )
         elif "train/loss" in values:
             self.bar.set_postfix_str(

@@ -136,7 +136,7 @@ def load_optimizer(model: nn.Module, optimizer: Any, saved: Mapping[str, Tensor]
     mine = {p for group in inner.param_groups for p in group["params"]}
     for key in saved:
         name, _, kind = key.rpartition("/")
-        if (p := params.get(name)) in mine:
+        if (p := params.get(name)) is not None and p in mine:
             value = saved[key]
             if value.ndim:
                 inner.state[p][kind] = sharded_like(value.to(p.dtype), p)

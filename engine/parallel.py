@@ -17,7 +17,7 @@ from utils import UserError, rank, world_size
 
 
 def join_ranks(config: TrainerConfig, device: torch.device) -> None:
-    if world_size() == 1 and not config.parallel.sharded:
+    if dist.is_initialized() or (world_size() == 1 and not config.parallel.sharded):
         return
     if device.type == "mps" or (config.training.backend == "nccl" and device.type != "cuda"):
         raise UserError(f"ranks on {device.type} need device=cpu and backend=auto")
@@ -79,9 +79,9 @@ def gradient_sync(model: nn.Module, enabled: bool) -> Iterator[None]:
         yield
 
 
-def clip_gradients(model: nn.Module, limit: float) -> Tensor:
+def clip_gradients(parameters: list[nn.Parameter], limit: float) -> Tensor:
     """Scale the gradients down to a norm of `limit` (0: leave them), and return the norm over all shards."""
-    grads = [p.grad for p in model.parameters() if p.grad is not None]
+    grads = [p.grad for p in parameters if p.grad is not None]
     shards = [local(grad) for grad in grads]
     norm = torch.nn.utils.get_total_norm(shards).float()
     if mesh := getattr(grads[0], "device_mesh", None):

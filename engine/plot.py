@@ -13,6 +13,7 @@ PANELS = {
     "learning rate": ("lr",),
     "tokens per second": ("tokens_per_s",),
 }
+STYLES: dict[str, dict[str, Any]] = {"train": {"alpha": 0.4}, "val": {"marker": "o", "markersize": 4}}
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -36,7 +37,7 @@ def draw(runs: list[Path], to: Path, x: str = "iter") -> None:
             for name in names:
                 if points := [(row[x], row[name]) for row in lines if name in row and x in row]:
                     split = name.rpartition("/")[0]
-                    style = {"train": {"alpha": 0.4}, "val": {"marker": "o", "markersize": 4}}.get(split, {})
+                    style = STYLES.get(split, {})
                     label = f" {run.name} {split}".replace("$", r"\$")  # as text: no formulas, and `_x` is not hidden
                     axes.plot(*zip(*points, strict=True), color=f"C{index}", label=label, **style)
         axes.set(title=title, xlabel="step" if x == "iter" else x)

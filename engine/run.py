@@ -48,7 +48,7 @@ class Run:
     @property
     def origin(self) -> tuple[str, Path] | None:
         """The name and folder of the model whose tokenizer this run uses."""
-        return ("", self.folder) if self.resumed else self.start and (self.start.name, self.start.folder)
+        return ("", self.folder) if self.resumed else (self.start.name, self.start.folder) if self.start else None
 
     def __enter__(self) -> "Run":
         return self
@@ -300,9 +300,8 @@ def find_moved_files(config: TrainerConfig, first_cwd: Path) -> None:
         head = head if head == name or name[len(head)] == ":" else os.path.dirname(head)
         return str(first_cwd / name) if not Path(head).exists() and (first_cwd / head).exists() else name
 
-    for part in (config.data, *config.data.sources.values()):
-        for files in (part.train, part.val, part.dev):
-            files[:] = map(found, files)
-    for files in (config.evaluation.tasks, config.evaluation.prompts):
+    data, judged = config.data, config.evaluation
+    mixed = [files for source in data.sources.values() for files in (source.train, source.val, source.dev)]
+    for files in (data.train, data.val, data.dev, *mixed, judged.tasks, judged.prompts):
         files[:] = map(found, files)
     config.grpo.reward_fn = found(config.grpo.reward_fn)

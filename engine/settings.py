@@ -120,10 +120,12 @@ def merge(*layers: Settings) -> Settings:
         depth = str(layer.get("model.depth"))
         for part in (dial(int(depth)) if depth.isdecimal() and int(depth) else {}, layer):
             for rivals in RIVALS:
-                chosen = sorted(key for key in rivals if part.get(key) not in (None, [], {}))
+                named = {".".join(key.split(".")[:2]) for key, value in part.items() if value not in (None, [], {})}
+                chosen = sorted(rivals & named)
                 if len(chosen) > 1:
                     raise UserError(f"{' and '.join(chosen)} say the same thing; keep one")
-                merged = {key: value for key, value in merged.items() if not (chosen and key in rivals)}
+                losers = rivals - named if chosen else set()
+                merged = {key: value for key, value in merged.items() if key not in losers}
             merged |= part
     return merged
 
@@ -167,7 +169,7 @@ def check_effect(config: TrainerConfig, recipe: Settings, overrides: Settings) -
     cfg, model, adapter = config.training, config.model, config.adapter
     text, decays = cfg.objective in ("pretrain", "distill"), cfg.lr_schedule if cfg.decay_lr else None
     needs = [
-        *((rf"{name}\..*", cfg.objective == name, f"objective={name}") for name in ("dpo", "reward", "grpo", "distill")),
+        *((rf"{own}\..*", cfg.objective == own, f"objective={own}") for own in ("dpo", "reward", "grpo", "distill")),
         ("long_documents|mask_documents|text_field", text, "objective=pretrain or distill"),
         ("chat_template|pack|show_example", cfg.objective != "pretrain", "an objective that reads conversations"),
         ("mask_prompt|critical_.*", cfg.objective in ("sft", "distill"), "objective=sft or distill"),
@@ -203,6 +205,22 @@ def describe(section: type[BaseModel]) -> str:
     fields = section.model_fields.items()
     rows = ((f"{name}={'...' if field.is_required() else show(field.default)}", field) for name, field in fields)
     return "\n".join(f"  {start:<34}{field.description}" for start, field in rows)
+
+
+def reference_page() -> str:
+    """docs/reference.md."""
+    lines = [
+        "# Config reference",
+        "",
+        "Generated from `TrainerConfig` by `make docs`. [config.md](config.md) explains how keys are given.",
+    ]
+    for name, section in SECTIONS.items():
+        lines += ["", f"## {name}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        for key, field in section.model_fields.items():
+            choices = [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
+            meaning = field.description + f" ({', '.join(choices)})" * bool(choices)
+            lines.append(f"| `{key}` | `{show(field.default)}` | " + meaning.replace("|", "\\|") + " |")
+    return "\n".join(lines) + "\n"
 
 
 def exit_with_help(argv: list[str], text: str) -> None:

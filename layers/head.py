@@ -37,7 +37,9 @@ def compile_head() -> None:
 
 
 def chunked_logits(x: Tensor, weight: Tensor, n_ids: int) -> Iterator[tuple[slice, Tensor]]:
-    size = max(CPU_CHUNK // n_ids // 128 * 128, x.shape[1], 128) if x.device.type == "cpu" else max(GPU_CHUNK // n_ids, 1)
+    size = (
+        max(CPU_CHUNK // n_ids // 128 * 128, x.shape[1], 128) if x.device.type == "cpu" else max(GPU_CHUNK // n_ids, 1)
+    )
     buffer = x.new_empty(min(size, len(x)), len(weight))
     for start in range(0, len(x), size):
         logits = torch.mm(x[start : start + size], weight.T, out=buffer[: len(x) - start])

@@ -46,7 +46,8 @@ class LanguageModel(Objective):
         return batch
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
-        return self.balanced(*model(**batch.inputs), batch, {})
+        loss, routings = model(**batch.inputs)
+        return self.balanced(loss, routings, batch, {})
 
     def score(self, rows: list[Any]) -> Sums:
         """Plain cross-entropy, for a student too, so that runs compare. Bits per byte compares across tokenizers."""
@@ -68,7 +69,8 @@ class Distill(LanguageModel):
             or self.source.arch.reward_head
         ):
             raise UserError(
-                f"teacher={name} has another vocabulary than the student; train from scratch with tokenizer={self.source.folder if self.source.config else name}"
+                f"teacher={name} has another vocabulary than the student; "
+                f"train from scratch with tokenizer={self.source.folder if self.source.config else name}"
             )
         if self.source.arch.positions == "learned" and self.source.arch.block_size < self.config.training.block_size:
             raise UserError(f"teacher={name} knows {self.source.arch.block_size} positions; lower block_size")
@@ -82,4 +84,5 @@ class Distill(LanguageModel):
         with torch.no_grad():
             hidden = self.teacher.features(batch.inputs["ids"], batch.inputs.get("positions"))[0].flatten(0, 1)
         teacher = (hidden[batch.inputs.get("select", slice(None))], self.teacher.head_weight[: self.arch.vocab_size])
-        return self.balanced(*model(**batch.inputs, teacher=teacher, kd_coef=self.config.distill.kd_coef), batch, {})
+        loss, routings = model(**batch.inputs, teacher=teacher, kd_coef=self.config.distill.kd_coef)
+        return self.balanced(loss, routings, batch, {})

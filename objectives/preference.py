@@ -65,7 +65,7 @@ class Dpo(Pairs):
 
 
 def last_token(example: Example) -> Example:
-    """Collating drops the last id, which is only ever a target. Here it is an input, and its position is the one read."""
+    """Collating takes the last id as a target only. Here it is an input, and its position is the one read."""
     return Example(np.append(example.ids, 0), np.append(np.zeros(len(example.ids)), 1))
 
 

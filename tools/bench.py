@@ -31,11 +31,11 @@ from data.readers import Reader
 from data.tokenizer import load_tokenizer
 from engine.plot import read_metrics
 from engine.settings import parse_options
+from tools.peers import NATIVE
 from trainer_config import Names, Section, key
-from utils import HOME, UserError, pick_dtype, require, run_command, say
+from utils import HOME, UserError, require, run_command, say
 
 CPU_CASES = ["recipe", "small", "gpt2", "sample", "tokenize", "overhead", "sft", "dpo"]
-NATIVE = pick_dtype("auto", torch.device("cpu"))
 # nanoGPT's settings, from its README and config/train_shakespeare_char.py.
 CHARS = {"learning_rate": 1e-3, "min_lr": 1e-4, "beta2": 0.99, "warmup_iters": 100, "gradient_accumulation_steps": 1}
 CPU_RECIPE = CHARS | {
@@ -56,15 +56,7 @@ GPU_RECIPE = CHARS | {
     "max_iters": 5000,
     "dropout": 0.2,
 }
-SAME_SIZE = {
-    "n_layer": 4,
-    "n_head": 2,
-    "n_embd": 128,
-    "n_hidden": 320,
-    "ngram_rows": 1536,
-    "batch_size": 16,
-    "max_iters": 80,
-}
+SAME_SIZE = {"n_layer": 4, "n_head": 2, "n_embd": 128, "n_hidden": 256, "ngram_rows": 2048, "max_iters": 52}
 SMALL = {"n_layer": 6, "n_head": 4, "n_embd": 64, "block_size": 256}
 GPT2 = {"n_layer": 12, "n_head": 12, "n_embd": 768, "block_size": 1024}
 
@@ -280,7 +272,7 @@ class Bench:
     def gpu_recipe(self) -> None:
         """Training time, without start-up, compiling or evaluation, until each side's best validation loss."""
         data = self.token_files("char")
-        both = {"device": "cuda", "dtype": "bfloat16", "compile": True, "log_interval": 1}
+        both: dict[str, Any] = {"device": "cuda", "dtype": "bfloat16", "compile": True, "log_interval": 1}
 
         def peer() -> Trial:
             trial = self.peer(
@@ -302,7 +294,14 @@ class Bench:
             return trial
 
         def ours() -> Trial:
-            shape = {"n_layer": 4, "n_head": 4, "n_embd": 256, "block_size": 256, "batch_size": 64, "dropout": 0.1}
+            shape: dict[str, Any] = {
+                "n_layer": 4,
+                "n_head": 4,
+                "n_embd": 256,
+                "block_size": 256,
+                "batch_size": 64,
+                "dropout": 0.1,
+            }
             trial, metrics = self.ours("configs/laptop.yaml", **both, **shape, max_iters=400, eval_interval=50)
             trial.note["loss"], step = min((row["val/loss"], row["iter"]) for row in metrics if "val/loss" in row)
             trial.seconds = step * 64 * 256 / statistics.median(row["tokens_per_s"] for row in metrics if "lr" in row)
@@ -350,7 +349,7 @@ class Bench:
             say(f"  {recipe:<32}{statistics.median(shares):>12.1%}  ({shares[0]:.1%} to {shares[-1]:.1%})")
 
     def post_training(self, objective: str) -> None:
-        """Both sides make one pass over the same rows, so the ratio of step times is that of trained tokens per second."""
+        """Both sides make one pass over the same rows, so step times compare as trained tokens per second do."""
         steps, size, model = 10, 16 if objective == "sft" else 8, "HuggingFaceTB/SmolLM2-135M"
         if self.options.pairs:
             pairs = [read_pair(row) for _, row in Reader().rows(Path(self.options.pairs))]
@@ -371,18 +370,17 @@ class Bench:
 
         def ours() -> Trial:
             trial, metrics = self.ours(
-                f"configs/{objective}.yaml", init_from=model, train=file, val=file, chat_template="none", batch_size=size,
-                max_iters=steps, log_interval=1, eval_iters=1, eval_at_start=False,
+                f"configs/{objective}.yaml", init_from=model, train=file, val=file, chat_template="none",
+                batch_size=size, max_iters=steps, log_interval=1, eval_iters=1, eval_at_start=False,
             )  # fmt: skip
             trial.seconds = (metrics[-1]["seconds"] - metrics[1]["seconds"]) / (steps - 2)
             return trial
 
         # Its packing needs flash attention to keep examples apart, which a CPU lacks; grouping by length does not.
-        tries = (
-            {"": {}, ", grouped by length": {"train_sampling_strategy": "group_by_length"}}
-            if objective == "sft"
-            else {"": {}}
-        )
+        tries: dict[str, dict[str, str]] = {"": {}, ", eager": {"attention": "eager"}}
+        if objective == "sft":
+            tries = {name: options | {"train_sampling_strategy": "group_by_length"} for name, options in tries.items()}
+            tries[", eager, plain loss"] = tries[", eager"] | {"loss_type": "nll"}
         job = partial(
             self.job,
             "trl",
@@ -393,9 +391,7 @@ class Bench:
             steps=steps,
             batch_size=size,
         )
-        peers: Sides = {
-            f"trl{name}": partial(job, options=options | {"weights": NATIVE}) for name, options in tries.items()
-        }
+        peers: Sides = {f"trl{name}": partial(job, options=options) for name, options in tries.items()}
         self.compare(
             f"{objective.upper()} of SmolLM2-135M with LoRA, batch {size}", "steps/s", {"trainlet": ours}, peers
         )

@@ -11,7 +11,7 @@ from typing import Literal
 
 import torch
 
-from data.chat import IMAGE, Chat
+from data.chat import Chat
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.settings import parse_options
@@ -55,7 +55,7 @@ def main(argv: list[str]) -> None:
             how = save_adapter(source, folder, getattr(torch, options.dtype))
         else:
             model = load_model(source, torch.device("cpu"), "float32")
-            how = save_model(model, ids, tokenizer.added.get(IMAGE), folder, getattr(torch, options.dtype))
+            how = save_model(model, tokenizer, ids, folder, getattr(torch, options.dtype))
         if source.arch.vision:
             save_processor(converted, source.arch, folder)
         converted.save_pretrained(folder)

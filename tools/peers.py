@@ -16,9 +16,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from utils import HOME, require
+from utils import HOME, pick_dtype, require
 
 Result = dict[str, float]
+NATIVE = pick_dtype("auto", torch.device("cpu"))
 
 
 def windows_loss(logits_of: Callable[[torch.Tensor], torch.Tensor], file: str, block_size: int) -> float:
@@ -54,7 +55,8 @@ def step_printer() -> Any:
             if "loss" in logs:
                 elapsed, self.clock = time.perf_counter() - self.clock, time.perf_counter()
                 print(
-                    f"iter {state.global_step}: loss {logs['loss']:.4f}, time {1000 * elapsed / args.logging_steps:.2f}ms",
+                    f"iter {state.global_step}: loss {logs['loss']:.4f}, "
+                    f"time {1000 * elapsed / args.logging_steps:.2f}ms",
                     flush=True,
                 )
             if "eval_loss" in logs:
@@ -114,9 +116,8 @@ def sample(side: str, tokens: int, checkout: str = "", dtype: str = "float32") -
         write = lambda n: model.generate(prompt, n, 0.8, 200)  # noqa: E731
     else:
         model = require("transformers").AutoModelForCausalLM.from_pretrained("openai-community/gpt2", dtype=dtype)
-        write = lambda n: model.generate(
-            prompt, max_new_tokens=n, min_new_tokens=n, do_sample=True, temperature=0.8, top_k=200
-        )  # noqa: E731
+        options = {"do_sample": True, "temperature": 0.8, "top_k": 200}
+        write = lambda n: model.generate(prompt, max_new_tokens=n, min_new_tokens=n, **options)  # noqa: E731
     with torch.inference_mode():
         write(2)
         start = time.perf_counter()
@@ -182,14 +183,14 @@ def trl(
     config, kind = (
         (library.SFTConfig, library.SFTTrainer) if objective == "sft" else (library.DPOConfig, library.DPOTrainer)
     )
-    weights = options.pop("weights")
+    attention = options.pop("attention", "sdpa")
     arguments = config(
-        out_dir, per_device_train_batch_size=batch_size, max_steps=steps, learning_rate=1e-4, max_length=256, use_cpu=True,
-        bf16=weights == "bfloat16", gradient_checkpointing=False, logging_steps=steps, save_strategy="no", report_to="none",
-        disable_tqdm=True, **options,
+        out_dir, per_device_train_batch_size=batch_size, max_steps=steps, learning_rate=1e-4, max_length=256,
+        use_cpu=True, bf16=NATIVE == "bfloat16", gradient_checkpointing=False, logging_steps=steps,
+        save_strategy="no", report_to="none", disable_tqdm=True, **options,
     )  # fmt: skip
     lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=weights)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=NATIVE, attn_implementation=attention)
     marks: list[float] = []
 
     class Clock(transformers.TrainerCallback):  # type: ignore[name-defined]

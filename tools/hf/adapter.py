@@ -22,6 +22,7 @@ def save_adapter(source: Source, folder: Path, dtype: torch.dtype) -> str:
     factors: dict[str, list[tuple[Tensor, Tensor]]] = {}
     run, continued = source, False
     while run.config and run.checkpoint:
+        cfg = run.config.adapter
         others = [
             name
             for name in Tensors(sorted(run.checkpoint.glob("model-*")))
@@ -33,12 +34,12 @@ def save_adapter(source: Source, folder: Path, dtype: torch.dtype) -> str:
             )
         for layer in [] if continued else adapted_layers(run.adapter):
             a, b = plain_adapter(run.adapter, layer)
-            b = b * (run.config.adapter.lora_alpha / run.config.adapter.lora_rank / scale)
+            b = b * (cfg.lora_alpha / cfg.lora_rank / scale)
             if gpt2 and layer[-7:] in (".q_proj", ".k_proj", ".v_proj"):  # GPT-2 has one matrix for all three
                 third = "qkv".index(layer[-6])
                 b = F.pad(b, (0, 0, third * len(b), (2 - third) * len(b)))
             factors.setdefault(f"transformer.{gpt2_name(layer)}" if gpt2 else f"model.{layer}", []).append((a, b))
-        run, continued = run.base, run.config.adapter.continue_adapter
+        run, continued = run.base, cfg.continue_adapter
     rank = max(sum(len(a) for a, _ in pairs) for pairs in factors.values())
     tensors = {"base_model.model.score.weight": source.unmerged["score.weight"]()} if arch.reward_head else {}
     for layer, pairs in factors.items():

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
+from data.chat import IMAGE
+from data.tokenizer import Tokenizer
 from engine.pretrained import gpt2_name
 from model import Model
 from tools.hf.tokenizer import has_class_token
@@ -19,7 +21,7 @@ from utils import HOME, UserError, require
 MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3", "mlp": "block_sparse_moe"}
 
 
-def stock_type(arch: Architecture) -> str | None:
+def stock_type(arch: Architecture, tokenizer: Tokenizer) -> str | None:
     parts = (arch.norm, arch.positions, arch.mlp)
     if arch.token_shift or arch.ngram > 1:
         return None
@@ -32,7 +34,9 @@ def stock_type(arch: Architecture) -> str | None:
         return None if arch.bias or arch.qkv_bias else "qwen3_moe" if arch.qk_norm else "mixtral"
     if arch.qk_norm:
         return None if arch.bias else "qwen3"
-    return "qwen2" if arch.qkv_bias and not arch.bias else "llama"
+    # AutoTokenizer imposes Qwen's own steps on the tokenizer of any qwen2 model, so others go out as Llamas.
+    qwens = tokenizer.spec.get("tokenizer", {}).get("normalizer") == {"type": "NFC"}
+    return "qwen2" if arch.qkv_bias and qwens and not arch.bias else "llama"
 
 
 def stock_config(arch: Architecture, kind: str) -> dict[str, Any]:
@@ -53,7 +57,7 @@ def stock_config(arch: Architecture, kind: str) -> dict[str, Any]:
             context = scaling.original_length
     experts = {"num_experts_per_tok": arch.experts_per_token, "router_aux_loss_coef": arch.aux_loss_coef}
     extras: dict[str, dict[str, Any]] = {
-        "llama": {"attention_bias": arch.bias, "mlp_bias": arch.bias},
+        "llama": {"attention_bias": arch.bias or arch.qkv_bias, "mlp_bias": arch.bias},
         "qwen3": {"attention_bias": arch.qkv_bias},
         "mixtral": experts | {"num_local_experts": arch.n_expert},
         "qwen3_moe": experts
@@ -71,6 +75,9 @@ def stock_weights(model: Model, kind: str) -> dict[str, Tensor]:
     ours = {name: p.data for name, p in model.named_parameters() if not name.startswith("layers.")}
     for depth, block in enumerate(model.order):
         ours |= {f"layers.{depth}.{name}": p.data.clone() for name, p in model.layers[block].named_parameters()}
+    if model.arch.qkv_bias and kind in ("llama", "qwen3"):  # these have a bias on all four projections or on none
+        for depth in range(model.arch.n_layer):
+            ours.setdefault(f"layers.{depth}.self_attn.o_proj.bias", torch.zeros(model.arch.n_embd))
     heads = {name: ours.pop(name) for name in ("lm_head.weight", "score.weight") if name in ours}
     if kind == "gpt2":
         for name, weight in list(ours.items()):
@@ -97,14 +104,14 @@ def stock_weights(model: Model, kind: str) -> dict[str, Tensor]:
     return weights | dict(zip(renamed, vision.values(), strict=True))
 
 
-def save_model(model: Model, token_ids: dict[str, Any], image_id: int | None, folder: Path, dtype: torch.dtype) -> str:
+def save_model(model: Model, tokenizer: Tokenizer, token_ids: dict[str, Any], folder: Path, dtype: torch.dtype) -> str:
     """Returns how to load it, with {} for the folder."""
     arch, transformers = model.arch, require("transformers")
     if (missing := token_ids["pad_token_id"] + 1 - arch.vocab_size) > 0:  # a reward model's padding token
         model.embed_tokens.weight.data = F.pad(model.embed_tokens.weight.data, (0, 0, 0, missing))
         arch.vocab_size += missing
     auto = "AutoModelForSequenceClassification" if arch.reward_head else "AutoModelForCausalLM"
-    kind = stock_type(arch)
+    kind, image_id = stock_type(arch, tokenizer), tokenizer.added.get(IMAGE)
     if kind is None:
         save_with_code(model, token_ids | {"image_token_id": image_id}, auto, folder, dtype)
         return f"{auto}.from_pretrained({{}}, trust_remote_code=True)"
@@ -114,7 +121,8 @@ def save_model(model: Model, token_ids: dict[str, Any], image_id: int | None, fo
     if arch.vision:
         auto = "AutoModelForImageTextToText"
         config = transformers.LlavaConfig(
-            vision_config=transformers.AutoConfig.for_model(**arch.vision["config"]), text_config=config, image_token_index=image_id,
+            vision_config=transformers.AutoConfig.for_model(**arch.vision["config"]), text_config=config,
+            image_token_index=image_id,
             vision_feature_layer=-1, vision_feature_select_strategy="default" if has_class_token(arch) else "full",
             image_seq_length=arch.patches, tie_word_embeddings=arch.tie_embeddings,
         )  # fmt: skip

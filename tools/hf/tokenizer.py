@@ -52,9 +52,9 @@ def convert_tokenizer(tokenizer: Tokenizer, arch: Architecture) -> Any:
     # A classifier reads the last token that is not padding, so its padding must not be the end token.
     pad = "<|padding|>" if arch.reward_head else tokenizer.end_token
     return require("transformers").PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token=tokenizer.end_token, bos_token=spec.get("begin") or tokenizer.end_token, pad_token=pad,
-        chat_template=spec.get("chat_template"), clean_up_tokenization_spaces=False, model_max_length=arch.block_size,
-        model_input_names=["input_ids", "attention_mask"],
+        tokenizer_object=core, eos_token=tokenizer.end_token, bos_token=spec.get("begin") or tokenizer.end_token,
+        pad_token=pad, chat_template=spec.get("chat_template"), clean_up_tokenization_spaces=False,
+        model_max_length=arch.block_size, model_input_names=["input_ids", "attention_mask"],
     )  # fmt: skip
 
 

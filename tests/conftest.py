@@ -1,0 +1,24 @@
+import os
+
+os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+import pytest
+import torch
+
+from helpers import write_workspace
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test runs in a folder of its own, with a tiny config.yaml and data for every objective."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRAINLET_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    write_workspace(tmp_path)
+    torch.manual_seed(0)
+    return tmp_path
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))

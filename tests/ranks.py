@@ -1,0 +1,19 @@
+"""Run under torchrun: each argument is one launch of train.py."""
+
+import shlex
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+if __name__ == "__main__":
+    import train
+    from engine.parallel import leave_ranks
+    from engine.run import open_run
+    from utils import gather
+
+    for job in sys.argv[1:]:
+        with open_run(shlex.split(job)) as run:
+            train.train(run)
+        gather(None)
+    leave_ranks()

@@ -1,0 +1,114 @@
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+
+from data.batch import Example, collate, per_example
+from data.chat import Chat, read_conversation, read_pair
+from data.examples import show_example
+from data.files import cache_folder
+from data.tokenizer import Tokenizer, load_tokenizer
+from utils import UserError
+
+from helpers import train, write_rows
+
+USER, ANSWER, WRONG = (
+    {"role": "user", "content": "Q\n\nx"},
+    {"role": "assistant", "content": "A"},
+    {"role": "assistant", "content": "B"},
+)
+
+
+def test_rows_of_every_shape_give_the_same_conversation():
+    rows = [
+        {"messages": [USER, ANSWER]},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q\n\nx"}]}, ANSWER]},
+        {"conversations": [{"from": "human", "value": "Q\n\nx"}, {"from": "gpt", "value": "A"}]},
+        {"instruction": "Q", "input": "x", "output": "A"},
+        {"prompt": "Q\n\nx", "completion": "A"},
+        {"prompt": [USER], "completion": [ANSWER]},
+    ]
+    assert all(read_conversation(row) == [USER, ANSWER] for row in rows)
+    pairs = [
+        {"prompt": "Q\n\nx", "selected": "A", "rejected": "B"},
+        {"prompt": [USER], "chosen": [ANSWER], "rejected": [WRONG]},
+        {"chosen": [USER, ANSWER], "rejected": [USER, WRONG]},
+        {"prompt": "Q\n\nx", "messages": [USER, ANSWER], "chosen": [USER, ANSWER], "rejected": [USER, WRONG]},
+        {"instruction": "Q", "input": "x", "output": "C", "chosen": "A", "rejected": "B"},
+    ]
+    assert all(read_pair(row) == ([USER, ANSWER], [USER, WRONG]) for row in pairs)
+
+
+def test_a_models_own_template_gives_the_ids_of_transformers_and_trains_each_answer_and_its_end():
+    name, talk = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        [USER, ANSWER, USER, {"role": "assistant", "content": "Yes, é."}],
+    )
+    tokenizer, theirs = load_tokenizer(name, cache_folder(None)), transformers.AutoTokenizer.from_pretrained(name)
+    example = Chat(tokenizer).example(talk)
+    assert example.ids.tolist() == theirs.apply_chat_template(talk)["input_ids"]
+    assert (
+        Chat(tokenizer).prompt(talk[:3])
+        == theirs.apply_chat_template(talk[:3], add_generation_prompt=True)["input_ids"]
+    )
+    assert tokenizer.decode(example.ids[example.weights > 0].tolist()) == "A<|im_end|>Yes, é.<|im_end|>"
+
+
+def test_text_that_looks_like_markup_stays_text():
+    tokenizer, text = Tokenizer({"kind": "byte"}), "{{ 1 + 1 }} <|endoftext|>"
+    example = Chat(tokenizer).example([{"role": "user", "content": text}, {"role": "assistant", "content": text}])
+    assert (example.ids == 256).sum() == 1
+    assert show_example(example, tokenizer) == f"User:\n{text}\nAssistant:\n⟦{text}<|endoftext|>⟧\n"
+
+
+def test_collating_keeps_every_target_of_every_example():
+    rng = random.Random(0)
+    for _ in range(100):
+        lengths = [rng.randint(2, 33) for _ in range(rng.randint(1, 9))]
+        examples = [
+            Example(np.arange(n) + 100 * i, np.array([0, *rng.choices([0, 1, 2], k=n - 2), 1]))
+            for i, n in enumerate(lengths)
+        ]
+        batch = collate(examples, rng.choice([0, 32]))
+        inputs = batch.inputs
+        assert inputs["ids"].shape[1] <= 32 and batch.count == sum(example.weights.sum() for example in examples)
+        assert (inputs["ids"].flatten()[inputs["select"]] + 1).tolist() == inputs["targets"].tolist()
+        assert per_example(inputs["targets"] * inputs["weights"], batch).tolist() == [
+            (e.ids * e.weights).sum() for e in examples
+        ]
+        assert "positions" not in inputs or (inputs["positions"] == inputs["ids"] % 100).all()
+
+
+def test_what_was_cut_or_dropped_is_reported(capsys):
+    long = "x" * 70
+    rows = [
+        {"prompt": "p", "chosen": "a", "rejected": "b"},
+        {"prompt": "q", "chosen": long + "a", "rejected": long + "b"},
+        {"prompt": "r", "chosen": long, "rejected": "b"},
+    ]
+    write_rows("p.jsonl", rows)
+    train("objective=reward train=p.jsonl val=p.jsonl dry_run=true show_example=true")
+    shown = capsys.readouterr().out
+    assert (
+        "2 rows to train on" in shown and "2 dropped: chosen and rejected are equal" in shown and "2 truncated" in shown
+    )
+    assert "⟦a<|endoftext|>⟧" in shown
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": "a"}, "no assistant turn in text"),
+        ({"messages": [{"role": "user"}]}, "needs a role and text"),
+        ({"messages": [{"role": "robot", "content": "a"}]}, "the role 'robot'"),
+        ({"messages": [USER, ANSWER], "images": ["a.png"]}, "set vision_encoder"),
+        ([1], "no object"),
+    ],
+)
+def test_a_bad_row_is_named(row, message):
+    write_rows("bad.jsonl", [{"messages": [USER, ANSWER]}, row])
+    with pytest.raises(UserError, match=f"bad.jsonl, line 2: .*{message}"):
+        train("objective=sft train=bad.jsonl")
+    assert not Path("runs").exists()

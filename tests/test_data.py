@@ -1,0 +1,288 @@
+import gzip
+import http.server
+import json
+import pickle
+import random
+import threading
+import tracemalloc
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import transformers
+
+from data import readers, tokens
+from data.files import cache_folder, data_sources
+from data.order import shuffled
+from data.text import text_batch, text_dataset
+from data.tokenizer import Tokenizer, load_tokenizer
+from data.vocabulary import run_tokenizer
+from engine.settings import make_config
+from tools import prepare
+from utils import UserError
+
+from helpers import assert_same_run, call, metrics, train, words, write_rows
+
+BYTES = Tokenizer({"kind": "byte"})
+DOCUMENTS = ["First one.\nTwo lines.", "второй, 第三 \u2028 🙂", 'a "quoted" ] <|endoftext|> {x}']
+EXPECTED = [id for text in DOCUMENTS for id in [*text.encode(), 256]][:-1]
+
+
+def read(name, tokenizer=BYTES, **settings):
+    config = make_config(
+        {"data.train": name, "outputs.cache_dir": "cache"} | {f"data.{k}": v for k, v in settings.items()}
+    )
+    source = data_sources(config)[""]
+    stream = tokens.open_stream(source.train, source, tokenizer)
+    return stream.read(0, len(stream)).tolist()
+
+
+def dataset(block_size=8, **settings):
+    config = make_config(
+        {"training.block_size": block_size, "data.tokenizer": "byte"} | {f"data.{k}": v for k, v in settings.items()}
+    )
+    sources = data_sources(config)
+    return text_dataset(config, sources, run_tokenizer(config, sources, None, False))
+
+
+def test_every_format_gives_the_same_tokens_however_it_is_saved(monkeypatch):
+    rng, rows = random.Random(0), [{"id": 1, "body": text} for text in DOCUMENTS]
+    for trial in range(60):
+        monkeypatch.setattr(readers, "PIECE", rng.choice([4, 9, 1000]))
+        dump = partial(json.dumps, ensure_ascii=rng.random() < 0.5)
+        suffix, text = rng.choice([
+            (".jsonl", "\n".join(map(dump, rows)) + rng.choice(["", "\n", "\n\n"])),
+            (".json", dump(rows, indent=rng.choice([None, 1]))),
+            (".json", "\n".join(map(dump, rows))),
+        ])  # fmt: skip
+        encoding, (ending, squeeze) = (
+            rng.choice(["utf-8", "utf-8-sig", "utf-16"]),
+            rng.choice([("", bytes), (".gz", gzip.compress), (".zst", readers.zstd().compress)]),
+        )
+        Path(f"{trial}{suffix}{ending}").write_bytes(
+            squeeze(text.replace("\n", rng.choice(["\n", "\r\n"])).encode(encoding))
+        )
+        assert read(f"{trial}{suffix}{ending}", text_field="body", encoding=encoding.removesuffix("-sig")) == EXPECTED
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "rows.parquet")
+    assert read("rows.parquet", text_field="body") == EXPECTED
+    Path("folder/.git").mkdir(parents=True)
+    for index, text in enumerate([*DOCUMENTS, ""]):
+        Path(f"folder/{index}.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    Path("folder/.git/x").write_bytes(b"\0")
+    assert read("folder") == read("folder/*.txt") == EXPECTED
+
+
+def test_a_url_and_a_hub_data_set_are_fetched(monkeypatch):
+    Path("served/data").mkdir(parents=True)
+    write_rows("served/data/a.jsonl", [{"text": text} for text in DOCUMENTS])
+    with http.server.HTTPServer(
+        ("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory="served")
+    ) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/data"
+        assert read(f"{url}/a.jsonl?x=1") == EXPECTED
+        with pytest.raises(UserError, match="cannot download.*404"):
+            read(f"{url}/b.jsonl")
+        server.shutdown()
+    assert read(f"{url}/a.jsonl?x=1") == EXPECTED
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda *args, **options: asked.append((args, options)) or "served"
+    )
+    assert read("hf://datasets/owner/name/data/*.jsonl") == EXPECTED
+    assert asked == [(("owner/name",), {"repo_type": "dataset", "allow_patterns": ["data/*.jsonl", "data/*.jsonl/*"]})]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"", "a.txt holds no text"),
+        ("a.txt", b"short", "a.txt leaves 4 tokens.*lower block_size"),
+        ("a.txt", b"\x89PNG\0\0", "a.txt is binary"),
+        ("a.txt", "text".encode("utf-16"), "a.txt is binary or UTF-16"),
+        ("a.txt", "one\ncafé".encode("cp1252"), "a.txt, line 2 is not utf-8.*data.encoding"),
+        ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "a.txt.gz is damaged"),
+        ("a.txt.zst", readers.zstd().compress(b"abc" * 99)[:-3], "a.txt.zst is damaged"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": \n', "a.jsonl, line 2: not JSON.*skip_bad_rows"),
+        ("a.jsonl", b'{"body": "a"}', "line 1: no field text, only body"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "line 1: text is"),
+        ("a.json", b'[\n{"text": "a"},\n{"text": 3}]', "a.json, line 3: text is 3"),
+        ("a.json", b'[\n{"text": "a"},\n', "a.json, line 3: not JSON, or cut short"),
+        ("a.parquet", b"PAR1", "no sound Parquet"),
+        ("a.bin", b"abc", "a.bin is empty, cut short"),
+    ],
+    ids=range(14),
+)
+def test_bad_data_gets_a_message_with_the_file_and_the_mend(name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        dataset(train=name)
+
+
+def test_bad_rows_are_counted_on_request_also_from_the_cache(capsys):
+    Path("a.jsonl").write_bytes(b'{"text": "a"}\nnope\n{"text": "\xff"}\n{"text": "b"}\n')
+    for _ in range(2):
+        assert read("a.jsonl", skip_bad_rows=True) == [97, 256, 98]
+        assert "skipped 2 bad rows; the first is a.jsonl, line 2" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_streaming_gives_the_ids_that_transformers_gives_the_whole_text(name, monkeypatch):
+    rng = random.Random(0)
+    text = "".join(
+        words(rng, 3) + rng.choice([" ", "  ", "\n", "\n\n  ", "'s ", " 1234 ", "。中文\n"]) for _ in range(900)
+    )
+    Path("a.txt").write_text(text, "utf-8")
+    monkeypatch.setattr(readers, "PIECE", 128)
+    tokenizer = load_tokenizer(name, cache_folder(None))
+    ids = read("a.txt", tokenizer)
+    assert (
+        ids == transformers.AutoTokenizer.from_pretrained(name.replace("gpt2", "openai-community/gpt2"))(text).input_ids
+    )
+    assert tokenizer.decode(ids) == text and tokenizer.byte_lengths[ids].sum() == len(text.encode())
+    assert tokenizer.end_id not in tokenizer.encode("a<|endoftext|>")
+
+
+def test_ids_past_65535_survive():
+    tokenizer = Tokenizer({"kind": "char", "alphabet": "".join(map(chr, range(0x10000, 0x10000 + 100_001)))})
+    Path("a.txt").write_text(chr(0x10000 + 100_000) * 2, "utf-8")
+    assert read("a.txt", tokenizer) == [100_000] * 2
+
+
+def test_the_cache_goes_by_content_and_tokenizer():
+    Path("a.txt").write_text("abc")
+    Path("b.txt").write_text("abc")
+    assert read("a.txt") == read("b.txt") and len(list(Path("cache").glob("*.tokens"))) == 1
+    Path("a.txt").write_text("abb")
+    assert (read("a.txt"), read("a.txt", Tokenizer({"kind": "char", "alphabet": "ab"}))) == ([97, 98, 98], [0, 1, 1])
+
+
+def test_tokenizing_goes_on_after_an_interruption(monkeypatch):
+    monkeypatch.setattr(readers, "PIECE", 16)
+    monkeypatch.setattr(tokens, "PIECE", 16)
+    monkeypatch.setattr(tokens, "JOBS_PER_MARK", 10)
+    encode, calls = tokens.encode, []
+
+    def flaky(*args):
+        calls.append(args)
+        if len(calls) == 100:
+            raise KeyboardInterrupt
+        return encode(*args)
+
+    monkeypatch.setattr(tokens, "encode", flaky)
+    with pytest.raises(KeyboardInterrupt):
+        read("text.txt")
+    interrupted = len(calls)
+    assert read("text.txt") == list(Path("text.txt").read_bytes())
+    assert calls[interrupted][0] == calls[90][0]
+
+
+@pytest.mark.parametrize("suffix", ["txt", "jsonl", "json"])
+def test_memory_is_flat_at_ten_times_the_input(suffix, monkeypatch):
+    monkeypatch.setattr(readers, "PIECE", 4096)
+    monkeypatch.setattr(tokens, "PIECE", 4096)
+    peaks, row = [], json.dumps({"text": "some words " * 100})
+    for count in (600, 6000):
+        Path(f"{count}.{suffix}").write_text(
+            "[" + ",".join([row] * count) + "]" if suffix == "json" else (row + "\n") * count
+        )
+        tracemalloc.start()
+        call(prepare, f"train={count}.{suffix}")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < peaks[0] + 1e6
+
+
+def test_shuffles_are_permutations_and_each_epoch_holds_each_row_once():
+    for n in [1, 2, 3, 4096, 4097, *random.Random(0).sample(range(20000), 8)]:
+        assert sorted(x for block in range(-(-n // 4096)) for x in shuffled(n, n, block)) == list(range(n))
+    np.arange(250, dtype=np.uint16).tofile("ids.bin")
+    data = dataset(train="ids.bin")
+    n = len(data.train[""])
+    epochs = [[int(data.row(epoch * n + index)[0]) for index in range(n)] for epoch in range(3)]
+    assert all(np.diff(sorted(starts)).tolist() == [8] * (n - 1) for starts in epochs)
+    assert epochs[0] != epochs[1] != sorted(epochs[1]) and max(map(max, epochs)) + 8 < 225
+
+
+def test_nanogpt_and_llmc_files_train_as_they_are_and_no_pickle_runs():
+    class Trap:
+        def __reduce__(self):
+            return open, ("ran", "w+")
+
+    Path("nano").mkdir()
+    for split in ("train", "val"):
+        (np.arange(300, dtype=np.uint16) % 3).tofile(f"nano/{split}.bin")
+    Path("nano/meta.pkl").write_bytes(pickle.dumps({"itos": dict(enumerate("\nab")), "more": Trap()}))
+    train("train=nano max_iters=1")
+    assert (
+        json.loads(Path("runs/default/vocabulary.json").read_text())["alphabet"] == "\nab" and not Path("ran").exists()
+    )
+    Path("web").mkdir()
+    for name, first in (("w_train_001", 0), ("w_train_002", 50), ("w_val_000", 250)):
+        header = np.array([20240520, 1, 50] + [0] * 253, np.int32)
+        Path(f"web/{name}.bin").write_bytes(header.tobytes() + np.arange(first, first + 50, dtype=np.uint16).tobytes())
+    data = dataset(train="web")
+    assert data.train[""].stream.read(0, 999).tolist() == list(range(100))
+    with pytest.raises(UserError, match="hold id 258"):
+        text_batch([data.val[""].get(0, 0)], BYTES, False)
+
+
+def test_ten_billion_tokens_need_no_pass_over_them():
+    with open("huge.bin", "wb") as file:
+        file.truncate(2 * 10**10)
+    data = dataset(1024, train="huge.bin")
+    assert len(data.train[""]) > 8_000_000 and data.row(10**9).tolist() == [0] * 1025
+
+
+@pytest.mark.parametrize(("key", "expected"), [("share", [0.5, 0.2, 0.3]), ("weight", [5 / 12, 4 / 12, 3 / 12])])
+def test_a_mixture_delivers_its_weights_and_resumes_exactly(key, expected):
+    for name, text, squeeze in (
+        ("a.txt.gz", "a" * 4000, gzip.compress),
+        ("b.txt.zst", "ж" * 4000, readers.zstd().compress),
+        ("c.txt.gz", "c" * 4000, gzip.compress),
+    ):
+        Path(name).write_bytes(squeeze(text.encode()))
+    sources = {
+        name[0]: {"train": name, key: value} for name, value in (("a.txt.gz", 5), ("b.txt.zst", 2), ("c.txt.gz", 3))
+    }
+    data = dataset(sources=sources)
+    counts = Counter(int(data.row(number).max()) for number in range(77, 577))
+    assert [counts[byte] / 500 for byte in (97, 208, 99)] == pytest.approx(expected, abs=0.01)
+    train(f"'sources={json.dumps(sources)}' out_dir=whole")
+    train(f"'sources={json.dumps(sources)}' max_iters=3")
+    train("init_from=resume max_iters=6")
+    assert_same_run("whole", "default")
+    assert {"val/loss/a", "val/loss/b", "val/bpb/c"} <= set(metrics()[-1])
+
+
+def test_length_policies_and_document_masks():
+    write_rows("d.jsonl", [{"text": "abcdefghijklmnopqrst"}, {"text": "XY"}, {"text": "Z12"}])
+
+    def rows(policy, count):
+        data = dataset(train="d.jsonl", val="d.jsonl", long_documents=policy)
+        return {BYTES.decode(data.row(number).tolist()).replace("<|endoftext|>", "$") for number in range(count)}
+
+    assert rows("truncate", 9) == {"abcdefghi", "XY$", "Z12"}
+    assert rows("windows", 5) == {"abcdefghi", "ijklmnopq", "qrst$", "XY$", "Z12"}
+    drawn = rows("random", 600) - {"XY$", "Z12"}
+    assert drawn == {"abcdefghijklmnopqrst$"[start : start + 9] for start in range(13)}
+    batch = text_batch([np.array([1, 256, 2, 3, 256, 256, 4, 5])], BYTES, mask_documents=True)
+    assert batch.inputs["positions"].tolist() == [[0, 1, 0, 1, 2, 0, 0]]
+    train("train=d.jsonl val=d.jsonl block_size=8 long_documents=windows mask_documents=true")
+    assert metrics()[-1]["val/loss"] < metrics()[0]["val/loss"]
+
+
+def test_sharding_keeps_every_row_and_fills_in_what_is_missing():
+    rows = [{"text": f"é {index}", "n": index} for index in range(25)]
+    write_rows("big.jsonl", rows)
+    call(prepare, "shard=big.jsonl to=shards rows=10")
+    Path("shards/shard-00001.jsonl.zst").unlink()
+    call(prepare, "shard=big.jsonl to=shards rows=10")
+    assert [row for file in sorted(Path("shards").glob("*.zst")) for _, row in readers.Reader().rows(file)] == rows
+    assert read("shards") == read("big.jsonl")
+    with pytest.raises(UserError, match="holds other files"):
+        call(prepare, "shard=big.jsonl to=shards rows=7")

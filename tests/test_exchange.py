@@ -1,0 +1,203 @@
+"""Pretrained models in, exports out, with transformers as the oracle."""
+
+import base64
+import json
+import random
+from pathlib import Path
+
+import pytest
+import tiktoken
+import torch
+import transformers
+from tiktoken_ext import openai_public
+
+from data.files import cache_folder
+from data.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
+from engine.build import load_model
+from engine.generate import Sampling, complete
+from engine.source import open_source
+from tools import evaluate, export
+from tools.hf.tokenizer import convert_tokenizer
+from trainer_config import Architecture
+from utils import UserError
+
+from helpers import CPU, call, metrics, train, weights
+
+SHAPE = {
+    "vocab_size": 257,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
+LONG = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 500.0}
+
+
+def save_stock(kind, **config):
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **config)).eval()
+    for p in model.parameters():
+        p.data += 0.15 * torch.randn_like(p)
+    model.save_pretrained("hub", max_shard_size="40KB")
+    convert_tokenizer(Tokenizer({"kind": "byte"}), Architecture(vocab_size=257, block_size=64)).save_pretrained("hub")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("gpt2", {"vocab_size": 257, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 80}),
+        ("llama", SHAPE | {"attention_bias": True, "tie_word_embeddings": True}),
+        (
+            "llama",
+            SHAPE
+            | {"rope_parameters": LONG | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+        ),
+        ("llama", SHAPE | {"rope_parameters": LONG | {"rope_type": "yarn"}}),
+        ("llama", SHAPE | {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+        ("llama", SHAPE | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
+        ("mistral", SHAPE | {"sliding_window": None}),
+        ("qwen2", SHAPE),
+        ("qwen3", SHAPE | {"head_dim": 16}),
+    ],
+    ids=range(9),
+)
+def test_a_pretrained_model_has_the_logits_and_loss_of_transformers(kind, config):
+    theirs, ours, ids = (
+        save_stock(kind, **config),
+        load_model(open_source("hub"), CPU, "float32"),
+        torch.randint(257, (2, 80)),
+    )
+    output = theirs(ids, labels=ids)
+    torch.testing.assert_close(ours(ids)[0], output.logits, atol=1e-4, rtol=0)
+    losses = ours(ids, ids.roll(-1, 1), weights=(torch.arange(160) % 80 < 79).float())[0]
+    torch.testing.assert_close(losses / 158, output.loss, atol=1e-4, rtol=0)
+
+
+def test_what_cannot_load_or_apply_is_refused_by_name():
+    save_stock("gpt2", vocab_size=257, n_embd=8, n_layer=1, n_head=2, n_positions=32)
+    for settings, message in [
+        ("", "knows 32 positions"),
+        ("n_layer=3", "model.n_layer=3 cannot apply"),
+        ("rope_scaling={type:\\ linear,factor:\\ 2}", "needs rotary"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            train(f"init_from=hub {settings}")
+    train("init_from=hub block_size=16")
+    Path("hub/config.json").write_text('{"model_type": "mamba"}')
+    with pytest.raises(UserError, match="hub is a mamba model"):
+        train("init_from=hub out_dir=other")
+
+
+@pytest.mark.parametrize(
+    ("settings", "stock"),
+    [
+        ("arch=gpt2 tokenizer=char", "GPT2LMHeadModel"),
+        ("arch=gpt2 bias=true tie_embeddings=false layer_sharing=true", "GPT2LMHeadModel"),
+        (
+            "n_kv_head=1 layer_sharing=true n_layer=4 layer_groups=2 tokenizer=bpe bpe_vocab_size=270",
+            "LlamaForCausalLM",
+        ),
+        (
+            "bias=true 'add_tokens=the cat,<x>' model.rope_scaling.type=yarn model.rope_scaling.factor=2",
+            "LlamaForCausalLM",
+        ),
+        ("qkv_bias=true tokenizer=char", "LlamaForCausalLM"),
+        ("qk_norm=true head_dim=12 tokenizer=char", "Qwen3ForCausalLM"),
+        ("n_expert=4 tokenizer=char", "MixtralForCausalLM"),
+        ("n_expert=4 qk_norm=true tokenizer=char", "Qwen3MoeForCausalLM"),
+        ("arch=fast tokenizer=char layer_sharing=true", "TrainletForCausalLM"),
+        ("arch=gpt2 n_expert=2 n_kv_head=1", "TrainletForCausalLM"),
+    ],
+)
+def test_an_export_has_equal_ids_logits_and_generations(settings, stock):
+    train(f"{settings} learning_rate=0.05")
+    call(export, "to=out")
+    ours, tokenizer = load_model(open_source("runs/default"), CPU, "float32"), read_tokenizer(Path("runs/default"))
+    theirs, converted = (
+        kind.from_pretrained("out", trust_remote_code=True)
+        for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
+    text = "the cat sat  on\n" + Path("text.txt").read_text()[:400]
+    ids = converted(text, return_tensors="pt").input_ids
+    assert (type(theirs).__name__, ids[0].tolist(), converted.decode(ids[0])) == (
+        stock,
+        tokenizer.encode(text).tolist(),
+        text,
+    )
+    torch.testing.assert_close(theirs(ids[:, :64]).logits, ours(ids[:, :64])[0], atol=1e-4, rtol=0)
+    batch = converted(["a", "the rats"], return_tensors="pt", padding=True, padding_side="left")
+    written = theirs.generate(**batch, max_new_tokens=8, do_sample=False)[:, -8:].tolist()
+    assert (
+        written
+        == complete(
+            ours,
+            [tokenizer.encode(text).tolist() for text in ("a", "the rats")],
+            Sampling(8, tokenizer.size, 0),
+            [0, 0],
+        )[0]
+    )
+    if "Moe" not in stock and "Mixtral" not in stock:  # and it comes back in
+        torch.testing.assert_close(
+            load_model(open_source("out"), CPU, "float32")(ids[:, :64])[0], ours(ids[:, :64])[0], atol=1e-4, rtol=0
+        )
+
+
+def test_an_export_never_replaces_other_files():
+    train("max_iters=1")
+    for to in (".", "runs/default", "text.txt"):
+        with pytest.raises(UserError, match="not empty"):
+            call(export, f"to={to} overwrite=true")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "cl100k_base", "o200k_base"])
+def test_a_tiktoken_encoding_converts_with_equal_ids(name, monkeypatch):
+    tokenizer = load_tokenizer("gpt2", cache_folder(None))
+    if name != "gpt2":  # their own patterns and special tokens, over GPT-2's first merges, which need no download
+        ranks = {base64.b64decode(token): rank for token, rank in tokenizer.spec["ranks"].items() if rank < 9000}
+        monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: ranks)
+        monkeypatch.setattr("tiktoken.get_encoding", lambda name: tiktoken.Encoding(**getattr(openai_public, name)()))
+        tokenizer = load_tokenizer(name, Path("cache"))
+    tokenizer.add(["<new>"])
+    converted, rng = convert_tokenizer(tokenizer, Architecture(vocab_size=1, block_size=999)), random.Random(0)
+    for _ in range(200):
+        text = "".join(
+            rng.choices(
+                ["the", "The", " ", "  ", "\n", "'s", "'LL", "2000", "19", "é", "中", "?!", "<new>", "\t"], k=12
+            )
+        )
+        assert converted(text).input_ids == tokenizer.encode(text).tolist(), repr(text)
+    assert converted.eos_token_id == tokenizer.end_id
+
+
+def test_added_tokens_grow_the_model_and_train_under_an_adapter():
+    train("out_dir=base tie_embeddings=false")
+    train("init_from=base add_tokens=cat,rats max_iters=0 out_dir=start")
+    old, new = weights("base", "best")["lm_head.weight"], weights("start")["lm_head.weight"]
+    torch.testing.assert_close(new, torch.cat((old, old.mean(0).expand(2, -1))))
+    train("init_from=base add_tokens=cat,rats lora_rank=2")
+    assert not torch.equal(weights()["lm_head.weight"][-1], new[-1])
+
+
+@pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_a_hub_model_has_the_loss_of_transformers(name, capsys):
+    call(evaluate, f"init_from={name} data=text.txt block_size=40 max_tokens=40")
+    hub = name.replace("gpt2", "openai-community/gpt2")
+    ids = transformers.AutoTokenizer.from_pretrained(hub)(Path("text.txt").read_text(), return_tensors="pt").input_ids[
+        :, :41
+    ]
+    expected = transformers.AutoModelForCausalLM.from_pretrained(hub, dtype=torch.float32)(ids, labels=ids).loss.item()
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_longer_context_with_rope_scaling_trains_and_exports():
+    save_stock("llama", **SHAPE)
+    train("init_from=hub block_size=128 model.rope_scaling.type=yarn model.rope_scaling.factor=2")
+    call(export, "to=out")
+    config = json.loads(Path("out/config.json").read_text())
+    assert (config["max_position_embeddings"], config["rope_parameters"]["original_max_position_embeddings"]) == (
+        128,
+        64,
+    )
+    assert metrics()[-1]["val/loss"] < metrics()[0]["val/loss"]

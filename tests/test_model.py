@@ -1,0 +1,124 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+from engine.generate import Sampling, choose, complete
+from layers import head
+from layers.attention import attend, document_mask
+from layers.experts import balance
+from utils import autocast
+
+from helpers import CPU, random_model
+
+KINDS = [{"arch": "gpt2", "bias": True}, {"n_kv_head": 2}, {"arch": "fast", "layer_sharing": True}, {"n_expert": 3}]
+
+
+@pytest.fixture(params=KINDS, ids=str)
+def model(request):
+    return random_model(**request.param)
+
+
+def test_a_later_token_never_changes_an_earlier_logit(model):
+    ids = torch.randint(257, (2, 20))
+    other = torch.cat((ids[:, :11], torch.randint(257, (2, 9))), 1)
+    torch.testing.assert_close(model(ids)[0][:, :11], model(other)[0][:, :11])
+    assert not torch.allclose(model(ids)[0][:, 11], model(other)[0][:, 11])
+
+
+def test_packed_documents_do_not_see_each_other(model):
+    a, b = torch.randint(257, (1, 7)), torch.randint(257, (1, 12))
+    positions = torch.cat((torch.arange(7), torch.arange(12)))[None]
+    torch.testing.assert_close(
+        model(torch.cat((a, b), 1), positions=positions)[0], torch.cat((model(a)[0], model(b)[0]), 1), atol=1e-4, rtol=0
+    )
+
+
+def test_cached_generation_equals_uncached_alone_or_in_a_padded_batch(model):
+    prompts, expected = [[5], [1, 2, 3, 4, 9, 9], [7, 8]], []
+    for prompt in prompts:
+        ids = list(prompt)
+        for _ in range(12):
+            ids.append(int(model(torch.tensor([ids]))[0][0, -1].argmax()))
+        expected.append(ids[len(prompt) :])
+    assert complete(model, prompts[1:2], Sampling(12, 257, 0), [0])[0] == expected[1:2]
+    stop = expected[0][3]
+    ended = [row[: row.index(stop) + 1] if stop in row else row for row in expected]
+    assert complete(model, prompts, Sampling(12, 257, 0, stop=[stop]), [0, 1, 2])[0] == ended
+
+
+def test_generation_goes_on_past_the_context(model):
+    assert len(complete(model, [[1] * 70], Sampling(60, 257), [0])[0][0]) == 60
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.1, 0.4, 0.2, 0.3]),
+        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
+        ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ({"suppress": [0, 3]}, [0, 2 / 3, 1 / 3, 0]),
+    ],
+)
+def test_sampling_follows_its_distribution(options, expected):
+    logits = torch.tensor([0.1, 0.4, 0.2, 0.3, 9.0]).log().expand(1000, 5)
+    picked = choose(logits, Sampling(1, n_ids=4, **options), torch.arange(1000)[:, None] / 1000)
+    assert (picked.flatten().bincount(minlength=4) / 1000).tolist() == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2), ("float16", 3e-3)])
+@pytest.mark.parametrize("use", ["sum", "per_token", "teacher"])
+def test_the_chunked_head_equals_the_plain_one(use, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(head, "CPU_CHUNK", 1)
+    x, weight = torch.randn(300, 16, requires_grad=True), (torch.randn(50, 16) / 2 + 3).requires_grad_()
+    targets, weights, teacher = torch.randint(50, (300,)), torch.rand(300), (torch.randn(300, 8), torch.randn(50, 8))
+    logprobs = (x @ weight.T / (0.7 if use == "per_token" else 1)).log_softmax(-1)
+    losses = F.nll_loss(logprobs, targets, reduction="none")
+    if use == "teacher":
+        soft = (teacher[0] @ teacher[1].T).softmax(-1)
+        losses = 0.6 * losses + 0.4 * (soft * (soft.log() - logprobs)).sum(-1)
+    with autocast(CPU, dtype):
+        if use == "per_token":
+            ours = -(head.head_logprobs(x, weight, targets, 0.7) * weights).sum()
+        else:
+            ours = head.head_loss(x, weight, targets, weights, *(teacher, 0.4) if use == "teacher" else ())
+    results = [(loss, *torch.autograd.grad(3 * loss, (x, weight))) for loss in (ours, (losses * weights).sum())]
+    for mine, plain in zip(*results, strict=True):
+        assert (mine - plain).norm() / plain.norm() < tolerance
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_short_row_attention_equals_the_fused_kernel(masked):
+    q, k, v = torch.randn(2, 6, 9, 8), torch.randn(2, 2, 9, 8), torch.randn(2, 2, 9, 8)
+    mask = document_mask(torch.arange(9)[None], torch.arange(18).view(2, 9) % 9 % 4, 9) if masked else None
+    short = attend(q.bfloat16(), k.bfloat16(), v.bfloat16(), mask, 0.0)
+    torch.testing.assert_close(short.float(), attend(q, k, v, mask, 0.0), atol=0.04, rtol=0)
+
+
+def test_the_balancing_loss_is_that_of_transformers_for_each_sequence():
+    logits, sequence = torch.randn(2, 12, 4), torch.tensor([0] * 5 + [1] * 4 + [2] * 3)
+    ours, load = balance(list(logits.softmax(-1)), 2, sequence, 2)
+    # transformers counts shares per token and not per routing, so an even load gives it top_k.
+    theirs = [sum(load_balancing_loss_func((layer[sequence == s],), 4, 2) for layer in logits) / 2 / 2 for s in (0, 1)]
+    torch.testing.assert_close(ours, torch.stack(theirs))
+    assert load.sum() == 2 * 9 * 2
+
+
+def test_sharing_keeps_one_set_of_weights_per_group():
+    model = random_model(n_layer=6, layer_sharing=True, layer_groups=2)
+    assert (len(model.layers), model.order) == (2, [0, 0, 0, 1, 1, 1])
+
+
+@pytest.mark.parametrize("arch", ["gpt2", "llama", "fast"])
+def test_blocks_compile_to_one_graph_without_breaks_or_recompiles(arch):
+    torch._dynamo.reset()
+    model, graphs = random_model(arch=arch, n_layer=3, dropout=0.1).requires_grad_().train(), []
+    for block in model.layers:
+        block.compile(
+            fullgraph=True, backend=vars(model).setdefault("backend", lambda graph, _: graphs.append(graph) or graph)
+        )
+    for _ in range(3):
+        with autocast(CPU, "bfloat16"):
+            model(torch.randint(257, (2, 16)), torch.randint(257, (2, 16)))[0].backward()
+    assert len(graphs) == 1

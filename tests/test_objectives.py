@@ -1,0 +1,252 @@
+import json
+import math
+import shutil
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+import trl
+
+from engine.build import build_model, plan_model
+from engine.checkpoint import State
+from engine.run import open_run
+from objectives import build_objective
+from objectives.judge import logprobs
+from objectives.rewards import matches
+from tools import evaluate, export
+from utils import UserError
+
+from helpers import CPU, OBJECTIVES, assert_same_run, call, metrics, train, weights, write_rows
+
+ARGUMENTS = {
+    "use_cpu": True,
+    "bf16": False,
+    "report_to": "none",
+    "gradient_checkpointing": False,
+    "per_device_train_batch_size": 6,
+}
+
+
+@pytest.fixture(autouse=True)
+def base(workspace):
+    train("out_dir=base tie_embeddings=false")
+
+
+def set_up(arguments):
+    run = open_run([*arguments.split(), "batch_size=6", "gradient_accumulation_steps=1"])
+    objective = build_objective(run, CPU, "float32")
+    model, _ = plan_model(run, objective.arch)
+    build_model(run, model, None, CPU, "float32", compiled=False)
+    objective.attach(model)
+    return objective, model
+
+
+def twin(model, kind=transformers.AutoModelForCausalLM, run="base"):
+    """The model in transformers, with the weights that ours has now."""
+    call(export, f"out_dir={run} to=hf overwrite=true")
+    theirs = kind.from_pretrained("hf")
+    for name, p in model.named_parameters():
+        theirs.get_parameter(name if name.startswith(("lm_head", "score")) else f"model.{name}").data[: len(p)] = p.data
+    return theirs, transformers.AutoTokenizer.from_pretrained("hf")
+
+
+def nudge(model):
+    for p in model.parameters():
+        p.data += 0.02 * torch.randn_like(p)
+
+
+def assert_same_loss_and_gradients(objective, model, batch, theirs, their_loss):
+    loss = objective.loss(model, batch)[0] / batch.count
+    loss.backward()
+    their_loss.backward()
+    torch.testing.assert_close(loss, their_loss, atol=1e-4, rtol=1e-4)
+    for name, p in model.named_parameters():
+        other = theirs.get_parameter(name if name.startswith(("lm_head", "score")) else f"model.{name}")
+        torch.testing.assert_close(p.grad, other.grad[: len(p)], atol=1e-4, rtol=1e-4)
+    assert max(p.grad.abs().max() for p in model.parameters()) > 1e-2
+
+
+def trl_loss(trainer, theirs):
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+    return trainer.compute_loss(theirs, trainer.data_collator(list(trainer.train_dataset)))
+
+
+def six_rows(fields):
+    rows = [json.loads(line) for line in Path("rows.jsonl").read_text().splitlines()[:6]]
+    rows = [{name: row[name.replace("completion", "chosen")] for name in fields} for row in rows]
+    write_rows("six.jsonl", rows)
+    return datasets.Dataset.from_list(rows), "train=six.jsonl val=six.jsonl chat_template=none"
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_sft_matches_trl(masked):
+    rows, data = six_rows(["prompt", "completion"])
+    objective, model = set_up(f"init_from=base objective=sft {data} mask_prompt={masked}")
+    theirs, tokenizer = twin(model)
+    trainer = trl.SFTTrainer(
+        theirs,
+        trl.SFTConfig("out", completion_only_loss=masked, **ARGUMENTS),
+        train_dataset=rows,
+        processing_class=tokenizer,
+    )
+    assert_same_loss_and_gradients(objective, model, objective.next_step(State())[0], theirs, trl_loss(trainer, theirs))
+
+
+@pytest.mark.parametrize(("ours", "kind"), [("", "sigmoid"), ("ipo=true", "ipo")])
+def test_dpo_matches_trl(ours, kind):
+    rows, data = six_rows(["prompt", "chosen", "rejected"])
+    objective, model = set_up(f"init_from=base objective=dpo {data} beta=0.3 {ours}")
+    reference, tokenizer = twin(model)
+    nudge(model)
+    theirs, _ = twin(model)
+    trainer = trl.DPOTrainer(
+        theirs,
+        reference,
+        trl.DPOConfig("out", beta=0.3, loss_type=[kind], **ARGUMENTS),
+        train_dataset=rows,
+        processing_class=tokenizer,
+    )
+    assert_same_loss_and_gradients(objective, model, objective.next_step(State())[0], theirs, trl_loss(trainer, theirs))
+
+
+def test_smoothing_the_nll_term_and_critical_tokens_follow_their_formulas():
+    def token_losses(model, example):
+        ids = torch.tensor(example.ids, dtype=torch.long)
+        return F.cross_entropy(model(ids[None, :-1])[0][0], ids[1:], reduction="none")[example.weights[1:] > 0]
+
+    objective, model = set_up(OBJECTIVES["dpo"] + " label_smoothing=0.2")
+    nudge(model)
+    row = objective.data.row(0)
+    (chosen, rejected), (chosen_ref, rejected_ref) = (
+        [token_losses(m, side) for side in row[0]] for m in (model, objective.reference)
+    )
+    h = 0.1 * (rejected.sum() - chosen.sum() - rejected_ref.sum() + chosen_ref.sum())
+    expected = -0.8 * F.logsigmoid(h) - 0.2 * F.logsigmoid(-h) + 0.3 * chosen.mean()
+    torch.testing.assert_close(objective.loss(model, objective.collate([row]))[0], expected)
+    objective, model = set_up(OBJECTIVES["sft"] + " critical_alpha=5")
+    row = objective.data.row(0)
+    scale = torch.tensor([5.0 if id in (97, 101) else 1.0 for id in row[0][0].ids[row[0][0].weights > 0]])
+    batch = objective.collate([row])
+    assert 5 in scale and batch.count == scale.sum()
+    torch.testing.assert_close(objective.loss(model, batch)[0], (token_losses(model, row[0][0]) * scale).sum())
+
+
+def test_the_reward_loss_matches_trl():
+    rows, data = six_rows(["prompt", "chosen", "rejected"])
+    train(f"init_from=base objective=reward {data} out_dir=scorer max_iters=1")
+    objective, model = set_up(f"init_from=scorer objective=reward {data}")
+    nudge(model)
+    theirs, tokenizer = twin(model, transformers.AutoModelForSequenceClassification, "scorer")
+    trainer = trl.RewardTrainer(
+        theirs, trl.RewardConfig("out", **ARGUMENTS), train_dataset=rows, processing_class=tokenizer
+    )
+    assert_same_loss_and_gradients(objective, model, objective.next_step(State())[0], theirs, trl_loss(trainer, theirs))
+
+
+def test_grpo_scores_at_the_temperature_it_samples_at_and_matches_trl():
+    objective, model = set_up(OBJECTIVES["grpo"] + " temperature=0.7 kl_weight=0.5 clip_eps=0.05")
+    state, (reference, tokenizer) = State(), twin(model)
+    (batch,) = objective.next_step(state)
+    torch.testing.assert_close(logprobs(model, batch, 0.7)[0], batch.extra["old"], atol=1e-4, rtol=0)
+    rollout = state.objective["rollout"]
+    rewards = torch.tensor([row["reward"] for row in rollout]).view(2, 3)
+    advantages = ((rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten()
+    nudge(model)
+    theirs, _ = twin(model)
+    config = trl.GRPOConfig(
+        "out", loss_type="grpo", beta=0.5, epsilon=0.05, temperature=0.7, num_generations=3, **ARGUMENTS
+    )
+    config.use_bias_correction_kl = False
+    rows = datasets.Dataset.from_list([{"prompt": "a"}] * 6)
+    trainer = trl.GRPOTrainer(theirs, lambda **_: [], config, train_dataset=rows, processing_class=tokenizer)
+
+    def padded(key, side, ones=False):
+        return torch.nn.utils.rnn.pad_sequence(
+            [torch.tensor([1] * len(row[key]) if ones else row[key]) for row in rollout], True, 0, side
+        )
+
+    inputs = {
+        "prompt_ids": padded("prompt", "left"), "prompt_mask": padded("prompt", "left", True),
+        "completion_ids": padded("tokens", "right"), "completion_mask": padded("tokens", "right", True),
+        "old_per_token_logps": padded("logprobs", "right"), "advantages": advantages,
+    }  # fmt: skip
+    ids, mask = (torch.cat((inputs[f"prompt_{part}"], inputs[f"completion_{part}"]), 1) for part in ("ids", "mask"))
+    length = inputs["completion_ids"].shape[1]
+    scores = (reference(ids, attention_mask=mask).logits[:, -length - 1 : -1].detach() / 0.7).log_softmax(-1)
+    inputs["ref_per_token_logps"] = scores.gather(2, inputs["completion_ids"][..., None])[..., 0]
+    trainer.current_gradient_accumulation_steps = 1
+    assert_same_loss_and_gradients(objective, model, batch, theirs, trainer.compute_loss(theirs.train(), inputs))
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_each_objective_resumes_exactly_even_when_its_starting_run_is_gone(name):
+    train(f"{OBJECTIVES[name]} out_dir=whole")
+    train(f"{OBJECTIVES[name]} max_iters=3")  # for GRPO, halfway through a rollout
+    shutil.rmtree("runs/base")
+    train("init_from=resume max_iters=6 sample_tokens=4")
+    assert_same_run("whole", "default")
+
+
+@pytest.mark.parametrize("adapter", ["lora_rank=2", "continue_adapter=true", "lora_rank=2 dtype=bfloat16"])
+def test_dpo_from_an_sft_adapter_starts_at_ln_2_and_keeps_that_reference(adapter):
+    train("init_from=base objective=sft train=rows.jsonl lora_rank=4 out_dir=sft")
+    settings = f"init_from=sft objective=dpo train=rows.jsonl {adapter}"
+    train(f"{settings} out_dir=whole")
+    train(f"{settings} max_iters=3")
+    train("init_from=resume max_iters=6")
+    assert metrics(name="train/loss")[0] == pytest.approx(math.log(2), abs=1e-5)
+    assert metrics()[-1]["val/margin"] > 0
+    assert_same_run("whole", "default")
+
+
+def test_a_reward_model_reports_per_file_scores_text_and_rewards_grpo(capsys):
+    shutil.copy("rows.jsonl", "a.jsonl")
+    write_rows("b.jsonl", [{"prompt": "1 cat", "chosen": "nooo", "rejected": "the cat sat"}])
+    train(
+        OBJECTIVES["reward"]
+        + " val=[a.jsonl,b.jsonl] save_delta_scores=true out_dir=scorer max_iters=12 eval_interval=12"
+    )
+    assert (metrics("scorer")[-1]["val/accuracy/a.jsonl"], metrics("scorer")[-1]["val/accuracy/b.jsonl"]) == (1, 0)
+    margin = json.loads(Path("runs/scorer/margins/step-00000012.jsonl").read_text().splitlines()[-1])
+    write_rows("new.jsonl", [{"prompt": "1 cat", "completion": text} for text in ("nooo", "the cat sat")])
+    capsys.readouterr()
+    call(evaluate, "out_dir=scorer score=new.jsonl")
+    first, second = (json.loads(line)["score"] for line in capsys.readouterr().out.splitlines())
+    assert margin == {"row": "b.jsonl, line 1", "margin": pytest.approx(first - second, abs=1e-4)}
+    train("init_from=base objective=grpo train=rows.jsonl group_size=3 max_new_tokens=4 reward_fn=scorer max_iters=1")
+    assert {"train/reward", "train/kl", "train/length"} <= set(metrics()[-1]) and list(
+        Path("runs/default/samples").iterdir()
+    )
+    for scale in (True, False):
+        train(OBJECTIVES["reward"] + f" downscale_weight={scale} max_iters=0 out_dir={scale}")
+    torch.testing.assert_close(weights(True)["score.weight"], weights(False)["score.weight"] / 10)
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "right"),
+    [
+        ("9 * 2 = 18 dollars.", "She makes <<9*2=18>>18.\n#### 18", True),
+        ("#### $1,200.00 in 3 days", "x\n#### 1200", True),
+        ("It is 18, not 19", "#### 18", False),
+        ("20-2", -2, False),
+        ("so -2", -2, True),
+        (" Paris.", "paris", True),
+        ("", "#### 0", False),
+    ],
+)
+def test_answer_matching(completion, answer, right):
+    assert matches(completion, answer) is right
+
+
+def test_distillation_mixes_in_the_teacher_and_refuses_another_vocabulary():
+    train("out_dir=alone")
+    train("objective=distill teacher=base kd_coef=0")
+    assert_same_run("alone", "default", 1e-5)
+    train("objective=distill teacher=base init_from=base kd_coef=1 train=rows.jsonl out_dir=copy max_iters=1")
+    assert metrics("copy")[-1]["train/loss"] == pytest.approx(0, abs=1e-5)
+    with pytest.raises(UserError, match="another vocabulary"):
+        train("objective=distill teacher=base tokenizer=char out_dir=other")

@@ -1,0 +1,115 @@
+import math
+
+import pytest
+import torch
+import transformers
+
+from engine.optim import build_optimizer
+from engine.schedule import learning_rate
+from engine.settings import make_config
+from trainer_config import TrainingConfig
+
+from helpers import assert_same_run, random_model, train
+
+
+class PaperLion(torch.optim.Optimizer):
+    def __init__(self, groups):
+        super().__init__(groups, {})
+
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                m = self.state[p].get("m", 0)
+                p.data -= 0.01 * (torch.sign(0.95 * m + 0.05 * p.grad) + group["weight_decay"] * p.data)
+                self.state[p]["m"] = 0.98 * m + 0.02 * p.grad
+
+
+REFERENCES = {
+    "adamw": lambda groups: torch.optim.AdamW(groups, 0.01, betas=(0.9, 0.95), foreach=False),
+    "sgd": lambda groups: torch.optim.SGD(groups, 0.01, momentum=0.95),
+    "adagrad": lambda groups: torch.optim.Adagrad(groups, 0.01),
+    "adafactor": lambda groups: torch.optim.Adafactor(groups, 0.01),
+    "lion": PaperLion,
+}
+
+
+@pytest.mark.parametrize("name", [*REFERENCES, "muon"])
+def test_each_optimiser_follows_its_reference(name):
+    model = random_model().requires_grad_()
+    copies = {key: p.detach().clone().requires_grad_() for key, p in model.named_parameters()}
+    start = {key: p.detach().clone() for key, p in copies.items()}
+    settings = {"optimizer": name, "learning_rate": 0.01, "weight_decay": 0.1, "muon_lr": 0.01}
+    ours = build_optimizer(
+        model, make_config({f"training.{key}": value for key, value in settings.items()}), "bfloat16"
+    )
+    hidden = [key for key in copies if name == "muon" and "_proj" in key]
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for key, p in copies.items() if key not in hidden]
+    theirs = [REFERENCES.get(name, REFERENCES["adamw"])(groups)]
+    theirs += [torch.optim.Muon([copies[key]], lr=0.01, weight_decay=0.1) for key in hidden]
+    for _ in range(4):
+        for key, p in model.named_parameters():
+            p.grad = torch.randn_like(p)
+            copies[key].grad = p.grad.clone()
+        for optimizer in (ours, *theirs):
+            optimizer.step()
+    for key, p in model.named_parameters():  # Muon's products are in bfloat16
+        assert (p - copies[key]).norm() / (start[key] - copies[key]).norm() < (0.05 if key in hidden else 1e-4)
+
+
+@pytest.mark.parametrize("name", [*REFERENCES, "muon"])
+def test_each_optimiser_resumes_exactly(name):
+    settings = f"optimizer={name} lr_schedule=reduce_lr_on_plateau plateau_patience=0 eval_interval=1 learning_rate=0.3"
+    train(f"{settings} out_dir=whole")
+    train(f"{settings} max_iters=3")
+    train("init_from=resume max_iters=6")
+    assert_same_run("whole", "default")
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs"),
+    [
+        ("cosine", {}, {}),
+        ("cosine_with_min_lr", {"min_lr": 0.1}, {"min_lr": 0.1}),
+        ("cosine_with_restarts", {"restart_period": 30}, {"num_cycles": 3}),
+        ("linear", {}, {}),
+        ("polynomial", {"min_lr": 0.1, "polynomial_power": 3}, {"lr_end": 0.1, "power": 3}),
+        ("constant", {}, {}),
+        ("constant_with_warmup", {}, {}),
+        ("inverse_sqrt", {}, {}),
+        ("warmup_stable_decay", {"decay_fraction": 0.3}, {"num_decay_steps": 30, "decay_type": "linear"}),
+    ],
+)
+def test_each_schedule_equals_that_of_transformers_after_warm_up(name, ours, theirs):
+    cfg = TrainingConfig(
+        **{"min_lr": 0} | ours, lr_schedule=name, learning_rate=1, warmup_ratio=0.1, max_iters=100, lr_decay_iters=None
+    )
+    reference = transformers.get_scheduler(name, torch.optim.SGD([torch.zeros(1)], 1.0), 10, 100, theirs).lr_lambdas[0]
+    assert [learning_rate(cfg, step, []) for step in range(10, 100)] == pytest.approx(
+        [reference(step) for step in range(10, 100)]
+    )
+    assert learning_rate(cfg, 4, []) == (1 if name == "constant" else 5 / 11)
+
+
+def test_growing_restarts_and_plateaus_equal_torchs():
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    optimizer.step()
+    restarts = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 5, 2, 0.1)
+    cfg = TrainingConfig(
+        lr_schedule="cosine_with_restarts",
+        restart_period=5,
+        restart_period_mul=2,
+        learning_rate=1,
+        min_lr=0.1,
+        warmup_iters=0,
+    )
+    for step in range(60):
+        assert learning_rate(cfg, step, []) == pytest.approx(restarts.get_last_lr()[0])
+        restarts.step()
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
+        torch.optim.SGD([torch.zeros(1)], 1.0), factor=0.5, patience=2, min_lr=0.1
+    )
+    cfg.lr_schedule, history = "reduce_lr_on_plateau", []
+    for step in range(30):
+        history.append((step, 3 + math.sin(step) - step / 50))
+        plateau.step(history[-1][1])
+        assert learning_rate(cfg, step, history) == pytest.approx(plateau.get_last_lr()[0])

@@ -1,0 +1,140 @@
+import os
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from helpers import OBJECTIVES, ROOT, assert_same_run, finish, metrics, on_ranks, python, spawn, steps, train, wait_for
+
+STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "hybrid", "zero3 offload=true activation_checkpointing=true"]
+SGD = "optimizer=sgd learning_rate=0.1 max_iters=3"  # the weights then differ as the gradients do
+
+
+def test_every_strategy_matches_one_process():
+    models = {
+        "tied": "max_iters=20 eval_interval=10 n_layer=4 layer_sharing=true layer_groups=2 grad_clip=0.5",
+        "muon": "arch=fast optimizer=muon ngram_rows=101 learning_rate=1e-3",
+    }
+    jobs = {
+        (name, f"{name}-{index}"): f"{models[name]} strategy={strategy}"
+        for name in models
+        for index, strategy in enumerate(STRATEGIES)
+    }
+    on_ranks(2, [f"{job} out_dir={run}" for (_, run), job in jobs.items()])
+    for name, settings in models.items():
+        train(f"{settings} out_dir={name}")
+    for name, run in jobs:
+        assert_same_run(name, run, 1e-4)
+
+
+def test_each_objective_has_the_same_gradients_however_a_step_is_split():
+    train("out_dir=base")
+    cases = OBJECTIVES | {
+        "lora": OBJECTIVES["grpo"] + " lora_rank=2 pissa=true",
+        "experts": "objective=sft train=rows.jsonl n_expert=40 experts_per_token=1 aux_loss_coef=0.5",  # some stay idle
+        "starved": "objective=dpo init_from=base train=rows.jsonl",  # one rank has no rows
+    }
+    jobs = []
+    for name, settings in cases.items():
+        rows = 1 if name == "starved" else 9
+        train(f"{settings} {SGD} batch_size={rows} gradient_accumulation_steps=1 eval_iters=0 out_dir={name}")
+        split = (
+            f"{settings} {SGD} batch_size={min(3, rows)} gradient_accumulation_steps={max(1, rows // 3)} eval_iters=0"
+        )
+        train(f"{split} pack={name in ('pretrain', 'distill')} out_dir={name}-accumulated")
+        jobs += [f"{split} strategy={strategy} out_dir={name}-{strategy}" for strategy in ("ddp", "zero3")]
+    on_ranks(2, jobs)
+    for name in cases:
+        for way in ("accumulated", "ddp", "zero3"):
+            assert_same_run(name, f"{name}-{way}", 1e-4)
+
+
+def test_a_run_moves_between_strategies_and_rank_counts():
+    train("out_dir=whole max_iters=15")
+    train("max_iters=3")
+    on_ranks(2, ["init_from=resume max_iters=6 strategy=zero3", "init_from=resume max_iters=9 strategy=zero1"])
+    on_ranks(4, ["init_from=resume max_iters=12 strategy=zero2"])
+    train("init_from=resume max_iters=15 strategy=ddp")
+    assert_same_run("whole", "default", 1e-4)
+
+
+def test_sharded_and_zero1_runs_resume_bit_for_bit():
+    kinds = {
+        "a": "strategy=zero3 dtype=float16",
+        "b": "strategy=zero1 optimizer=adafactor",
+        "c": "strategy=zero2 optimizer=lion",
+        "d": "strategy=zero3 optimizer=adagrad",
+    }
+    stages = [
+        "{} dropout=0.1 out_dir={}-whole",
+        "{} dropout=0.1 out_dir={} max_iters=3",
+        "init_from=resume out_dir={1} max_iters=6",
+    ]
+    on_ranks(2, [stage.format(settings, name) for name, settings in kinds.items() for stage in stages])
+    for name in kinds:
+        assert_same_run(f"{name}-whole", name)
+
+
+def test_eight_ranks_with_accumulation_two_and_a_cold_cache_match_one_process():
+    finish(spawn("tokenizer=char cache_dir=cold out_dir=eight", ranks=8))
+    train("tokenizer=char")
+    assert_same_run("default", "eight", 1e-4)
+    assert len(list(Path("cold").glob("*.tokens"))) == 1
+
+
+def agents(settings, ranks):
+    """Two torchrun agents on loopback, standing for two nodes."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        flags = f"--nnodes=2 --nproc_per_node={ranks} --master_addr=127.0.0.1 --master_port={probe.getsockname()[1]}"
+    commands = [
+        python(f"-m torch.distributed.run {flags} --node_rank={node} {ROOT}/train.py {settings}") for node in (0, 1)
+    ]
+    return [
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) for command in commands
+    ]
+
+
+def test_two_nodes_shard_within_and_replicate_across():
+    for agent in agents("strategy=hybrid out_dir=nodes", ranks=2):
+        finish(agent)
+    train()
+    assert_same_run("default", "nodes", 1e-4)
+    assert len(list(Path("runs/nodes/checkpoints/step-00000006").glob("model-*"))) == 2
+
+
+def test_a_hung_rank_ends_the_other_node_within_the_timeout():
+    first, second = agents("max_iters=100000 timeout=15", ranks=1)
+    wait_for(steps, first)
+    (worker,) = psutil.Process(second.pid).children()
+    worker.suspend()
+    try:
+        assert "lost contact with another rank" in finish(first, code=1)
+    finally:
+        worker.kill()
+        finish(second, code=None)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGUSR1])
+def test_one_rank_is_signalled(number):
+    settings = "max_iters=150 eval_interval=10"
+    launcher = (
+        f"-m torch.distributed.run --standalone --nproc_per_node=2 --max-restarts={int(number == signal.SIGKILL)}"
+    )
+    process = subprocess.Popen(
+        python(f"{launcher} {ROOT}/train.py {settings} init_from=auto"),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    wait_for(steps, process)
+    os.kill(psutil.Process(process.pid).children()[-1].pid, number)
+    if number == signal.SIGKILL:  # the job finishes by itself
+        assert "resuming from" in finish(process)
+        assert metrics(name="iter") == list(range(151))
+    else:  # all ranks save
+        assert "resume:  torchrun --standalone --nproc_per_node=2" in finish(process, code=None)
+        assert steps()[-1] == metrics()[-1]["iter"] < 150

@@ -1,0 +1,210 @@
+import errno
+import json
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import sample
+from engine import checkpoint
+from trainer_config import TrainingConfig
+from utils import UserError
+
+from chaos import chaos
+from helpers import ROOT, assert_same_run, call, finish, metrics, spawn, steps, train, wait_for, weights
+
+
+def test_a_run_stopped_twice_across_an_epoch_equals_an_unbroken_one():
+    train("dropout=0.2 max_iters=15 out_dir=whole")  # an epoch is 6 steps
+    train("dropout=0.2 max_iters=3")
+    train("init_from=resume max_iters=9")
+    train("init_from=resume max_iters=15")
+    assert_same_run("whole", "default")
+
+
+def test_kills_at_any_moment_lose_nothing():
+    assert chaos(kills=6, seed=1) > 0
+
+
+def test_edits_and_overrides_apply_and_the_rest_is_remembered(capsys):
+    shutil.copy("config.yaml", "mine.yaml")
+    train("mine.yaml n_layer=1 learning_rate=0.02 weight_decay=0.3")
+    Path("mine.yaml").write_text(Path("mine.yaml").read_text().replace("max_iters: 6", "max_iters: 8"))
+    train("init_from=resume weight_decay=0.1")
+    shown = capsys.readouterr().out
+    assert "training.max_iters: 6 -> 8" in shown and "training.weight_decay: 0.3 -> 0.1" in shown
+    assert metrics()[-1]["iter"] == 8 and metrics()[-1]["lr"] == pytest.approx(0.02, rel=0.01)
+    for change in ("n_layer=2", "tokenizer=char", "optimizer=lion"):
+        with pytest.raises(UserError, match="cannot change"):
+            train(f"init_from=resume {change}")
+
+
+def test_a_fresh_start_overwrites_only_when_told_and_only_once_it_can_start():
+    train()
+    Path("runs/default/notes.txt").write_text("mine")
+    for arguments, message in [
+        ("", "already holds a run"),
+        ("overwrite=true train=gone.txt", "no file matches"),
+        (f"out_dir={Path.cwd()}", "not a run"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            train(arguments)
+    assert steps() == [3, 6]
+    train("overwrite=true max_iters=2")
+    assert (steps(), metrics()[-1]["iter"], Path("runs/default/notes.txt").exists()) == ([2], 2, True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [({}, [2, 5, 6]), ({"save_total_limit": 1}, [2, 6]), ({"always_save_checkpoint": True}, [2, 4, 5, 6])],
+)
+def test_rotation_keeps_the_best_and_other_peoples_files(settings, kept):
+    run, state = Path("runs/default"), checkpoint.State()
+    (run / "checkpoints/step-mine").mkdir(parents=True)
+    saver = checkpoint.Saver(run, TrainingConfig(**settings), None, background=False)
+    for state.step in range(1, 7):
+        state.val_losses += [(state.step, state.step)] * (state.step % 2 == 0)
+        saver.save(state, {"model": {"w@0": torch.ones(2)}})
+    assert steps() == kept and (run / "checkpoints/step-mine").exists()
+
+
+def test_a_background_save_does_not_wait_for_the_disk_and_holds_its_own_copy(monkeypatch):
+    disk, save_file, weight = threading.Event(), checkpoint.save_file, torch.ones(2)
+    monkeypatch.setattr(checkpoint, "save_file", lambda *args: disk.wait(60) and save_file(*args))
+    saver = checkpoint.Saver(Path("runs/default"), TrainingConfig(), None, background=True)
+    saver.save(checkpoint.State(step=1), {"model": {"w@0": weight}})
+    weight += 1
+    assert steps() == []
+    disk.set()
+    saver.wait()
+    assert checkpoint.find_checkpoint(Path("runs/default")).tensors("model")["w"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("file", ["model-0.safetensors", "optim-0.safetensors", "manifest.json"])
+@pytest.mark.parametrize("harm", ["cut", "flip", "remove"])
+def test_a_damaged_checkpoint_is_noticed_and_the_one_before_is_used(file, harm, capsys):
+    train("out_dir=whole")
+    train()
+    path = Path("runs/default/checkpoints/step-00000006", file)
+    content = bytearray(path.read_bytes())
+    content[-8] ^= 1
+    path.unlink() if harm == "remove" else path.write_bytes(content if harm == "flip" else content[:-9])
+    train("init_from=resume")
+    assert f"{path} is damaged" in capsys.readouterr().out
+    assert_same_run("whole", "default")
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_and_no_debris(monkeypatch):
+    def fill(tensors, file):
+        file.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    train("max_iters=3")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left.*resume"):
+        patch.setattr(checkpoint, "save_file", fill)
+        train("init_from=resume max_iters=6")
+    assert [path.name for path in Path("runs/default/checkpoints").iterdir()] == ["step-00000003"]
+    train("init_from=resume")
+    train("out_dir=whole")
+    assert_same_run("whole", "default")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_saves_and_a_second_process_is_refused(number):
+    process = spawn("max_iters=100000 eval_interval=100000")
+    wait_for(lambda: Path("runs/default/metrics.jsonl").exists() and len(metrics()) > 2, process)
+    if number == signal.SIGTERM:
+        with pytest.raises(UserError, match="another process"):
+            train("init_from=auto")
+    process.send_signal(number)
+    assert "init_from=resume out_dir=default" in finish(process, 128 + number)
+    assert steps() == [metrics()[-1]["iter"]]
+
+
+def test_a_second_ctrl_c_leaves_at_once():
+    Path("r.py").write_text("import time\ndef f(completion):\n    open('stuck', 'w')\n    time.sleep(300)\n")
+    train("out_dir=base max_iters=1")
+    process = spawn("init_from=base objective=grpo train=rows.jsonl group_size=3 max_new_tokens=2 reward_fn=r.py:f")
+    wait_for(Path("stuck").exists, process)
+    process.send_signal(signal.SIGINT)
+    assert any("second Ctrl-C" in line for line in process.stdout)
+    process.send_signal(signal.SIGINT)
+    finish(process, 130)
+
+
+def test_changed_data_is_reported(capsys):
+    train("max_iters=3")
+    train("init_from=resume max_iters=4")
+    assert "differs" not in capsys.readouterr().out
+    Path("text.txt").write_text(Path("text.txt").read_text().replace("cat", "dog", 1))
+    train("init_from=resume max_iters=5")
+    assert "training data differs" in capsys.readouterr().out
+
+
+def test_a_moved_run_resumes_and_samples_without_its_data(workspace, monkeypatch, capsys):
+    train("tokenizer=char out_dir=whole")
+    train("tokenizer=char max_iters=3")
+    shutil.move("runs/default", "elsewhere")
+    Path("other").mkdir()
+    with monkeypatch.context() as patch:
+        patch.chdir("other")
+        train(f"init_from=resume out_dir={workspace}/elsewhere max_iters=6")
+    torch.testing.assert_close(weights("whole"), weights("elsewhere"), atol=0, rtol=0)
+    Path("text.txt").unlink()
+    monkeypatch.setenv("TRAINLET_CACHE", "empty")
+    call(sample, "out_dir=elsewhere prompt=cat")
+    assert capsys.readouterr().out.rpartition("max_iters=12\n")[2].startswith("cat")
+
+
+def test_a_stored_run_of_each_format_samples_and_resumes():
+    stored = sorted((ROOT / "tests/stored").glob("format-*"))
+    assert [path.name for path in stored] == [f"format-{version + 1}" for version in range(checkpoint.FORMAT)]
+    for folder in stored:
+        shutil.copytree(folder, folder.name)
+        expected = json.loads((folder / "next.json").read_text())
+        call(sample, f"out_dir={folder.name}/run max_new_tokens=3")
+        train(f"init_from=resume out_dir={Path.cwd()}/{folder.name}/run max_iters=4 train={folder.name}/text.tokens")
+        last = json.loads(Path(folder.name, "run/metrics.jsonl").read_text().splitlines()[-1])
+        assert {name: last[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_newer_format_is_refused():
+    train("max_iters=1")
+    record = Path("runs/default/run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 99}))
+    with pytest.raises(UserError, match="upgrade trainlet"):
+        train("init_from=resume")
+
+
+def test_wandb_keeps_its_run_id_and_its_failure_stops_nothing(monkeypatch, capsys):
+    calls = []
+    run = SimpleNamespace(
+        define_metric=lambda *_, step_metric: calls.append(step_metric),
+        log=lambda row: 1 / (5 - row["iter"]),
+        finish=list,
+    )
+    fake = SimpleNamespace(
+        login=lambda **_: True,
+        Settings=dict,
+        init=lambda **options: calls.append((options["id"], options["resume"])) or run,
+    )
+    monkeypatch.setitem(sys.modules, "wandb", fake)
+    monkeypatch.delenv("WANDB_MODE", raising=False)
+    train("wandb_log=true max_iters=3")
+    train("init_from=resume max_iters=6")
+    assert calls[:2] == calls[2:] and calls[1] == "iter" and calls[0][1] == "allow"
+    assert capsys.readouterr().out.count("wandb failed") == 1 and steps()[-1] == 6
+
+
+def test_wandb_without_a_login_logs_offline(monkeypatch, workspace):
+    for name in ("WANDB_API_KEY", "WANDB_MODE", "NETRC"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(workspace))
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    assert "not logged in: logging offline" in finish(spawn("wandb_log=true"))
+    assert list(Path("runs/default/wandb").glob("offline-run-*/*.wandb"))

@@ -1,0 +1,135 @@
+import random
+from pathlib import Path
+
+import pytest
+
+from engine.run import open_run
+from engine.settings import FIELDS, flatten, make_config, merge, read_recipe
+from trainer_config import TrainerConfig
+from utils import UserError
+
+from helpers import ROOT, finish, metrics, spawn, train
+
+
+def config(*arguments):
+    return open_run(list(arguments)).config
+
+
+def test_defaults_are_those_that_existing_files_rely_on():
+    expected = {
+        "eval_interval": 500, "log_interval": 10, "eval_iters": 150, "gradient_accumulation_steps": 2,
+        "batch_size": 128, "block_size": 256, "dropout": 0.1, "learning_rate": 4e-4, "max_iters": 3000,
+        "weight_decay": 0.0, "beta2": 0.95, "warmup_iters": 200, "lr_decay_iters": 5000, "min_lr": 4e-5,
+    }  # fmt: skip
+    assert TrainerConfig().training.model_dump(include=set(expected)) == expected
+
+
+def test_a_file_reads_the_same_however_it_was_saved():
+    rng = random.Random(0)
+    for _ in range(30):
+        colon, indent, end = rng.choice([": ", " : ", ":   "]), " " * rng.randint(1, 4), rng.choice(["\n", "\r\n"])
+        values = {
+            "learning_rate": ["3e-4", "0.0003", "'3E-4'"],
+            "bias": ["True", "true", "yes"],
+            "max_iters": ["1e3", "1000", "1_000"],
+        }
+        lines = ["training:", *(f"{indent}{key}{colon}{rng.choice(forms)} # note" for key, forms in values.items())]
+        Path("c.yaml").write_bytes(end.join(lines).encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
+        cfg = config("c.yaml").training
+        assert (cfg.learning_rate, cfg.bias, cfg.max_iters) == (3e-4, True, 1000)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("training:\n  layer_sharing: = False", "c.yaml: training.layer_sharing is '= False'"),
+        ("training:\n  lerning_rate: 1", "did you mean training.learning_rate"),
+        ("training:\n  n_layer: 1", "did you mean model.n_layer"),
+        ("trainig:\n  seed: 1", "did you mean training"),
+        ("training:\n  seed: 1\n  seed: 2", "line 3: seed is set twice"),
+        ("training:\n\tseed: 1", "c.yaml, line 2"),
+        ("training:\n  batch_size: 1.5", "batch_size"),
+        ("training:\n  learning_rate: nan", "learning_rate"),
+        ("training:\n  epochs: 1\n  max_iters: 5", "keep one"),
+        ("model:\n  n_embd: 30", "multiple of n_head"),
+        ("data: &a\n  train: *a", "nested deeper"),
+        ("just some text", "must hold sections"),
+    ],
+)
+def test_a_bad_file_gets_a_message_that_names_the_cause(text, message):
+    Path("c.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        config("c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("seed=1 training.seed=2", "given twice"),
+        ("--compile", "has no value"),
+        ("compile=maybe", "training.compile"),
+        ("device=gpu", "training.device"),
+        ("muon_lr=0.1", "without optimizer=muon"),
+        ("beta=0.3", "without objective=dpo"),
+        ("offload=true", "needs strategy"),
+        ("strategy=zero3 optimizer=adafactor", "use zero1"),
+        ("quantize=eetq", "8bit"),
+        ("lora_rank=2", "needs a trained model"),
+        ("train_or_dev=dev", "needs data.dev"),
+        ("init_from=resume", "no run in"),
+    ],
+)
+def test_a_bad_argument_is_refused_before_any_work(arguments, message):
+    with pytest.raises(UserError, match=message):
+        config(*arguments.split())
+    assert not Path("runs").exists()
+
+
+def test_an_error_is_one_line_and_a_failing_exit():
+    assert finish(spawn("max_itres=3"), code=1) == "error: unknown key max_itres; did you mean training.max_iters?\n"
+
+
+def test_arguments_stay_text_and_reach_nested_keys():
+    cfg = config("--wandb_run_name={a: __import__('os')}", "out_dir=007", "data.sources.a.train=x[1].txt", "n_layer=5")
+    assert (cfg.training.wandb_run_name, cfg.training.out_dir) == ("{a: __import__('os')}", "007")
+    assert (cfg.data.sources["a"].train, cfg.model.n_layer) == (["x[1].txt"], 5)
+
+
+def test_help_has_every_key_and_bare_keys_are_unique(capsys):
+    with pytest.raises(SystemExit):
+        config("--help")
+    shown, bare = capsys.readouterr().out, [key.partition(".")[2] for key in FIELDS]
+    assert len(set(bare)) == len(bare)
+    assert all(
+        f"  {name}=" in shown and field.description in shown for name, field in zip(bare, FIELDS.values(), strict=True)
+    )
+
+
+def test_the_dial_beats_the_file_and_yields_to_keys_beside_it():
+    cfg = config("depth=4", "n_head=2")
+    assert (cfg.model.n_layer, cfg.model.n_embd, cfg.model.n_head, cfg.training.tokens_per_param) == (4, 256, 2, 20)
+    assert config("depth=4", "max_iters=7").training.tokens_per_param is None
+
+
+@pytest.mark.parametrize(
+    "recipe", [ROOT / "config.yaml", *sorted(ROOT.glob("configs/*.yaml"))], ids=lambda path: path.name
+)
+def test_every_shipped_recipe_is_valid(recipe):
+    settings = merge(read_recipe(recipe), {"data.train": "x"})
+    assert flatten(make_config(settings))["training.out_dir"] == settings["training.out_dir"]
+
+
+@pytest.mark.parametrize(("budget", "expected"), [("max_tokens=1000", 3), ("epochs=1", 6), ("max_minutes=1e-9", 1)])
+def test_budgets_become_steps(budget, expected):
+    train(f"{budget} block_size=64")
+    assert metrics()[-1]["iter"] == expected
+    assert "val/loss" in metrics()[-1]
+
+
+def test_a_dry_run_estimates_and_writes_nothing(capsys):
+    train(f"{ROOT}/configs/gpt2.yaml tokenizer=byte train=text.txt dry_run=true")
+    shown = capsys.readouterr().out
+    assert all(
+        part in shown for part in ("85,937,664 parameters", "294,912,000,000 tokens", "memory per rank", "time: about")
+    )
+    assert not Path("runs").exists()
