@@ -2,11 +2,12 @@
 
 import json
 import pickletools
+import string
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from data.chat import DEFAULT_TEMPLATE, IMAGE, choose_template, holds_conversations
+from data.chat import IMAGE, choose_template, holds_conversations
 from data.files import DataSource, cache_folder, cached, content_hash, digest
 from data.readers import Reader
 from data.tokenizer import END, Spec, Tokenizer, load_tokenizer, read_tokenizer
@@ -80,7 +81,7 @@ def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) 
             return Tokenizer(nanogpt_alphabet(meta))
     if data.tokenizer not in ("char", "bpe"):
         return load_tokenizer(data.tokenizer, cache)
-    template = choose_template(data, DEFAULT_TEMPLATE) + "\n 0123456789" if chat else ""
+    template = choose_template(data, None) + string.printable if chat else ""  # what a template or a user may write
     inputs = [
         (content_hash(s.train + s.val, cache), len(s.train), s.encoding, s.text_field, s.skip_bad_rows) for s in sources
     ]

@@ -171,7 +171,9 @@ def test_sampling_is_seeded_and_a_chat_reads_lines(capsys, monkeypatch):
         texts.append(capsys.readouterr().out)
     assert texts[0] == texts[1] != texts[2] and texts[0].startswith("é {x}")
     Path("one.jsonl").write_text('{"prompt": "hi", "completion": "yes"}\n{"prompt": "bye", "completion": "no"}\n')
-    train("objective=sft train=one.jsonl val=one.jsonl out_dir=chat max_iters=120 eval_interval=500 n_embd=32")
+    train(
+        "objective=sft train=one.jsonl val=one.jsonl out_dir=chat tokenizer=char max_iters=120 eval_interval=500 n_embd=32"
+    )
     capsys.readouterr()
     call(sample, "out_dir=chat prompt=bye temperature=0")
     monkeypatch.setattr("sys.stdin", io.StringIO("hi\n"))
