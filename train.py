@@ -20,13 +20,147 @@ from torch import Tensor, nn
 from engine import hardware, parallel
 from engine.build import build_model, plan_model
 from engine.checkpoint import Saver, State
+from engine.launch import open_run
 from engine.metrics import Log, Means
 from engine.optim import build_optimizer, load_optimizer, model_shards, optimizer_shards
-from engine.run import Run, open_run
+from engine.run import Run
 from engine.schedule import learning_rate
 from engine.signals import catch_signals
+from model import Model
 from objectives import Objective, build_objective
 from utils import UserError, gather, say, sum_over_ranks
+
+
+def train(run: Run) -> None:
+    """Set everything up, and hand it to `loop`."""
+    config, cfg = run.config, run.config.training
+
+    # ---- devices
+    device = utils.pick_device(cfg.device)
+    dtype = utils.pick_dtype(cfg.dtype, device)
+    hardware.tune(device)
+    parallel.join_ranks(config, device)
+
+    # ---- where we are, and the data. The objective turns data into batches, and batches into a loss.
+    checkpoint = run.last_checkpoint()
+    state = checkpoint.state if checkpoint else State()
+    objective = build_objective(run, device, dtype)
+    data = objective.data
+
+    # ---- the plan: a model without values is enough to work out the number of steps and the memory
+    model = plan_model(run, objective.arch)
+    hardware.settle_budget(cfg, model, data.rows_per_epoch * data.repeats, data.tokens_per_row)
+    data.report(cfg.max_iters * cfg.rows_per_step)
+    hardware.announce(model, config, device, dtype, data.tokens_per_row)
+    if cfg.dry_run:
+        return
+
+    # ---- the model
+    build_model(run, model, checkpoint, device, dtype, compiled=hardware.should_compile(model, config, device))
+    objective.attach(model)
+    if cfg.eval_only:
+        Log(run, state.step).write(state.step, objective.evaluate(state.step))
+        return
+
+    # ---- the optimiser
+    optimizer = build_optimizer(model, config, dtype)
+    scaler = torch.GradScaler(device.type, enabled=dtype == "float16")  # small gradients would vanish in float16
+    if checkpoint:
+        say(f"resuming from {checkpoint.folder}")
+        load_optimizer(model, optimizer, checkpoint.tensors("optim"))
+        if state.scaler:
+            scaler.load_state_dict(state.scaler)
+
+    # ---- train
+    run.begin(objective.arch, objective.tokenizer.dumps(), data.fingerprint, state.step)
+    with catch_signals() as signals:
+        loop(run, model, objective, optimizer, scaler, state, signals)
+    if signal := max(gather(max(signals, default=0))):
+        run.say_what_next(state, finished=False)
+        raise SystemExit(128 + signal)
+    objective.show_sample()
+    run.say_what_next(state, finished=True)
+
+
+def loop(
+    run: Run,
+    model: Model,
+    objective: Objective,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.GradScaler,
+    state: State,
+    signals: list[int],
+) -> None:
+    """Evaluate, save and update in turn, until the budget is spent or a signal comes."""
+    cfg, device = run.config.training, objective.device
+    wrapped = parallel.wrap(model.train(), run.config.parallel)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    saver = Saver(run.folder, cfg, state.step if run.resumed else None, background=device.type != "cpu")
+    log, means = Log(run, state.step), Means()
+    speedometer = hardware.Speedometer(model, cfg.block_size, device, objective.dtype, state)
+    unchecked: dict[int, Tensor] = {}  # by step: a number that is finite if that step went well
+
+    def due(interval: int | None) -> bool:
+        return interval is not None and state.step > 0 and state.step % interval == 0
+
+    def save() -> None:
+        stop_if_diverged(unchecked)
+        state.scaler = scaler.state_dict()
+        saver.save(state, {"model": model_shards(model, run.borrowed), "optim": optimizer_shards(model, optimizer)})
+
+    def evaluate() -> None:
+        stop_if_diverged(unchecked)
+        results = objective.evaluate(state.step)
+        stop_if_diverged({state.step: torch.tensor(results["val/loss"])})
+        state.val_losses.append((state.step, results["val/loss"]))
+        log.write(state.step, results | {"tokens": state.tokens, "seconds": state.seconds})
+
+    if state.step == 0 and cfg.eval_at_start and not state.evaluated:
+        evaluate()
+    while True:
+        # Ranks must agree on when to stop, though only one of them may have been signalled.
+        interrupted, late = sum_over_ranks(len(signals), state.seconds >= 60 * (cfg.max_minutes or math.inf))
+        if interrupted or late or state.step >= cfg.max_iters:
+            break
+        if due(cfg.eval_interval) and not state.evaluated:
+            evaluate()
+            save()
+        elif due(cfg.save_interval):
+            save()
+        saver.check()
+
+        # ---- one update
+        started = time.perf_counter()
+        utils.seed_device(device, utils.seed_from(cfg.seed, state.step, utils.rank()))  # so a resume repeats dropout
+        lr = learning_rate(cfg, state.step, state.val_losses)
+        for group in optimizer.param_groups:
+            group["lr"] = lr * group["scale"]
+        loss = accumulate(wrapped, objective, state, scaler, means)
+        scaler.unscale_(optimizer)
+        grad_norm = parallel.clip_gradients(parameters, cfg.grad_clip)
+        scaler.step(optimizer)
+        scaler.update()
+        for parameter in parameters:
+            parameter.grad = None
+        state.step += 1
+
+        # ---- bookkeeping
+        unchecked[state.step] = loss if scaler.is_enabled() else loss + grad_norm  # a scaler skips overflows itself
+        logging = due(cfg.log_interval) or state.step == cfg.max_iters
+        if logging or due(cfg.eval_interval) or due(cfg.save_interval):
+            stop_if_diverged(unchecked)  # this waits for the device, so its queued work is on the clock
+        log.bar.update()
+        state.seconds += time.perf_counter() - started
+        if logging:
+            log.write(state.step, means.read() | {"lr": lr, "grad_norm": grad_norm.item()} | speedometer.read(state))
+
+    save()  # before the last evaluation, so that a failure there cannot lose the model
+    saver.wait()
+    if not interrupted and not state.evaluated:
+        evaluate()
+        save()
+        saver.wait()
+    log.close()
 
 
 def accumulate(model: nn.Module, objective: Objective, state: State, scaler: torch.GradScaler, means: Means) -> Tensor:
@@ -58,126 +192,6 @@ def stop_if_diverged(unchecked: dict[int, Tensor]) -> None:
             f"the loss or its gradient is not finite at step {min(bad)}; nothing from then on was saved: "
             "go on with init_from=resume and a lower learning_rate"
         )
-
-
-def train(run: Run) -> None:
-    config, cfg = run.config, run.config.training
-
-    # ---- devices
-    device = utils.pick_device(cfg.device)
-    dtype = utils.pick_dtype(cfg.dtype, device)
-    hardware.tune(device)
-    parallel.join_ranks(config, device)
-
-    # ---- data, and the plan: an empty model is enough to work out the budget and the memory
-    checkpoint = run.last_checkpoint()
-    state = checkpoint.state if checkpoint else State()
-    objective = build_objective(run, device, dtype)
-    data = objective.data
-    model, borrowed = plan_model(run, objective.arch)  # checkpoints leave out the frozen, `borrowed` weights
-    hardware.settle_budget(cfg, model, data.rows_per_epoch * data.repeats, data.tokens_per_row)
-    flops, peak = hardware.flops_per_token(model, cfg.block_size), hardware.peak_flops(device, dtype)
-    data.report(cfg.max_iters * cfg.rows_per_step)
-    hardware.announce(model, config, device, dtype, peak, data.tokens_per_row)
-    if cfg.dry_run:
-        return
-
-    # ---- model and optimiser
-    build_model(run, model, checkpoint, device, dtype, hardware.should_compile(model, config, device))
-    objective.attach(model)
-    if cfg.eval_only:
-        Log(run, state.step).write(state.step, objective.evaluate(state.step))
-        return
-    wrapped = parallel.wrap(model.train(), config.parallel)
-    optimizer = build_optimizer(model, config, dtype)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    scaler = torch.GradScaler(device.type, enabled=dtype == "float16")  # small gradients would vanish in float16
-    if checkpoint:
-        say(f"resuming from {checkpoint.folder}")
-        load_optimizer(model, optimizer, checkpoint.tensors("optim"))
-        if state.scaler:
-            scaler.load_state_dict(state.scaler)
-
-    run.begin(objective.arch, objective.tokenizer.dumps(), data.fingerprint, state.step, partial=bool(borrowed))
-    saver = Saver(run.folder, cfg, state.step if checkpoint else None, background=device.type != "cpu")
-    log, means = Log(run, state.step), Means()
-    unchecked: dict[int, Tensor] = {}
-
-    def save() -> None:
-        stop_if_diverged(unchecked)
-        state.scaler = scaler.state_dict()
-        saver.save(state, {"model": model_shards(model, borrowed), "optim": optimizer_shards(model, optimizer)})
-
-    # ---- the loop
-    with catch_signals() as signals:
-        clock, logged_seconds, logged_tokens = time.perf_counter(), state.seconds, state.tokens
-        first_step = state.step
-        while True:
-            # Ranks must agree on when to stop, though only one may have been signalled.
-            interrupted, late = sum_over_ranks(len(signals), state.seconds >= 60 * (cfg.max_minutes or math.inf))
-            finished = state.step >= cfg.max_iters or late > 0
-            at_interval = state.step % cfg.eval_interval == 0 and (state.step > 0 or cfg.eval_at_start)
-            evaluating = (finished or at_interval) and not state.evaluated and not interrupted
-            if evaluating:
-                stop_if_diverged(unchecked)
-                if finished:  # first, so that a failing evaluation cannot lose the model
-                    save()
-                    saver.wait()
-                results = objective.evaluate(state.step)
-                if not math.isfinite(results["val/loss"]):
-                    raise UserError(f"the validation loss is not finite at step {state.step}; lower learning_rate")
-                state.val_losses.append((state.step, results["val/loss"]))
-                log.write(state.step, results | {"tokens": state.tokens, "seconds": state.seconds})
-            on_schedule = evaluating or (
-                cfg.save_interval and state.step % cfg.save_interval == 0 and state.step > first_step
-            )
-            if (on_schedule and state.step > 0) or finished or interrupted:
-                save()
-            if finished or interrupted:
-                break
-            saver.check()
-            clock = time.perf_counter() if evaluating else clock  # evaluation is not training time
-
-            # one update
-            utils.seed_device(
-                device, utils.seed_from(cfg.seed, state.step, utils.rank())
-            )  # dropout repeats after a resume
-            lr = learning_rate(cfg, state.step, state.val_losses)
-            for group in optimizer.param_groups:
-                group["lr"] = lr * group["scale"]
-            loss = accumulate(wrapped, objective, state, scaler, means)
-            scaler.unscale_(optimizer)
-            grad_norm = parallel.clip_gradients(parameters, cfg.grad_clip)
-            scaler.step(optimizer)
-            scaler.update()
-            for parameter in parameters:
-                parameter.grad = None
-            state.step += 1
-            # A scaler skips a step whose gradient overflowed, which is routine.
-            unchecked[state.step] = loss if scaler.is_enabled() else loss + grad_norm
-
-            logging = state.step % cfg.log_interval == 0 or state.step == cfg.max_iters
-            if logging or state.step % cfg.eval_interval == 0:
-                stop_if_diverged(unchecked)  # this waits for the device, so the clock is right too
-            now = time.perf_counter()
-            state.seconds, clock = state.seconds + now - clock, now
-            log.bar.update()
-            if logging:
-                speed = (state.tokens - logged_tokens) / (state.seconds - logged_seconds)
-                logged_seconds, logged_tokens = state.seconds, state.tokens
-                values = {"lr": lr, "grad_norm": grad_norm.item(), "tokens": state.tokens, "seconds": state.seconds}
-                values |= {"tokens_per_s": speed, "mfu": speed * flops / (peak * utils.world_size())}
-                log.write(state.step, means.read() | values)
-        saver.wait()
-    log.close()
-
-    commands = run.commands()
-    if interrupted:
-        say(f"saved step {state.step} in {run.folder}\nresume:  {commands['resume']}")
-        raise SystemExit(128 + max(gather(signals[0] if signals else 0)))
-    objective.show_sample()
-    more = f"max_iters={2 * state.step}" + f" max_minutes={2 * (cfg.max_minutes or 0):g}" * bool(late)
-    say(f"saved step {state.step} in {run.folder}\nsample:  {commands['sample']}\nresume:  {commands['resume']} {more}")
 
 
 def main(argv: list[str]) -> None:

@@ -91,8 +91,8 @@ def reference_model(run: Run, policy: Model, device: torch.device, dtype: str) -
     return reference
 
 
-def plan_model(run: Run, arch: Architecture) -> tuple[Model, frozenset[str]]:
-    """The empty model with what is frozen marked, and the weights that checkpoints leave to the starting model."""
+def plan_model(run: Run, arch: Architecture) -> Model:
+    """The empty model, with what is frozen marked. The run learns which weights it can leave to its base."""
     model = empty_model(arch)
     start = run.start.weights if run.start else {}
     grown = run.start is not None and arch.vocab_size > run.start.arch.vocab_size
@@ -103,7 +103,8 @@ def plan_model(run: Run, arch: Architecture) -> tuple[Model, frozenset[str]]:
     borrowed = {name for name, p in model.named_parameters() if not p.requires_grad and name in start}
     if borrowed:
         run.keep("base")
-    return model, frozenset(borrowed | {".base_layer.".join(name.rsplit(".", 1)) for name in borrowed})
+    run.borrowed = frozenset(borrowed | {".base_layer.".join(name.rsplit(".", 1)) for name in borrowed})
+    return model
 
 
 def build_model(

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from engine.checkpoint import State
 from model import Model
 from trainer_config import TrainerConfig, TrainingConfig
 from utils import UserError, say, world_size
@@ -59,6 +60,19 @@ def flops_per_token(model: Model, block_size: int) -> int:
     return 6 * working_params(model) + 12 * arch.n_layer * arch.n_head * arch.head_width * block_size
 
 
+class Speedometer:
+    """Progress, and the speed since the last reading."""
+
+    def __init__(self, model: Model, block_size: int, device: torch.device, dtype: str, state: State) -> None:
+        self.full_speed = peak_flops(device, dtype) * world_size() / flops_per_token(model, block_size)
+        self.tokens, self.seconds = state.tokens, state.seconds
+
+    def read(self, state: State) -> dict[str, float]:
+        speed = (state.tokens - self.tokens) / (state.seconds - self.seconds)
+        self.tokens, self.seconds = state.tokens, state.seconds
+        return {"tokens": state.tokens, "seconds": state.seconds, "tokens_per_s": speed, "mfu": speed / self.full_speed}
+
+
 def settle_budget(cfg: TrainingConfig, model: Model, rows_per_epoch: float, tokens_per_row: float) -> None:
     """Turn a budget in epochs or tokens into `max_iters`."""
     tokens = cfg.max_tokens or (cfg.tokens_per_param or 0) * working_params(model)
@@ -91,9 +105,7 @@ def smaller_batch(cfg: TrainingConfig) -> str:
     return f"try {halved if cfg.batch_size > 1 else ''}activation_checkpointing=true, or on several GPUs strategy=zero3"
 
 
-def announce(
-    model: Model, config: TrainerConfig, device: torch.device, dtype: str, peak: float, tokens_per_row: float
-) -> None:
+def announce(model: Model, config: TrainerConfig, device: torch.device, dtype: str, tokens_per_row: float) -> None:
     cfg, memory = config.training, memory_needed(model, config, dtype)
     tokens = cfg.max_iters * cfg.rows_per_step * tokens_per_row
     say(
@@ -103,6 +115,7 @@ def announce(
     if cfg.dry_run:
         parts = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in memory.items())
         say(f"memory per rank: about {sum(memory.values()) / 1e9:.2f} GB ({parts})")
+        peak = peak_flops(device, dtype)
         seconds = tokens * flops_per_token(model, cfg.block_size) / (peak * world_size())
         say(
             f"time: about {duration(seconds / 0.5)} to {duration(seconds / 0.15)} "

@@ -8,8 +8,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 if __name__ == "__main__":
     import train
+    from engine.launch import open_run
     from engine.parallel import leave_ranks
-    from engine.run import open_run
     from utils import gather
 
     for job in sys.argv[1:]:

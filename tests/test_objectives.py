@@ -12,7 +12,7 @@ import trl
 
 from engine.build import build_model, plan_model
 from engine.checkpoint import State
-from engine.run import open_run
+from engine.launch import open_run
 from objectives import build_objective
 from objectives.judge import logprobs
 from objectives.rewards import matches
@@ -38,7 +38,7 @@ def base(workspace):
 def set_up(arguments):
     run = open_run([*arguments.split(), "batch_size=6", "gradient_accumulation_steps=1"])
     objective = build_objective(run, CPU, "float32")
-    model, _ = plan_model(run, objective.arch)
+    model = plan_model(run, objective.arch)
     build_model(run, model, None, CPU, "float32", compiled=False)
     objective.attach(model)
     return objective, model

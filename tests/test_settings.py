@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.run import open_run
+from engine.launch import open_run
 from engine.settings import FIELDS, flatten, make_config, merge, read_recipe
 from trainer_config import TrainerConfig
 from utils import UserError

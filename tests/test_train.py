@@ -47,9 +47,8 @@ def test_the_whole_validation_split_is_scored_with_dropout_off():
     )
     ids = torch.tensor(list(text[int(0.9 * len(text)) :]))
     windows = [ids[start : start + 65] for start in range(0, len(ids) - 1, 64)]
-    loss = sum(F.cross_entropy(model(w[None, :-1])[0][0], w[1:], reduction="sum") for w in windows).item() / (
-        len(ids) - 1
-    )
+    total = sum(F.cross_entropy(model(w[None, :-1])[0][0], w[1:], reduction="sum") for w in windows)
+    loss = total.item() / (len(ids) - 1)
     assert (metrics()[-1]["val/loss"], metrics()[-1]["val/bpb"]) == pytest.approx((loss, loss / math.log(2)), abs=1e-5)
 
 

@@ -10,14 +10,9 @@ import itertools
 import json
 import os
 import pickle
-import re
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,8 +27,9 @@ from data.tokenizer import load_tokenizer
 from engine.plot import read_metrics
 from engine.settings import parse_options
 from tools.peers import NATIVE
+from tools.race import Race, Sides, Trial, draw_race
 from trainer_config import Names, Section, key
-from utils import HOME, UserError, require, run_command, say
+from utils import UserError, run_command, say
 
 CPU_CASES = ["recipe", "small", "gpt2", "sample", "tokenize", "overhead", "sft", "dpo"]
 # nanoGPT's settings, from its README and config/train_shakespeare_char.py.
@@ -71,45 +67,13 @@ class Options(Section):
     plot: str | None = key(None, "where to draw the recipe case's loss against time")
 
 
-@dataclass
-class Trial:
-    seconds: float  # the whole process, unless a case puts the time of the measured work here
-    peak_gb: float
-    lines: list[tuple[float, str]] = field(repr=False)  # its output, and when each line came
-    note: dict[str, float] = field(default_factory=dict)
-
-    def find(self, pattern: str) -> list[tuple[float, ...]]:
-        return [(when, *map(float, found.groups())) for when, line in self.lines if (found := re.search(pattern, line))]
-
-
-Sides = dict[str, Callable[[], Trial]]
-
-
-class Bench:
+class Bench(Race):
     def __init__(self, options: Options, scratch: Path) -> None:
-        self.options, self.scratch, self.numbers = options, scratch, itertools.count()
+        super().__init__(options.repeats, scratch)
+        self.options = options
         self.text = Path(options.text or default_corpus(cache_folder(None))).resolve()
         self.checkout = options.nanogpt and str(Path(options.nanogpt).resolve())
         self.peer_name = "nanoGPT" if self.checkout else "Trainer"
-
-    def fresh(self) -> Path:
-        (folder := self.scratch / str(next(self.numbers))).mkdir()
-        return folder
-
-    def run(self, arguments: list[str], cwd: str | Path = HOME, cold: bool = False) -> Trial:
-        caches = dict.fromkeys(("TRAINLET_CACHE", "TORCHINDUCTOR_CACHE_DIR"), str(self.fresh())) if cold else {}
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, "-u", *arguments], cwd=cwd, env=os.environ | caches, text=True,
-            stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
-        )  # fmt: skip
-        lines = [(time.perf_counter() - start, line) for line in process.stdout or []]
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise UserError(f"{' '.join(arguments)[:200]} failed: {''.join(line for _, line in lines[-3:])}")
-        return Trial(
-            time.perf_counter() - start, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024), lines
-        )
 
     def job(self, name: str, **arguments: Any) -> Trial:
         trial = self.run(["-m", "tools.peers", name, json.dumps(arguments, default=str)])
@@ -161,24 +125,6 @@ class Bench:
         for name, part in zip(("train", "val"), np.split(ids, [int(0.9 * len(ids))]), strict=True):
             part.astype(np.uint16).tofile(folder / f"{name}.bin")
         return {"dataset": str(folder), "vocab_size": len(alphabet) if tokenizer == "char" else 50257}
-
-    def compare(self, title: str, unit: str, ours: Sides, peers: Sides) -> dict[str, list[Trial]]:
-        """A ratio is the peer's time over ours, within one round."""
-        trials: dict[str, list[Trial]] = {name: [] for name in ours | peers}
-        best = list(peers)
-        for _ in range(self.options.repeats):
-            for name in [*best, *ours]:
-                trials[name].append((ours | peers)[name]())
-            best = [min(best, key=lambda name: trials[name][0].seconds)]
-        say(f"\n{title}\n{'':<34}{unit:>12}  peak GB  ratio (lowest to highest)")
-        for name, runs in trials.items():
-            ratios = sorted(theirs.seconds / mine.seconds for theirs, mine in zip(trials[best[0]], runs, strict=False))
-            seconds = statistics.median(run.seconds for run in runs)
-            ratio = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})" * (name in ours)
-            notes = "".join(f"  {note} " + "/".join(f"{run.note[note]:.3f}" for run in runs) for note in runs[0].note)
-            value = 1 / seconds if unit.endswith("/s") else seconds
-            say(f"  {name:<32}{value:>12,.2f}  {max(run.peak_gb for run in runs):>7.2f}  {ratio}{notes}")
-        return trials
 
     def variants(self, side: Callable[..., Trial], **settings: Any) -> Sides:
         modes = [False, True] if self.options.try_compiled else [False]
@@ -395,22 +341,6 @@ class Bench:
         self.compare(
             f"{objective.upper()} of SmolLM2-135M with LoRA, batch {size}", "steps/s", {"trainlet": ours}, peers
         )
-
-
-def draw_race(trials: dict[str, Trial], to: str) -> None:
-    figure = require("matplotlib.figure").Figure(figsize=(7.5, 4), layout="constrained")
-    axes = figure.subplots()
-    for name, trial in trials.items():
-        (line,) = axes.plot(*zip(*trial.find(r"^(?:iter|step) [\d/]+: loss ([\d.]+)"), strict=True), alpha=0.45)
-        axes.plot(
-            trial.seconds, trial.note["loss"], "o", color=line.get_color(), label=f"{name}: {trial.note['loss']:.3f}"
-        )
-    axes.set(xscale="log", xlabel="seconds since the process started", ylabel="loss", ylim=(1.1, 3))
-    axes.set_title("Training loss (lines) and final validation loss (dots)")
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.grid(alpha=0.3, which="both")
-    axes.legend(fontsize="small", loc="lower left")
-    figure.savefig(to, dpi=100)
 
 
 def main(argv: list[str]) -> None:

@@ -23,7 +23,7 @@ from data.tokens import open_stream
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.hardware import tune
-from engine.run import open_run
+from engine.launch import open_run
 from engine.settings import make_config, parse_options
 from engine.source import DeviceOptions, Source
 from model import Model

@@ -17,7 +17,7 @@ from data.files import cache_folder, content_hash, data_sources
 from data.readers import Reader, zstd
 from data.tokens import open_stream
 from data.vocabulary import run_tokenizer
-from engine.run import open_run
+from engine.launch import open_run
 from engine.settings import describe, exit_with_help, parse_options
 from trainer_config import Count, Section, key
 from utils import UserError, replacing, run_command, say
