@@ -3,7 +3,7 @@
     gpt2    learned positions, LayerNorm, GELU
     llama   rotary positions, RMSNorm, SwiGLU, grouped key and value heads
     fast    rotary positions, weightless norms, QK-norm, squared ReLU, zero-initialised outputs,
-            an untied head, token shift and hashed n-gram embeddings (docs/performance.md prices each)
+            an untied head, token shift and hashed n-gram embeddings
 
 Shapes: B rows, T positions, C = n_embd, H heads of width D, V = vocab_size.
 
@@ -11,7 +11,7 @@ Shapes: B rows, T positions, C = n_embd, H heads of width D, V = vocab_size.
 input serves packing, document masks and left padding. Without it, each row is one document.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -44,7 +44,7 @@ def make_table(rows: int, width: int) -> nn.Embedding:
     return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)  # see initial_value
 
 
-def product_type(x: Tensor) -> Tensor:
+def cast_once(x: Tensor) -> Tensor:
     """Cast once what several projections read; autocast would cast it for each."""
     return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
 
@@ -116,11 +116,11 @@ class Block(nn.Module):
         h = self.input_layernorm(x)
         if self.attn_shift is not None:  # a free look at the previous token, which attention is slow to learn
             h = h.addcmul(previous(h, context.not_first, cache, "attn"), self.attn_shift)
-        x = x + self.dropout(self.self_attn(product_type(h), context, cache))
+        x = x + self.dropout(self.self_attn(cast_once(h), context, cache))
         h = self.post_attention_layernorm(x)
         if self.mlp_shift is not None:
             h = h.addcmul(previous(h, context.not_first, cache, "mlp"), self.mlp_shift)
-        h, routing = self.mlp(h) if isinstance(self.mlp, Experts) else (self.mlp(product_type(h)), None)
+        h, routing = self.mlp(h) if isinstance(self.mlp, Experts) else (self.mlp(cast_once(h)), None)
         return x + self.dropout(h), routing
 
 
@@ -185,6 +185,7 @@ class Model(nn.Module):
         """The last hidden states (B, T, C), and each depth's routing probabilities if there are experts."""
         seen = cache[0]["k"].shape[2] if cache and cache[0] else 0
         index = torch.arange(seen, seen + ids.shape[1], device=ids.device)[None]
+        # Without documents to keep apart, a whole row is plainly causal, and one new token sees everything.
         plain = positions is None and (seen == 0 or ids.shape[1] == 1)
         positions = index if positions is None else positions
         context = Context(
@@ -209,17 +210,26 @@ class Model(nn.Module):
         images: tuple[Tensor, Tensor] | None = None,
         select: Tensor | None = None,
         per_token: bool = False,
-        **head_options: Any,
+        weights: Tensor | None = None,
+        temperature: float = 1.0,
+        teacher: tuple[Tensor, Tensor] | None = None,
+        kd_coef: float = 0.0,
     ) -> tuple[Tensor, list[Tensor]]:
         """The summed loss of `targets`, and the routings. `targets[b, t]` is the token that follows `ids[b, t]`.
 
-        With `per_token`, each target's log-probability instead; without targets, logits (or a reward model's scores).
-        `select` indexes the flattened positions that have a target: the head skips the others.
+        Pretraining gives just those two. The other objectives may add:
+            select      which of the flattened positions have a target, so that the head can skip the rest
+            weights     of each target in the sum
+            teacher     its hidden states and head, which get `kd_coef` of the loss
+            per_token   for each target's log-probability at `temperature`, in place of the sum
+        Without targets the result is the logits, or a reward model's scores.
         """
         x, routings = self.features(ids, positions, images=images)
         if select is not None:
             x = x.flatten(0, 1)[select]
         if targets is None:
             return F.linear(x, self.head_weight if self.score is None else self.score.weight), routings
-        head = head_logprobs if per_token else head_loss
-        return head(x.flatten(0, -2), self.head_weight, targets.flatten(), **head_options), routings
+        x, targets = x.flatten(0, -2), targets.flatten()
+        if per_token:
+            return head_logprobs(x, self.head_weight, targets, temperature), routings
+        return head_loss(x, self.head_weight, targets, weights, teacher, kd_coef), routings

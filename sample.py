@@ -16,7 +16,6 @@ import torch
 
 from data.chat import IMAGE, Chat, Messages
 from data.images import expand, load_pixels
-from data.readers import BadRow
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.hardware import tune
@@ -53,10 +52,7 @@ def main(argv: list[str]) -> None:
         raise UserError("system needs a chat; set chat=true, or drop it")
     tune(device)
     model = load_model(source, device, dtype)
-    try:
-        pixels = load_pixels([Path(name) for name in options.image], source.arch).to(device) if options.image else None
-    except BadRow as error:
-        raise UserError(f"{error}; check image=") from None
+    pixels = load_pixels([Path(name) for name in options.image], source.arch).to(device) if options.image else None
 
     def write(ids: list[int], seed: int) -> str:
         images = None
@@ -83,15 +79,23 @@ def main(argv: list[str]) -> None:
     messages: Messages = [{"role": "system", "content": options.system}] if options.system else []
     if chat and options.prompt is None:
         while (line := ask()) is not None:
-            messages.append({"role": "user", "content": line if len(messages) > 1 else opening(line)})
-            messages.append({"role": "assistant", "content": write(Chat(tokenizer).prompt(messages), options.seed)})
+            asked = [*messages, {"role": "user", "content": line if len(messages) > 1 else opening(line)}]
+            try:
+                messages = [
+                    *asked,
+                    {"role": "assistant", "content": write(Chat(tokenizer).prompt(asked), options.seed)},
+                ]
+            except UserError as error:  # one odd message should not end the conversation
+                print(f"error: {error}", file=sys.stderr)
         return
     text = opening(options.prompt or "")
     ids = (
         Chat(tokenizer).prompt([*messages, {"role": "user", "content": text}]) if chat else prompt_ids(tokenizer, text)
     )
     for index in range(options.num_samples):
-        print("----\n" * bool(index) + ("" if chat else text), end="")
+        if index:
+            print("----")
+        print("" if chat else text, end="")
         write(ids, options.seed + index)
 
 

@@ -46,12 +46,14 @@ def train(run: Run) -> None:
     state = checkpoint.state if checkpoint else State()
     objective = build_objective(run, device, dtype)
     data = objective.data
+    state.validate_on(objective.val_data)
 
     # ---- the plan: a model without values is enough to work out the number of steps and the memory
     model = plan_model(run, objective.arch)
-    hardware.settle_budget(cfg, model, data.rows_per_epoch * data.repeats, data.tokens_per_row)
-    data.report(cfg.max_iters * cfg.rows_per_step)
-    hardware.announce(model, config, device, dtype, data.tokens_per_row)
+    hardware.settle_budget(cfg, model, state, data.rows_per_epoch * data.repeats, data.tokens_per_row)
+    rows_left = max(0, cfg.max_iters - state.step) * cfg.rows_per_step
+    data.report(state.rows + rows_left)
+    hardware.announce(model, config, device, dtype, rows_left, data.tokens_per_row)
     if cfg.dry_run:
         return
 
@@ -95,7 +97,7 @@ def loop(
     cfg, device = run.config.training, objective.device
     wrapped = parallel.wrap(model.train(), run.config.parallel)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    saver = Saver(run.folder, cfg, state.step if run.resumed else None, background=device.type != "cpu")
+    saver = Saver(run.folder, run.config, state.step if run.resumed else None, background=device.type != "cpu")
     log, means = Log(run, state.step), Means()
     speedometer = hardware.Speedometer(model, cfg.block_size, device, objective.dtype, state)
     unchecked: dict[int, Tensor] = {}  # by step: a number that is finite if that step went well
@@ -112,7 +114,7 @@ def loop(
         stop_if_diverged(unchecked)
         results = objective.evaluate(state.step)
         stop_if_diverged({state.step: torch.tensor(results["val/loss"])})
-        state.val_losses.append((state.step, results["val/loss"]))
+        state.val_losses.append((state.step, results["val/loss"]))  # this step is now `evaluated`
         log.write(state.step, results | {"tokens": state.tokens, "seconds": state.seconds})
 
     if state.step == 0 and cfg.eval_at_start and not state.evaluated:
@@ -134,7 +136,7 @@ def loop(
         utils.seed_device(device, utils.seed_from(cfg.seed, state.step, utils.rank()))  # so a resume repeats dropout
         lr = learning_rate(cfg, state.step, state.val_losses)
         for group in optimizer.param_groups:
-            group["lr"] = lr * group["scale"]
+            group["lr"] = lr * group["scale"]  # Muon and the embeddings may have their own multiple
         loss = accumulate(wrapped, objective, state, scaler, means)
         scaler.unscale_(optimizer)
         grad_norm = parallel.clip_gradients(parameters, cfg.grad_clip)
@@ -195,7 +197,7 @@ def stop_if_diverged(unchecked: dict[int, Tensor]) -> None:
 
 
 def main(argv: list[str]) -> None:
-    with open_run(argv, __doc__) as run, hardware.explain_failures(run.config.training):
+    with open_run(argv, __doc__) as run, hardware.explain_failures(run.config):
         train(run)
     parallel.leave_ranks()
 

@@ -320,6 +320,10 @@ class AdapterConfig(Section):
     freeze_decoder: bool = key(False, "with images: train no part of the language model")
     freeze_encoder: bool = key(True, "with images: train no part of the image encoder")
 
+    @property
+    def scale(self) -> float:
+        return self.lora_alpha / (self.lora_rank or 1)
+
 
 class DpoConfig(Section):
     beta: float = key(0.1, "how closely the policy is held to the reference", gt=0)

@@ -41,7 +41,7 @@ def run_command(main: Callable[[list[str]], None]) -> None:
     try:
         main(sys.argv[1:])
     except BrokenPipeError:  # as in `sample.py | head`
-        os._exit(0)
+        os._exit(141)
     except (UserError, OSError) as error:
         if rank():
             time.sleep(3)  # rank 0 has usually met the same error, and once is enough
@@ -182,8 +182,11 @@ def world_size() -> int:
 
 def say(text: str) -> None:
     """Print on rank 0 only, above the progress bar if one is showing."""
-    if rank() == 0:
-        print("\r\x1b[K" * (sys.stdout.isatty() and sys.stderr.isatty()) + text, flush=True)
+    try:
+        if rank() == 0:
+            print("\r\x1b[K" * (sys.stdout.isatty() and sys.stderr.isatty()) + text, flush=True)
+    except OSError:  # the terminal or the pipe has gone, which is no reason to stop before saving
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def sum_over_ranks(*values: float) -> list[float]:

@@ -1,6 +1,8 @@
 """Conversations: the shapes that rows come in, and chat templates that turn them into tokens with marked targets."""
 
 import json
+import math
+import os
 import re
 from datetime import datetime
 from functools import lru_cache
@@ -26,13 +28,17 @@ DEFAULT_TEMPLATE = (
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
 PLAIN_TEMPLATE = "{% for m in messages %}{{ m.content + (eos_token if m.role == 'assistant' else '') }}{% endfor %}"
+TRANSCRIPT_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-SPLIT, OPEN, CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"  # noncharacters, which Unicode reserves for use inside a program
+SPLIT, CLOSE = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode reserves for use inside a program
 
 
-def choose_template(data: DataConfig, own: str | None) -> str:
+def choose_template(data: DataConfig, tokenizer: Tokenizer | None) -> str:
+    if data.chat_template == "auto" and tokenizer and tokenizer.spec.get("chat_template"):
+        return tokenizer.spec["chat_template"]
     if data.chat_template in ("auto", "none"):
-        return PLAIN_TEMPLATE if data.chat_template == "none" else own or DEFAULT_TEMPLATE
+        begin = "{{ bos_token }}" if tokenizer and tokenizer.start_ids else ""
+        return begin + (PLAIN_TEMPLATE if data.chat_template == "none" else DEFAULT_TEMPLATE)
     if not Path(data.chat_template).is_file():
         raise UserError(f"chat_template={data.chat_template[:40]} is no file; use auto, none or a Jinja file")
     return Path(data.chat_template).read_text("utf-8-sig")
@@ -57,13 +63,15 @@ def as_messages(value: Any, role: str) -> Messages:
         speaker, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
             content = "".join(IMAGE if "image" in str(part.get("type")) else part.get("text") or "" for part in content)
-        content = str(content) if type(content) in (int, float) else content
+        content = str(content) if type(content) in (int, float) and math.isfinite(content) else content
+        if message.get("tool_calls"):
+            raise BadRow("tool calls are not read; write them into the content")
         if not isinstance(speaker, str) or not isinstance(content, str) or UNREADABLE.search(content):
             raise BadRow(f"a message needs a role and text content, and {ascii(item)[:60]} lacks one")
         speaker = ROLES.get(speaker.lower(), speaker.lower())
         if speaker not in ("system", "user", "assistant", "tool", "developer"):
             raise BadRow(f"the role {speaker!r} is none of system, user, assistant and tool")
-        messages.append({"role": speaker, "content": content})
+        messages.append({"role": speaker, "content": content} | ({"weight": 0} if message.get("weight") == 0 else {}))
     return messages
 
 
@@ -71,54 +79,91 @@ def first_of(row: dict[str, Any], *names: str) -> Any:
     return next((row[name] for name in names if row.get(name) is not None), None)
 
 
-def read_prompt(row: Any) -> Messages:
+def with_system(row: dict[str, Any], messages: Messages) -> Messages:
+    system = first_of(row, "system", "system_prompt")
+    return (
+        as_messages(system, "system") if system and not (messages and messages[0]["role"] == "system") else []
+    ) + messages
+
+
+def read_turns(row: Any) -> Messages:
     """All that a row has before its answer fields: for `messages` and ShareGPT rows, the whole conversation."""
     if not isinstance(row, dict):
         raise BadRow(f"{ascii(row)[:40]} is no object with fields")
-    if (instruction := row.get("instruction")) is not None:
-        given = f"{instruction}\n\n{row['input']}" if row.get("input") else instruction
-    else:
-        given = first_of(row, "messages", "conversations", "prompt", "question")
-    messages = [] if given is None else as_messages(given, "user")
-    has_system = messages and messages[0]["role"] == "system"
-    return (as_messages(row["system"], "system") if row.get("system") and not has_system else []) + messages
+    given = first_of(row, "messages", "conversations", "instruction", "prompt", "question")
+    if not isinstance(given, list | dict):
+        texts = [
+            as_messages(part, "user")[0]["content"]
+            for part in (given, row.get("input"), row.get("context"))
+            if part not in (None, "")
+        ]
+        given = "\n\n".join(texts) if texts or given is not None else []
+    history = row.get("history") or []
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRow("history must be a list of [question, answer]")
+    earlier = [
+        message for pair in history for message in as_messages(pair[0], "user") + as_messages(pair[1], "assistant")
+    ]
+    return earlier + as_messages(given, "user")
+
+
+def unanswered(messages: Messages) -> Messages:
+    while messages and messages[-1]["role"] == "assistant":
+        messages = messages[:-1]
+    return messages
+
+
+def read_prompt(row: Any) -> Messages:
+    """What the assistant is to answer."""
+    is_pair = isinstance(row, dict) and row.get("rejected") is not None
+    return unanswered(read_pair(row)[0] if is_pair else with_system(row, read_turns(row)))
 
 
 def read_conversation(row: Any) -> Messages:
-    messages = read_prompt(row)
-    answer = first_of(row, "completion", "output", "response", "answer", "chosen")
-    if messages and messages[-1]["role"] != "assistant" and answer is not None:
-        messages += as_messages(answer, "assistant")
+    messages = read_turns(row)
+    answer = first_of(row, "completion", "output", "response", "answer")
+    if answer is None and row.get("rejected") is not None:
+        return read_pair(row)[0]
+    if messages and answer is not None:
+        turns = as_messages(answer, "assistant")
+        if messages[-1]["role"] != "assistant":
+            messages += turns
+        elif turns and row.get("completion") is not None:  # the prompt began the answer
+            messages[-1]["content"] += turns[0]["content"]
     if not any(message["role"] == "assistant" for message in messages):
-        raise BadRow(
-            f"no assistant turn in {', '.join(row)}: "
-            "use messages, conversations, instruction and output, or prompt and completion"
-        )
-    return messages
+        shapes = "messages, conversations, instruction and output, or prompt and completion"
+        raise BadRow(f"no assistant turn in {', '.join(row)}: use {shapes}")
+    return with_system(row, messages)
+
+
+def read_transcript(text: str) -> Messages:
+    """hh-rlhf's form, in which turns begin with `Human:` and `Assistant:` after an empty line."""
+    _, *parts = TRANSCRIPT_TURN.split(text)
+    return as_messages(
+        [{"role": role, "content": said} for role, said in zip(parts[::2], parts[1::2], strict=True)], ""
+    )
 
 
 def read_pair(row: Any) -> tuple[Messages, Messages]:
     """The chosen and the rejected conversation. Each side may repeat the prompt, or leave it out."""
-    prompt = read_prompt(row)
-    while prompt and prompt[-1]["role"] == "assistant":
-        prompt.pop()
-    chosen, rejected = first_of(row, "chosen", "selected"), row.get("rejected")
+    prompt, chosen, rejected = unanswered(read_turns(row)), first_of(row, "chosen", "selected"), row.get("rejected")
     if chosen is None or rejected is None:
         raise BadRow(f"a pair needs chosen (or selected) and rejected, and this has {', '.join(row)}")
-    if (
-        not prompt and isinstance(chosen, str) and isinstance(rejected, str)
-    ):  # whole transcripts: the shared start is the prompt
-        shared = next(
-            (i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b),
-            min(len(chosen), len(rejected)),
-        )
-        cut = max(0, chosen.rfind(" ", 0, shared))
-        prompt, chosen, rejected = as_messages(chosen[:cut], "user"), chosen[cut:], rejected[cut:]
-    sides = [as_messages(side, "assistant") for side in (chosen, rejected)]
-    if not all(side and side[-1]["role"] == "assistant" for side in sides):
-        raise BadRow("chosen and rejected must each end with the assistant's answer")
-    first, second = (prompt + side if side[0]["role"] == "assistant" else side for side in sides)
-    return first, second
+    if not prompt and isinstance(chosen, str) and isinstance(rejected, str):
+        if TRANSCRIPT_TURN.match(chosen):
+            chosen, rejected = read_transcript(chosen), read_transcript(rejected)
+        elif (cut := os.path.commonprefix([chosen, rejected]).rfind(" ")) > 0:  # the shared start is the prompt
+            prompt, chosen, rejected = as_messages(chosen[:cut], "user"), chosen[cut:], rejected[cut:]
+
+    def whole(side: Messages) -> Messages:
+        # A prompt given as text beside whole conversations only repeats part of them.
+        repeats = side and side[0]["role"] != "assistant" and (len(prompt) == 1 or side[:1] == prompt[:1])
+        side = side if repeats else prompt + side
+        if not side or side[-1]["role"] != "assistant" or not any(message["role"] == "user" for message in side):
+            raise BadRow("chosen and rejected each need a prompt, and must end with the assistant's answer")
+        return with_system(row, side)
+
+    return whole(as_messages(chosen, "assistant")), whole(as_messages(rejected, "assistant"))
 
 
 @lru_cache
@@ -156,16 +201,19 @@ class Chat:
         self.stop_ids = sorted({tokenizer.end_id, tokenizer.specials[turn_end[0]]})
 
     def render(self, messages: Messages, marked: bool = False, prompt: bool = False) -> str:
-        """With `marked`, each answer stands between OPEN and CLOSE."""
+        """With `marked`, CLOSE follows each answer."""
         shown = []
         for message in messages:  # SPLIT keeps a special token's name in a message from becoming that token
             text = re.sub(f"[{SPLIT}-{CLOSE}]", "", message["content"])
             text = self.special.sub(lambda name: name[0][0] + SPLIT + name[0][1:], text)
-            shown.append(
-                message | {"content": OPEN + text + CLOSE if marked and message["role"] == "assistant" else text}
-            )
+            shown.append(message | {"content": text + CLOSE if marked and message["role"] == "assistant" else text})
         tokens = {"eos_token": self.tokenizer.end_token, "bos_token": self.tokenizer.spec.get("begin") or ""}
-        return self.template.render(messages=shown, add_generation_prompt=prompt, **tokens)
+        try:
+            return self.template.render(messages=shown, add_generation_prompt=prompt, **tokens)
+        except BadRow:
+            raise
+        except Exception as error:  # a template can raise whatever Python does
+            raise UserError(f"the chat template fails ({error}); mend it, or set chat_template=FILE") from None
 
     def ids(self, text: str) -> np.ndarray:
         return np.concatenate([self.tokenizer.encode(part, specials=True) for part in text.split(SPLIT)]).astype(
@@ -179,17 +227,29 @@ class Chat:
     def example(self, messages: Messages, last_only: bool = False) -> Example:
         """The conversation's tokens, with weight 1 on the assistant's (or its last turn's) and on their end token."""
         text, marked = self.render(messages), self.render(messages, marked=True)
-        if re.sub(f"[{OPEN}{CLOSE}]", "", marked) != text:  # the template trims answers, which the marks prevented
-            marked = self.render(
-                [m | {"content": m["content"].strip()} if m["role"] == "assistant" else m for m in messages],
-                marked=True,
-            )
-            text = re.sub(f"[{OPEN}{CLOSE}]", "", marked)
-        ids, spans = self.ids(text), list(enumerate(re.finditer(f"(?s){OPEN}.*?{CLOSE}", marked)))
+        if marked.replace(CLOSE, "") != text:  # the template trims answers, which the mark prevented
+            messages = [m | {"content": m["content"].rstrip()} if m["role"] == "assistant" else m for m in messages]
+            marked = self.render(messages, marked=True)
+            text = marked.replace(CLOSE, "")
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        stops = [mark.start() - count for count, mark in enumerate(re.finditer(CLOSE, marked))]
+        if len(stops) != len(turns):
+            raise BadRow("the chat template does not write each answer once")
+        ids, answers = self.ids(text), list(zip(turns, [0, *stops], stops, strict=False))
         weights = np.zeros(len(ids), np.float32)
-        for index, span in spans[-1:] if last_only else spans:
-            start, stop = span.start() - 2 * index, span.end() - 2 * index - 2
+        for turn, earliest, stop in answers[-1:] if last_only else answers:
+            # An answer is all that follows the prompt which asks for it, be that an empty <think> or a space.
+            prompt = self.render(messages[:turn], prompt=True) if turn else ""
+            start = len(os.path.commonprefix([prompt, text[:stop]]))
+            if start <= earliest:  # the template rewrote the turns before, so go by the answer's own length
+                start = max(earliest, stop - len(messages[turn]["content"]))
             turn_end, before = self.special.search(text, stop), self.ids(text[:start])[: len(ids)]
             first = int(np.argmin([*(before == ids[: len(before)]), False]))  # a token may straddle the border
-            weights[max(1, first) : len(self.ids(text[: turn_end.end() if turn_end else stop]))] = 1
+            last = len(self.ids(text[: turn_end.end() if turn_end else stop]))
+            weights[max(1, first) : last] = messages[turn].get("weight", 1)
         return Example(ids, weights)
+
+
+def stop_ids(tokenizer: Tokenizer) -> list[int]:
+    """The tokens that end a generation."""
+    return Chat(tokenizer).stop_ids if tokenizer.spec.get("chat_template") else [tokenizer.end_id]

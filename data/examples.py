@@ -1,15 +1,16 @@
 """Post-training data: tables of conversations, preference pairs or prompts, read into memory."""
 
-import json
-from collections import Counter
+import os
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from data.batch import Example
-from data.chat import IMAGE, Chat, read_conversation, read_pair, read_prompt
+from data.chat import IMAGE, Chat, first_of, read_conversation, read_pair, read_prompt
 from data.files import DataSource, content_hash, digest
 from data.images import attach_images
 from data.order import Dataset, Items, Rows
@@ -19,6 +20,7 @@ from trainer_config import TrainerConfig
 from utils import UserError, say, seed_from
 
 Item = tuple[list[Example], dict[str, Any]]  # one example or a pair, and what else an objective needs of the row
+Convert = Callable[[Any, Path], Item | None]
 
 
 class Converter:
@@ -42,7 +44,10 @@ class Converter:
         return [Example(example.ids[:length], example.weights[:length], example.images) for example in examples]
 
     def conversation(self, row: Any, file: Path) -> Item | None:
-        example, data = self.chat.example(read_conversation(row)), self.config.data
+        messages, data = read_conversation(row), self.config.data
+        if not any(message["content"].strip() for message in messages if message["role"] == "assistant"):
+            return self.drop("the answer is empty")
+        example = self.chat.example(messages)
         if not data.mask_prompt:
             example.weights[1:] = 1
         example.weights[np.isin(example.ids, self.critical)] *= data.critical_alpha
@@ -51,8 +56,6 @@ class Converter:
             example = attach_images(example, row, file, self.tokenizer.added[IMAGE], self.patches)
             if self.tokenizer.added[IMAGE] in example.ids[length - 1 :]:
                 return self.drop("an image does not fit block_size")
-        elif row.get("images") or row.get("image"):
-            raise UserError("it has images; set vision_encoder=facebook/dinov2-small, or another encoder")
         if not example.weights[:length].any():
             return self.drop("no answer within block_size")
         return self.cut([example], length), {}
@@ -69,9 +72,7 @@ class Converter:
 
     def prompt(self, row: Any, file: Path) -> Item | None:
         messages = read_prompt(row)
-        while messages and messages[-1]["role"] == "assistant":
-            messages.pop()
-        if not messages:
+        if not any(message["role"] == "user" for message in messages):
             raise BadRow(f"no prompt in {', '.join(row)}: use prompt, question, instruction or messages")
         if self.config.grpo.reward_fn == "answer" and row.get("answer") is None:
             raise BadRow("no answer field for the built-in reward to match (reward_fn names another reward)")
@@ -81,18 +82,18 @@ class Converter:
         return [Example(np.array(ids), np.zeros(len(ids), np.float32))], {"row": row, "messages": messages}
 
 
-def read_items(
-    files: list[Path], reader: Reader, convert: Callable[[Any, Path], Item | None]
-) -> list[tuple[int, Item | None]]:
+def read_items(files: list[Path], reader: Reader, convert: Convert, sees: bool) -> list[tuple[int, Item | None]]:
     """Each row's item, after a number drawn from its prompt: every objective holds out the same rows of a file."""
     items = []
     for file in files:
         for where, row in reader.rows(file):
             try:
+                prompt, images = read_prompt(row), first_of(row, "images", "image")
+                if images and not sees:
+                    raise UserError("it has images, which need objective=sft and a vision_encoder; set vision_encoder")
                 item = convert(row, file)
-                prompt = (read_prompt(row) or [row])[:2]
-                prompt = [message for message in prompt if message.get("role") != "assistant"]
-                items.append((seed_from(json.dumps([prompt, row.get("images")], default=str)), item))
+                asked = next((message["content"] for message in prompt if message["role"] == "user"), "")
+                items.append((seed_from(asked, images), item))
                 if item:
                     item[1]["where"] = where
             except BadRow as error:
@@ -106,19 +107,20 @@ def example_dataset(
     config: TrainerConfig,
     sources: dict[str, DataSource],
     converter: Converter,
-    convert: Callable[[Any, Path], Item | None],
+    convert: Convert,
 ) -> Dataset:
     train: dict[str, Rows] = {}
     val: dict[str, Rows] = {}
     lengths, marks = [], []
     for name, source in sources.items():
         reader = Reader(source.encoding, source.skip_bad_rows)
-        items = read_items(source.train, reader, convert)
-        held = {name or file.name * (len(source.val) > 1): Items() for file in source.val} or {name: Items()}
-        for file in source.val:
-            held[name or file.name * (len(source.val) > 1)] += [
-                item for _, item in read_items([file], reader, convert) if item
-            ]
+        read = partial(read_items, reader=reader, convert=convert, sees=bool(converter.patches))
+        items, held = read(source.train), defaultdict[str, Items](Items)
+        for file in source.val:  # several files are reported one by one, unless they are one source of a mixture
+            label = name or (
+                os.path.relpath(file, os.path.commonpath([f.absolute() for f in source.val])) if source.val[1:] else ""
+            )
+            held[label] += [item for _, item in read([file]) if item]
         if not source.val:
             items.sort(key=lambda pair: pair[0])
             count = max(1, round(len(items) * config.data.val_fraction))
@@ -143,7 +145,8 @@ def example_dataset(
     if config.data.show_example:
         for example in next(iter(train.values())).get(0, 0)[0]:
             say(f"---- an example; trained tokens are in ⟦ ⟧\n{show_example(example, converter.tokenizer)}")
-    return Dataset(train, val, sources, config.training.seed, float(np.mean(lengths)), digest(marks))
+    held_out = digest([content_hash(source.val or source.train, source.cache) for source in sources.values()])
+    return Dataset(train, val, sources, config.training.seed, float(np.mean(lengths)), digest(marks), held_out)
 
 
 def show_example(example: Example, tokenizer: Tokenizer) -> str:

@@ -15,11 +15,16 @@ from utils import require
 
 
 def open_image(path: Path) -> Any:
-    """Upright and in RGB."""
+    """Upright and in RGB, with white behind what is transparent."""
     pillow, operations = require("PIL.Image"), require("PIL.ImageOps")
     try:
         with pillow.open(path) as image:
-            return operations.exif_transpose(image).convert("RGB")
+            upright = operations.exif_transpose(image)
+            if upright.mode.startswith("I"):  # 16 bits of grey, which converting would clip
+                upright = pillow.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            return pillow.alpha_composite(pillow.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert(
+                "RGB"
+            )
     except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
         raise BadRow(f"the image {path} cannot be read ({getattr(error, 'strerror', None) or error})") from None
 

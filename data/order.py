@@ -48,6 +48,7 @@ class Dataset:
     seed: int
     tokens_per_row: float
     fingerprint: str
+    val_fingerprint: str
     repeats: int = 1  # sequences that the objective makes of one row
 
     def __post_init__(self) -> None:

@@ -20,7 +20,7 @@ UNREADABLE = re.compile("[\ud800-\udfff]")  # what undecodable bytes are read as
 SEAMS = [re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\w)")]
 
 
-class BadRow(ValueError):
+class BadRow(UserError):
     """A row that cannot be used, and why."""
 
 

@@ -64,7 +64,7 @@ def text_dataset(config: TrainerConfig, sources: dict[str, DataSource], tokenize
     cfg, data = config.training, config.data
     train: dict[str, Rows] = {}
     val: dict[str, Rows] = {}
-    marks = []
+    marks, val_marks = [], []
     for name, source in sources.items():
         stream = open_stream(source.train, source, tokenizer)
         if source.val:
@@ -85,10 +85,11 @@ def text_dataset(config: TrainerConfig, sources: dict[str, DataSource], tokenize
         else:
             train[name] = Documents(stream, cfg.block_size, tokenizer.end_id, data.long_documents)
             val[name] = Documents(held, cfg.block_size, tokenizer.end_id, "windows")
+        val_marks.append(held.fingerprint())
         marks.append((name, stream.fingerprint(), source.weight, source.share))
     lengths = [np.minimum(rows.lengths - 1, cfg.block_size) for rows in train.values() if isinstance(rows, Documents)]
     tokens_per_row = float(np.concatenate(lengths).mean()) if lengths else cfg.block_size
-    return Dataset(train, val, sources, cfg.seed, tokens_per_row, digest(marks, data.long_documents))
+    return Dataset(train, val, sources, cfg.seed, tokens_per_row, digest(marks, data.long_documents), digest(val_marks))
 
 
 def text_batch(rows: list[np.ndarray], tokenizer: Tokenizer, mask_documents: bool) -> Batch:

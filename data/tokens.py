@@ -139,12 +139,16 @@ def encode(job: Job, first: bool, tokenizer: Tokenizer, dtype: str) -> np.ndarra
     return np.concatenate(parts, dtype=dtype, casting="unsafe")
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: Path) -> None:
     """Encode on every core, with a few pieces in memory. After an interruption, go on from the last mark."""
     part, mark = path.with_suffix(".part"), path.with_suffix(".mark")
     done, count = json.loads(mark.read_bytes()) if mark.exists() and part.exists() else (0, 0)
     dtype, reader = "<u2" if tokenizer.size <= 1 << 16 else "<u4", Reader(source.encoding, source.skip_bad_rows)
-    workers = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = usable_cores()
     if done:
         say(f"going on with {files[0]} after {count:,} tokens")
     pending: deque[Future[np.ndarray]] = deque()

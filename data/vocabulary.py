@@ -80,7 +80,9 @@ def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) 
         if meta.exists():
             return Tokenizer(nanogpt_alphabet(meta))
     if data.tokenizer not in ("char", "bpe"):
-        return load_tokenizer(data.tokenizer, cache)
+        run = Path(config.outputs.pretrained_models, data.tokenizer)
+        named = data.tokenizer != "byte" and not data.tokenizer.startswith("gpt2") and (run / "run.json").exists()
+        return read_tokenizer(run) if named else load_tokenizer(data.tokenizer, cache)
     template = choose_template(data, None) + string.printable if chat else ""  # what a template or a user may write
     inputs = [
         (content_hash(s.train + s.val, cache), len(s.train), s.encoding, s.text_field, s.skip_bad_rows) for s in sources
@@ -114,5 +116,5 @@ def run_tokenizer(
     tokenizer = inherited or new_tokenizer(config, list(sources.values()), chat)
     tokenizer.add(config.data.add_tokens + [IMAGE] * bool(config.model.vision_encoder))
     if chat:
-        tokenizer.spec["chat_template"] = choose_template(config.data, tokenizer.spec.get("chat_template"))
+        tokenizer.spec["chat_template"] = choose_template(config.data, tokenizer)
     return tokenizer

@@ -14,7 +14,7 @@ from engine import adapters, parallel
 from engine.checkpoint import Checkpoint
 from engine.pretrained import Weights
 from engine.run import Run
-from engine.source import Source, is_adapter, merge_adapter
+from engine.source import Source, is_adapter, merge_adapter, plain_name
 from layers.head import compile_head
 from model import Model
 from trainer_config import Architecture
@@ -95,15 +95,20 @@ def plan_model(run: Run, arch: Architecture) -> Model:
     """The empty model, with what is frozen marked. The run learns which weights it can leave to its base."""
     model = empty_model(arch)
     start = run.start.weights if run.start else {}
-    grown = run.start is not None and arch.vocab_size > run.start.arch.vocab_size
     new = {name for name, _ in model.named_parameters() if name not in start and not name.endswith("_proj.bias")}
+    new |= {"score.weight"}
+    if run.config.adapter.freeze_decoder and not (start or run.resumed):
+        raise UserError("freeze_decoder would freeze random weights; set init_from=RUN_OR_HUB_ID")
     adapters.freeze(
-        model, run.config.adapter, new | ({"embed_tokens.weight", "lm_head.weight"} if grown else set()), bool(start)
+        model,
+        run.config.adapter,
+        new | ({"embed_tokens.weight", "lm_head.weight"} if run.config.data.add_tokens else set()),
+        bool(start),
     )
     borrowed = {name for name, p in model.named_parameters() if not p.requires_grad and name in start}
     if borrowed:
         run.keep("base")
-    run.borrowed = frozenset(borrowed | {".base_layer.".join(name.rsplit(".", 1)) for name in borrowed})
+    run.borrowed = frozenset(borrowed)
     return model
 
 
@@ -117,7 +122,7 @@ def build_model(
         weights |= start.unmerged | start.adapter if config.adapter.continue_adapter else start.weights
     if resume:
         saved = resume.tensors("model")
-        weights |= {name.replace(".base_layer.", "."): partial(saved.__getitem__, name) for name in saved}
+        weights |= {plain_name(name): partial(saved.__getitem__, name) for name in saved}
     if config.reward.downscale_weight and model.score is not None and "score.weight" not in weights:
         fill(model, "score.weight", {}, seed, device, torch.float32)
         weights["score.weight"] = partial(torch.mul, model.score.weight.detach(), 0.1)
@@ -149,9 +154,6 @@ def unsharded(model: Model, run: Run, device: torch.device, dtype: str) -> Model
     def read(tensor: Tensor) -> Tensor:
         return parallel.whole(tensor.detach()).cpu()
 
-    cfg = run.config.adapter
-    weights: Weights = {name.replace(".base_layer.", "."): partial(read, p) for name, p in model.named_parameters()}
+    weights: Weights = {plain_name(name): partial(read, p) for name, p in model.named_parameters()}
     adapter = {name: value for name, value in weights.items() if is_adapter(name) and ".pissa_" not in name}
-    return frozen_model(
-        model.arch, merge_adapter(weights, adapter, cfg.lora_alpha / (cfg.lora_rank or 1)), device, dtype
-    )
+    return frozen_model(model.arch, merge_adapter(weights, adapter, run.config.adapter.scale), device, dtype)

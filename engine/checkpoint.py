@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainer_config import TrainingConfig
+from trainer_config import TrainerConfig
 from utils import UserError, gather, rank, replacing, say, sync_to_disk, write_atomically
 
 FORMAT = 1
@@ -36,12 +37,22 @@ class State:
     tokens: int = 0
     seconds: float = 0.0
     val_losses: list[tuple[int, float]] = field(default_factory=list)  # (step, loss) of every evaluation
+    val_data: str = ""  # what they were measured on
+    earlier_bests: list[int] = field(default_factory=list)  # by validation data that has since changed
     scaler: dict[str, Any] = field(default_factory=dict)
     objective: dict[str, Any] = field(default_factory=dict)
 
     @property
     def best_step(self) -> int | None:
         return min(((loss, step) for step, loss in self.val_losses if step), default=(0, None))[1]
+
+    def validate_on(self, data: str) -> None:
+        """Losses on other data do not compare, so their history ends. Its best checkpoint is still kept."""
+        if data != self.val_data and self.val_losses:
+            say("the validation data has changed, so the best checkpoint and any plateau are counted from here")
+            self.earlier_bests += [self.best_step] if self.best_step else []
+            self.val_losses = []
+        self.val_data = data
 
     @property
     def evaluated(self) -> bool:
@@ -138,7 +149,7 @@ def find_checkpoint(run: Path, which: str = "last", kinds: tuple[str, ...] = ("m
         if newest := open_checkpoint(folder, kinds):
             best = steps.get(newest.state.best_step or -1, folder)
             return (which == "best" and best != folder and open_checkpoint(best, kinds)) or newest
-    raise UserError(f"{run} has no sound checkpoint; restore one from a backup, or start again with overwrite=true")
+    raise UserError(f"{run} has no sound checkpoint; restore one, or start again: init_from=scratch overwrite=true")
 
 
 def discard(folder: Path) -> None:
@@ -152,11 +163,14 @@ class Saver:
     A CPU has no core to spare for that, so without `background` it waits, and needs no copy.
     """
 
-    def __init__(self, run: Path, cfg: TrainingConfig, resumed_at: int | None, background: bool) -> None:
-        self.run, self.cfg, self.saved_step, self.background = run, cfg, resumed_at, background
+    def __init__(self, run: Path, config: TrainerConfig, resumed_at: int | None, background: bool) -> None:
+        self.run, self.cfg, self.saved_step, self.background = run, config.training, resumed_at, background
         self.thread = ThreadPoolExecutor(1)
         self.pending: Future[None] | None = None
-        self.group = dist.new_group(backend="gloo") if dist.is_initialized() else None  # the thread's own
+        timeout = timedelta(seconds=config.parallel.timeout)
+        self.group = (
+            dist.new_group(timeout=timeout, backend="gloo") if dist.is_initialized() else None
+        )  # the thread's own
 
     def save(self, state: State, shards: dict[str, dict[str, Tensor]]) -> None:
         """Saving a step a second time only updates its `state`."""
@@ -225,6 +239,8 @@ class Saver:
                 save_file(dict(Checkpoint(final, state).tensors("model")), path)
         steps, limit = saved_steps(self.run), self.cfg.save_total_limit
         evaluated = {step for step, _ in state.val_losses if self.cfg.always_save_checkpoint}
+        if self.cfg.always_save_checkpoint and state.earlier_bests:  # the history before that change is gone
+            evaluated |= {step for step in steps if step < min(evaluated, default=state.step)}
         wanted = sorted({*list(steps)[-(limit or 2) :], *(evaluated & steps.keys())})
-        for step in steps.keys() - {*wanted[-(limit or 0) :], state.best_step}:
+        for step in steps.keys() - {*wanted[-(limit or 0) :], state.best_step, *state.earlier_bests}:
             discard(steps[step])

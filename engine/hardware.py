@@ -73,11 +73,13 @@ class Speedometer:
         return {"tokens": state.tokens, "seconds": state.seconds, "tokens_per_s": speed, "mfu": speed / self.full_speed}
 
 
-def settle_budget(cfg: TrainingConfig, model: Model, rows_per_epoch: float, tokens_per_row: float) -> None:
-    """Turn a budget in epochs or tokens into `max_iters`."""
+def settle_budget(
+    cfg: TrainingConfig, model: Model, state: State, rows_per_epoch: float, tokens_per_row: float
+) -> None:
+    """Turn a budget in epochs or tokens into `max_iters`. Earlier steps may have had another size."""
     tokens = cfg.max_tokens or (cfg.tokens_per_param or 0) * working_params(model)
     if rows := (cfg.epochs or 0) * rows_per_epoch or tokens / tokens_per_row:
-        cfg.max_iters = math.ceil(rows / cfg.rows_per_step)
+        cfg.max_iters = state.step + max(0, math.ceil((math.ceil(rows) - state.rows) / cfg.rows_per_step))
 
 
 def memory_needed(model: Model, config: TrainerConfig, dtype: str) -> dict[str, float]:
@@ -100,17 +102,29 @@ def memory_needed(model: Model, config: TrainerConfig, dtype: str) -> dict[str, 
     }
 
 
-def smaller_batch(cfg: TrainingConfig) -> str:
-    halved = f"batch_size={cfg.batch_size // 2} gradient_accumulation_steps={cfg.gradient_accumulation_steps * 2}, "
-    return f"try {halved if cfg.batch_size > 1 else ''}activation_checkpointing=true, or on several GPUs strategy=zero3"
+def less_memory(config: TrainerConfig, weights_fit: bool = True) -> str:
+    """What is left to try. The smaller batch keeps the size of a step, so it is the same run."""
+    cfg, parallel = config.training, config.parallel
+    size = next((size for size in range(cfg.batch_size // 2, 0, -1) if cfg.rows_per_step % size == 0), 0)
+    ways = {
+        f"batch_size={size} gradient_accumulation_steps={cfg.rows_per_step // (size or 1)}": size and weights_fit,
+        "activation_checkpointing=true": weights_fit and not parallel.activation_checkpointing,
+        "strategy=zero3 on several GPUs": parallel.strategy != "zero3",
+        "offload=true": parallel.sharded and not parallel.offload,
+        "a smaller depth" + " or block_size" * weights_fit: True,
+    }
+    return "try " + "; or ".join(way for way, helps in ways.items() if helps)
 
 
-def announce(model: Model, config: TrainerConfig, device: torch.device, dtype: str, tokens_per_row: float) -> None:
+def announce(
+    model: Model, config: TrainerConfig, device: torch.device, dtype: str, rows: int, tokens_per_row: float
+) -> None:
     cfg, memory = config.training, memory_needed(model, config, dtype)
-    tokens = cfg.max_iters * cfg.rows_per_step * tokens_per_row
+    tokens = rows * tokens_per_row
     say(
         f"{model.arch.arch} {model.arch.n_layer} x {model.arch.n_embd}, {sum(p.numel() for p in model.parameters()):,} "
-        f"parameters; {cfg.max_iters:,} steps, {tokens:,.0f} tokens; {world_size()} x {device.type}, {dtype}"
+        f"parameters; {rows // cfg.rows_per_step:,} steps "
+        f"and {tokens:,.0f} tokens to go; {world_size()} x {device.type}, {dtype}"
     )
     if cfg.dry_run:
         parts = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in memory.items())
@@ -127,10 +141,8 @@ def announce(model: Model, config: TrainerConfig, device: torch.device, dtype: s
     else:
         capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else math.inf
     if sum(memory.values()) > capacity:  # the system may kill a CPU run without a word, so say it now
-        say(
-            f"warning: this needs about {sum(memory.values()) / 1e9:.0f} GB of {capacity / 1e9:.0f}; "
-            f"{smaller_batch(cfg)}"
-        )
+        advice = less_memory(config, weights_fit=sum(memory.values()) - memory["activations"] < capacity)
+        say(f"warning: this needs about {sum(memory.values()) / 1e9:.0f} GB of {capacity / 1e9:.0f}; {advice}")
 
 
 def duration(seconds: float) -> str:
@@ -141,13 +153,13 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def explain_failures(cfg: TrainingConfig) -> Iterator[None]:
+def explain_failures(config: TrainerConfig) -> Iterator[None]:
     """Two failures come from the machine and not from a bug, so they get one line too."""
     try:
         yield
     except RuntimeError as error:
         if any(words in str(error) for words in ("out of memory", "can't allocate memory")):
-            raise UserError(f"out of memory; {smaller_batch(cfg)}") from None
+            raise UserError(f"out of memory; {less_memory(config)}") from None
         if "gloo" in str(error) or isinstance(error, torch.distributed.DistError):
             raise UserError(
                 f"lost contact with another rank ({str(error)[-160:]}); go on with init_from=resume"

@@ -4,6 +4,9 @@ import os
 import re
 import uuid
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from engine import settings
 from engine.checkpoint import saved_steps
@@ -11,7 +14,7 @@ from engine.run import Run
 from engine.settings import Settings, flatten, make_config, merge, read_recipe, show
 from engine.source import RUN_FORMAT, no_run, open_source, read_record, run_folder
 from trainer_config import ModelConfig, TrainerConfig
-from utils import UserError, say
+from utils import UserError, parse_yaml, say
 
 THIS_LAUNCH_ONLY = ("training.eval_only", "training.dry_run", "training.overwrite", "data.show_example")
 # What the saved weights, optimiser state and tokenizer depend on.
@@ -42,10 +45,9 @@ def open_run(argv: list[str], usage: str | None = None, writes: bool = True) -> 
     )
     root, init_from = place.outputs.pretrained_models, place.training.init_from
     folder = run_folder(place.training.out_dir, root)
-    restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and not overrides.get("training.overwrite")
-    if init_from == "resume" and not (folder / "config.yaml").exists():
+    if init_from == "resume" and not (folder / "run.json").exists():
         raise no_run(folder, root)
-    if init_from == "resume" or (saved_steps(folder) and (init_from == "auto" or restarted)):
+    if init_from == "resume" or (saved_steps(folder) and init_from == "auto"):
         run = resumed_run(folder, paths[0] if recipes else None, overrides, place)
     else:
         if init_from == "auto":  # nothing to resume: start as the recipe says
@@ -54,9 +56,11 @@ def open_run(argv: list[str], usage: str | None = None, writes: bool = True) -> 
         origins = {key: f"{paths[0]}: " for key in recipe.keys() - overrides.keys()}
         run = fresh_run(folder, merge(recipe, overrides), overrides, origins)
         settings.check_effect(run.config, recipe, overrides)
-        run.record |= {"recipe": str(paths[0].resolve()), "recipe_values": recipe}
+        run.record |= {"recipe": str(paths[0].resolve()), "recipe_values": recipe, "overridden": sorted(overrides)}
     cfg = run.config.training
     run.writes = writes and not (cfg.eval_only or cfg.dry_run)
+    if cfg.overwrite and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        raise UserError("overwrite=true would wipe the run at each of torchrun's restarts; use init_from=auto")
     if run.writes and not run.resumed and saved_steps(folder) and not cfg.overwrite:
         raise UserError(f"{folder} already holds a run; pass init_from=resume, another out_dir, or overwrite=true")
     if run.writes and not (folder / "run.json").exists() and any(folder.glob("[!.]*")):
@@ -77,8 +81,10 @@ def fresh_run(folder: Path, given: Settings, overrides: Settings, origins: dict[
     start = open_source(name, given.get("outputs.pretrained_models", "runs"))
     if start.folder.resolve() == folder.resolve() and not given.get("training.eval_only"):
         raise UserError(f"{folder} is both init_from and out_dir; use init_from=resume, or another out_dir")
+    if start.arch.reward_head and given.get("training.objective") != "reward":
+        raise UserError(f"{name} is a reward model, which writes no text; set objective=reward, or start from another")
     theirs = start.arch.model_dump()
-    inherited = {f"model.{key}": theirs[key] for key in ModelConfig.model_fields} | {"model.depth": None}
+    inherited = {f"model.{key}": theirs[key] for key in ModelConfig.model_fields}
     inherited |= {"training.bias": theirs["bias"], "training.layer_sharing": theirs["layer_sharing"]}
     inherited["data.tokenizer"] = start.config.data.tokenizer if start.config else name
     adjustable = tuple(f"model.{key}" for key in (ADJUSTABLE[:3] if start.arch.vision else ADJUSTABLE))
@@ -98,16 +104,35 @@ def fresh_run(folder: Path, given: Settings, overrides: Settings, origins: dict[
     return Run(folder, config, record, start=start)
 
 
+def recipe_edits(record: dict[str, Any], path: Path, folder: Path, root: str) -> tuple[Settings, set[str]]:
+    """What was set and what was removed in the recipe since the last launch, which `record` is brought up to."""
+    old = record["recipe_values"]
+    new = read_recipe(path) if path.exists() else old
+    edits = {key: value for key, value in new.items() if key not in old or old[key] != value}
+    same_file = str(path) == record["recipe"]
+    if (
+        same_file
+        and "training.out_dir" in edits
+        and run_folder(edits["training.out_dir"], root).resolve() != folder.resolve()
+    ):
+        say(f"note: {path} now describes another run, so its edits do not apply to this one")
+        return {}, set()
+    record |= {"recipe": str(path), "recipe_values": new}
+    return edits, old.keys() - new.keys() - set(record["overridden"]) if same_file else set()
+
+
 def resumed_run(folder: Path, recipe_path: Path | None, overrides: Settings, place: TrainerConfig) -> Run:
-    record = read_record(folder)
-    stored = {key: value for key, value in read_recipe(folder / "config.yaml").items() if key not in THIS_LAUNCH_ONLY}
-    path, old = (recipe_path or Path(record["recipe"])).resolve(), record["recipe_values"]
-    recipe = read_recipe(path) if path.exists() else old
-    edits = {key: value for key, value in recipe.items() if key not in old or old[key] != value}
-    removed = old.keys() - recipe.keys() if str(path) == record["recipe"] else set()
+    record, own = read_record(folder), (folder / "config.yaml").resolve()
+    stored = {key: value for key, value in record["settings"].items() if key not in THIS_LAUNCH_ONLY}
+    path = recipe_path.resolve() if recipe_path and recipe_path.resolve() != own else Path(record["recipe"])
+    edits, removed = recipe_edits(record, path, folder, place.outputs.pretrained_models)
+    record["overridden"] = sorted({*record["overridden"], *overrides})
+    by_hand = read_recipe(own) if own.exists() else {}
+    as_written = parse_yaml(yaml.safe_dump(record["settings"]), "")
     layers = [{key: value for key, value in stored.items() if key not in removed}]
-    for layer in (edits, overrides):  # the dial was applied at the first launch
-        layers.append({k: v for k, v in layer.items() if k != "model.depth" or str(v) != stored.get(k)})
+    for layer in ({key: value for key, value in by_hand.items() if value != as_written.get(key)}, edits, overrides):
+        # The dial was applied at the first launch.
+        layers.append({k: v for k, v in layer.items() if k != "model.depth" or str(v) != str(stored.get(k))})
     where = {"training.out_dir": place.training.out_dir, "outputs.pretrained_models": place.outputs.pretrained_models}
     where["training.init_from"] = stored["training.init_from"]
     config = make_config(merge(*layers, where), {key: f"{path}: " for key in edits})
@@ -116,20 +141,18 @@ def resumed_run(folder: Path, recipe_path: Path | None, overrides: Settings, pla
         key: value for key, value in flatten(config).items() if value != before[key] and key not in THIS_LAUNCH_ONLY
     }
     for key, value in changes.items():
-        if FIXED.fullmatch(key):
+        if FIXED.fullmatch(key) or (key == "grpo.reward_fn" and (folder / "reward_model").exists()):
             raise UserError(
                 f"{key} cannot change from {show(before[key])} to {show(value)} in a resume; start a new run"
             )
     settings.check_effect(config, {}, {key: overrides[key] for key in overrides if key in changes})
     for key, value in changes.items():
         say(f"{key}: {show(before[key])} -> {show(value)}")
-    if path.parent != folder.resolve():
-        record |= {"recipe": str(path), "recipe_values": recipe}
     find_moved_files(config, Path(record["cwd"]))
     if not saved_steps(folder):
         say(f"{folder} has no checkpoint yet, so it starts from the beginning")
         run = fresh_run(folder, merge(*layers, where), {}, {})
-        run.record |= {key: record[key] for key in ("id", "recipe", "recipe_values", "cwd")}
+        run.record |= {key: record[key] for key in ("id", "recipe", "recipe_values", "overridden", "cwd")}
         find_moved_files(run.config, Path(record["cwd"]))
         return run
     return Run(

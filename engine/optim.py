@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from engine.parallel import first_row, local, sharded_like, whole
+from engine.source import plain_name
 from trainer_config import TrainerConfig
 from utils import rank, world_size
 
@@ -121,7 +122,7 @@ def optimizer_shards(model: nn.Module, optimizer: Any) -> dict[str, Tensor]:
 
 def model_shards(model: nn.Module, skip: frozenset[str]) -> dict[str, Tensor]:
     """The weights that this rank must save."""
-    tensors = {name: tensor for name, tensor in model.named_parameters() if name not in skip}
+    tensors = {name: tensor for name, tensor in model.named_parameters() if plain_name(name) not in skip}
     return {f"{name}@{first_row(p)}": local(p) for name, p in tensors.items() if saves(p)}
 
 

@@ -2,6 +2,8 @@
 
 import os
 import socket
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -25,10 +27,31 @@ def join_ranks(config: TrainerConfig, device: torch.device) -> None:
     timeout = timedelta(seconds=config.parallel.timeout)
     store: dist.Store = dist.HashStore()
     if world_size() > 1:
-        # torchrun's store outlives a restart, and the dead ranks' addresses are still in it.
         store = next(dist.rendezvous("env://", timeout=timeout))[0]
-        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = dist.PrefixStore(agree_on_attempt(store, config.parallel.timeout), store)
     dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=timeout)
+
+
+def agree_on_attempt(store: dist.Store, timeout: float) -> str:
+    """A name that these ranks share and no earlier ones had.
+
+    torchrun's store outlives a restart with the dead ranks' addresses in it, and its count of restarts differs
+    between nodes. So each rank posts a fresh question, and rank 0 answers until all have heard.
+    """
+    mine, deadline = uuid.uuid4().hex, time.monotonic() + timeout
+    if rank():
+        store.set(f"question/{rank()}", mine)
+        name = store.get(f"answer/{mine}").decode()
+        store.add(f"heard/{name}", 1)
+        return name
+    while store.add(f"heard/{mine}", 0) < world_size() - 1:
+        if time.monotonic() > deadline:
+            raise UserError(f"not all {world_size()} ranks started within {timeout:g} s; see the other nodes' output")
+        for question in (f"question/{other}" for other in range(1, world_size())):
+            if store.check([question]):
+                store.set(f"answer/{store.get(question).decode()}", mine)
+        time.sleep(0.05)
+    return mine
 
 
 def leave_ranks() -> None:
@@ -38,14 +61,16 @@ def leave_ranks() -> None:
 
 def make_mesh(cfg: ParallelConfig, device: torch.device) -> Any:
     """Ranks in a row share one copy of the model: all of them, or for `hybrid` those of one node."""
-    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh
 
     if cfg.strategy != "hybrid":
-        return init_device_mesh(device.type, (world_size(),))
+        return DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if world_size() % per_node:
         raise UserError(f"strategy=hybrid needs equally many ranks on each node, and {socket.gethostname()} differs")
-    return init_device_mesh(device.type, (world_size() // per_node, per_node), mesh_dim_names=("nodes", "ranks"))
+    grid, timeout = torch.arange(world_size()).view(-1, per_node), timedelta(seconds=cfg.timeout)
+    groups = [dist.new_subgroups_by_enumeration(lines.tolist(), timeout)[0] for lines in (grid.T, grid)]
+    return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("nodes", "ranks"))
 
 
 def shard(unit: nn.Module, cfg: ParallelConfig, mesh: Any) -> None:

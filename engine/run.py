@@ -110,14 +110,17 @@ class Run:
         if self.record.get("data", data) != data:
             say("warning: the training data differs from what this run has used so far, so the resume is not exact")
         self.record |= {"architecture": arch.model_dump(), "data": data, "partial": bool(self.borrowed)}
+        sections = resolved(self.config)
+        self.record["settings"] = {f"{name}.{key}": value for name in sections for key, value in sections[name].items()}
         gather(None)  # every rank has read the folder
         if rank() == 0 and self.writes:
             self.claim()
             if not (self.resumed or self.config.training.overwrite) and saved_steps(self.folder):
                 raise UserError(f"another launch has begun a run in {self.folder}; choose another out_dir")
             self.tidy(step)
+            (self.folder / "config.yaml").unlink(missing_ok=True)  # or a kill here would make the old one look edited
             write_atomically(self.folder / "run.json", json.dumps(self.record, indent=1))
-            write_atomically(self.folder / "config.yaml", dump(self.config))
+            write_atomically(self.folder / "config.yaml", yaml.safe_dump(sections, sort_keys=False, allow_unicode=True))
             write_atomically(self.folder / "vocabulary.json", vocabulary)
             for role, source in self.pinned.items():
                 pin(source, self.folder / f".{role}.tmp")
@@ -158,19 +161,18 @@ class Run:
         if finished and not more:
             more = f" max_minutes={2 * (cfg.max_minutes or 0):g}"
         say(f"saved step {state.step} in {self.folder}")
-        use = (
-            f"score:   {command('evaluate')} {where} score=FILE"
-            if cfg.objective == "reward"
-            else f"sample:  {command('sample')} {where}"
-        )
+        use = f"sample:  {command('sample')} {where}"
+        if cfg.objective == "reward":
+            use = f"score:   {command('evaluate')} {where} score=FILE"
         say(f"{use}\nresume:  {train} init_from=resume {where}{more}")
 
 
-def dump(config: TrainerConfig) -> str:
+def resolved(config: TrainerConfig) -> dict[str, dict[str, Any]]:
+    """Every setting by section, but for those that follow from others."""
     sections = config.model_dump()
     training = sections["training"]
     if training["epochs"] or training["max_tokens"] or training["tokens_per_param"]:
-        del training["max_iters"]  # it follows from them
+        del training["max_iters"]
     if training["warmup_ratio"] is not None:
         del training["warmup_iters"]
-    return yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
+    return sections

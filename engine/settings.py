@@ -104,7 +104,7 @@ def dial(depth: int) -> Settings:
     return {
         "model.arch": "fast", "model.n_layer": depth, "model.n_embd": width,
         "model.n_head": depth // 2 if depth >= 12 and depth % 2 == 0 else depth,
-        "model.ngram_rows": 4096 * depth,
+        "model.ngram_rows": 4096 * depth, "model.n_hidden": None, "model.n_kv_head": None, "model.head_dim": None,
         "training.optimizer": "muon", "training.muon_lr": 0.02, "training.beta1": 0.8, "training.min_lr": 0,
         "training.learning_rate": round(0.005 * math.sqrt(128 / width), 5),
         "training.embedding_lr": round(0.1 * math.sqrt(128 / width), 4),
@@ -172,7 +172,7 @@ def check_effect(config: TrainerConfig, recipe: Settings, overrides: Settings) -
         *((rf"{own}\..*", cfg.objective == own, f"objective={own}") for own in ("dpo", "reward", "grpo", "distill")),
         ("long_documents|mask_documents|text_field", text, "objective=pretrain or distill"),
         ("chat_template|pack|show_example", cfg.objective != "pretrain", "an objective that reads conversations"),
-        ("mask_prompt|critical_.*", cfg.objective in ("sft", "distill"), "objective=sft or distill"),
+        ("mask_prompt|critical_.*", cfg.objective not in ("pretrain", "dpo", "reward", "grpo"), "objective=sft or distill"),
         ("muon_lr", cfg.optimizer == "muon", "optimizer=muon"),
         ("momentum", cfg.optimizer in ("muon", "sgd"), "optimizer=muon or sgd"),
         ("beta1|beta2", cfg.optimizer in ("adamw", "muon", "lion"), "optimizer=adamw, muon or lion"),

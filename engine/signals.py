@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 from utils import rank
@@ -15,13 +15,15 @@ def catch_signals() -> Iterator[list[int]]:
     received: list[int] = []
 
     def note(number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in received:
+        if signal.SIGINT in received and number in (signal.SIGINT, signal.SIGTERM):  # torchrun relays it as SIGTERM
             os._exit(130)
-        if not received and rank() == 0:
-            os.write(2, b"\nfinishing this step and saving; a second Ctrl-C leaves at once\n")
         received.append(number)
+        if len(received) == 1 and rank() == 0:
+            with suppress(OSError):
+                os.write(2, b"\nfinishing this step and saving; a second Ctrl-C leaves at once\n")
 
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
+    numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
     before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received

@@ -35,8 +35,12 @@ class Source:
     @property
     def weights(self) -> Weights:
         """With the adapter merged in as each weight is read. Nothing stored changes, so it is never added twice."""
-        scale = self.config.adapter.lora_alpha / (self.config.adapter.lora_rank or 1) if self.config else 0.0
-        return merge_adapter(self.unmerged, self.adapter, scale)
+        return merge_adapter(self.unmerged, self.adapter, self.config.adapter.scale) if self.config else self.unmerged
+
+
+def plain_name(name: str) -> str:
+    """A weight's name without the level that peft wraps around an adapted layer."""
+    return name.replace(".base_layer.", ".")
 
 
 def is_adapter(name: str) -> bool:
@@ -110,16 +114,17 @@ def open_pretrained(name: str, folder: Path) -> Source:
 
 
 def open_run_source(folder: Path, which: str) -> Source:
-    arch, config = Architecture(**read_record(folder)["architecture"]), make_config(read_recipe(folder / "config.yaml"))
+    record = read_record(folder)
+    arch, config = Architecture(**record["architecture"]), make_config(record["settings"])
     checkpoint = find_checkpoint(folder, which)
     saved = checkpoint.tensors("model")
     source = Source(str(folder), folder, arch, {}, config=config, checkpoint=checkpoint.folder)
-    if read_record(folder)["partial"]:
+    if record["partial"]:
         source.base = open_source(str(folder / "base"))
         source.unmerged |= source.base.unmerged if config.adapter.continue_adapter else source.base.weights
     for name in saved:
         side = source.adapter if is_adapter(name) else source.unmerged
-        side[name.replace(".base_layer.", ".")] = partial(saved.__getitem__, name)
+        side[plain_name(name)] = partial(saved.__getitem__, name)
     return source
 
 
@@ -144,7 +149,7 @@ def pin(source: Source, to: Path) -> None:
     saved = to / "checkpoints" / source.checkpoint.name
     saved.mkdir(parents=True)
     shutil.copy(source.checkpoint / "manifest.json", saved)
-    for name in ("run.json", "config.yaml", "vocabulary.json"):
+    for name in ("run.json", "vocabulary.json"):
         shutil.copy(source.folder / name, to)
     for file in source.checkpoint.glob("model-*"):
         try:

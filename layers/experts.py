@@ -26,7 +26,9 @@ class Experts(nn.Module):
         inputs = tokens.repeat_interleave(self.top_k, 0)[by_expert].split(sizes)
         outputs = torch.cat([expert(part) for expert, part in zip(self.experts, inputs, strict=True)])
         outputs = outputs[by_expert.argsort()].unflatten(0, (-1, self.top_k))
-        mixed = (outputs * (shares / shares.sum(-1, keepdim=True))[..., None]).sum(1)
+        total = shares.sum(-1, keepdim=True)
+        total = total.detach() if self.top_k == 1 else total  # a lone share is always 1, yet the router must learn
+        mixed = (outputs * (shares / total)[..., None]).sum(1)
         return mixed.view(x.shape).to(x.dtype), probs
 
 

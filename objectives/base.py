@@ -83,11 +83,18 @@ class Objective(ABC):
         sums |= {f"expert_load/{index}": (tokens, load.sum()) for index, tokens in enumerate(load.sum(0))}
         return loss + self.arch.aux_loss_coef * aux, sums
 
+    def eval_count(self, rows: Rows) -> int:
+        return min(len(rows), self.config.training.eval_iters * self.config.training.batch_size or len(rows))
+
+    @property
+    def val_data(self) -> str:
+        """Equal whenever evaluation sees the same rows."""
+        return f"{self.data.val_fingerprint} {[self.eval_count(rows) for rows in self.data.val.values()]}"
+
     def eval_rows(self, rows: Rows) -> Iterator[list[Any]]:
         """This rank's batches of the validation rows: all of them, or `eval_iters` batches spread evenly."""
-        cfg = self.config.training
-        count = min(len(rows), cfg.eval_iters * cfg.batch_size or len(rows))
-        for part in my_share(range(count), cfg.batch_size):
+        count = self.eval_count(rows)
+        for part in my_share(range(count), self.config.training.batch_size):
             yield [rows.get(index * len(rows) // count, 0) for index in part]
 
     def score(self, rows: list[Any]) -> Sums:

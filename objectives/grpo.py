@@ -28,8 +28,7 @@ class Grpo(Objective):
         cfg = self.config.grpo
         if any(not 0 <= token < self.tokenizer.size for token in cfg.suppress_tokens):
             raise UserError(f"suppress_tokens must be ids below {self.tokenizer.size}; drop the others")
-        if cfg.kl_weight or not (self.run.start or self.run.resumed):
-            self.run.keep("base")
+        self.run.keep("base")
         self.reward = load_reward(self.run, self.device, self.dtype)
         converter = Converter(self.config, self.tokenizer)
         self.stop_ids = converter.chat.stop_ids

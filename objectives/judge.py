@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from data.batch import Batch, Example, collate, per_example
-from data.chat import IMAGE, Chat, read_prompt
+from data.chat import IMAGE, Chat, read_prompt, stop_ids
 from data.files import ROW_SUFFIXES, cache_folder, find_files, kind
 from data.order import my_share
 from data.readers import BadRow, Reader
@@ -48,7 +48,7 @@ def stream_text(
     **options: Any,
 ) -> Iterator[str]:
     """New text, piece by piece, until an end token. A character split over several tokens comes out whole."""
-    stop = Chat(tokenizer).stop_ids if tokenizer.spec.get("chat_template") else [tokenizer.end_id]
+    stop = stop_ids(tokenizer)
     sampling = Sampling(
         length, tokenizer.size, stop=stop, suppress=[tokenizer.added[IMAGE]] if model.vision else [], **options
     )
@@ -95,7 +95,7 @@ class Judge:
             for where, row in rows:
                 try:
                     items.append(convert(row, file))
-                except (BadRow, UserError) as error:
+                except UserError as error:
                     raise UserError(f"{where}: {error}") from None
         return items
 
@@ -149,7 +149,7 @@ class Judge:
     def prompt(self, row: Any, file: Path) -> tuple[str, list[int]]:
         content = row.get("content") if isinstance(row, dict) else row
         messages = read_prompt({"prompt": content} if content is not None else row)
-        if not messages:
+        if not any(message["role"] == "user" for message in messages):
             raise BadRow("a prompt row has content, prompt or messages")
         text = messages[-1]["content"]
         return text, Chat(self.tokenizer).prompt(messages) if self.tokenizer.spec.get("chat_template") else prompt_ids(

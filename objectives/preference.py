@@ -1,5 +1,6 @@
 """Learning from pairs of a chosen and a rejected answer: DPO and reward models."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from engine.metrics import Sums
 from model import Model
 from objectives.base import Objective
 from objectives.judge import logprobs
-from utils import gather
+from utils import UserError, gather
 
 
 class Pairs(Objective):
@@ -55,13 +56,13 @@ class Dpo(Pairs):
         tokens, routings = logprobs(model, batch)
         policy = per_example(tokens, batch)
         gain = policy - reference
+        margins = cfg.beta * (gain[0::2] - gain[1::2])
         if cfg.ipo:
             losses = ((gain / lengths)[0::2] - (gain / lengths)[1::2] - 1 / (2 * cfg.beta)) ** 2
         else:
-            h = cfg.beta * (gain[0::2] - gain[1::2])
-            losses = -(1 - cfg.label_smoothing) * F.logsigmoid(h) - cfg.label_smoothing * F.logsigmoid(-h)
+            losses = -(1 - cfg.label_smoothing) * F.logsigmoid(margins) - cfg.label_smoothing * F.logsigmoid(-margins)
         losses = losses - cfg.nll_loss_coef * (policy / lengths)[0::2]
-        return self.balanced(losses.sum(), routings, batch, pair_sums(cfg.beta * (gain[0::2] - gain[1::2])))
+        return self.balanced(losses.sum(), routings, batch, pair_sums(margins))
 
 
 def last_token(example: Example) -> Example:
@@ -78,9 +79,12 @@ def scores(model: nn.Module, batch: Batch) -> tuple[Tensor, list[Tensor]]:
 
 
 def score_examples(model: Model, examples: list[Example]) -> list[float]:
-    """Text past the model's context is cut off."""
     context, device = model.arch.block_size, model.embed_tokens.weight.device
-    batch = collate([last_token(Example(example.ids[:context], example.weights)) for example in examples])
+    if (longest := max(len(example.ids) for example in examples)) > context:
+        if model.arch.positions == "learned":
+            raise UserError(f"a text of {longest} tokens exceeds the reward model's {context} positions; shorten it")
+        warnings.warn(f"the reward model was trained on {context} positions, and is scoring longer text", stacklevel=1)
+    batch = collate([last_token(example) for example in examples])
     return scores(model, batch.to(device))[0].tolist()
 
 

@@ -5,8 +5,9 @@ import math
 import numbers
 import re
 import runpy
+import sys
 from collections.abc import Callable
-from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +22,17 @@ from utils import UserError
 
 # From completions, and for each its prompt's `row`, `messages` and `where`, to one number each.
 RewardFunction = Callable[[list[str], list[dict[str, Any]]], list[float]]
-NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+/[1-9]\d*|(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
 def matches(completion: str, answer: object) -> bool:
-    """What follows `####` counts, as in GSM8K. A numeric answer is compared with the first number after that mark,
+    """What follows `####` counts, as in GSM8K. A numeric answer is compared with the number right after that mark,
     or else the completion's last; any other answer with the whole text, ignoring case."""
-    wanted = str(answer).rpartition("####")[2].strip()
-    _, mark, given = completion.rpartition("####")
+    wanted, completion = str(answer).rpartition("####")[2].strip(), completion.replace("\u2212", "-")
     if not NUMBER.fullmatch(wanted):
-        return given.strip().rstrip(".").casefold() == wanted.rstrip(".").casefold()
-    found = NUMBER.findall(given)
-    return bool(found) and Decimal(found[0 if mark else -1].replace(",", "")) == Decimal(wanted.replace(",", ""))
+        return completion.rpartition("####")[2].strip().rstrip(".").casefold() == wanted.rstrip(".").casefold()
+    found = re.findall(rf"####[\s$]*({NUMBER.pattern})", completion) or NUMBER.findall(completion)
+    return bool(found) and Fraction(found[-1].replace(",", "")[:100]) == Fraction(wanted.replace(",", ""))
 
 
 def user_reward(name: str) -> RewardFunction:
@@ -40,6 +40,7 @@ def user_reward(name: str) -> RewardFunction:
     file, _, function_name = name.rpartition(":")
     if not Path(file).is_file():
         raise UserError(f"reward_fn={name}: there is no file {file or name}; write FILE.py:FUNCTION")
+    sys.path.append(str(Path(file).resolve().parent))  # it may import its neighbours
     function = runpy.run_path(file).get(function_name)
     if not callable(function):
         raise UserError(f"{file} defines no function {function_name}; check reward_fn")

@@ -4,15 +4,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
+import trl
 
 from data.batch import Example, collate, per_example
 from data.chat import Chat, read_conversation, read_pair
 from data.examples import show_example
 from data.files import cache_folder
 from data.tokenizer import Tokenizer, load_tokenizer
+from engine.launch import open_run
+from objectives import build_objective
 from utils import UserError
 
-from helpers import train, write_rows
+from helpers import CPU, train, write_rows
 
 USER, ANSWER, WRONG = (
     {"role": "user", "content": "Q\n\nx"},
@@ -29,12 +32,16 @@ def test_rows_of_every_shape_give_the_same_conversation():
         {"instruction": "Q", "input": "x", "output": "A"},
         {"prompt": "Q\n\nx", "completion": "A"},
         {"prompt": [USER], "completion": [ANSWER]},
+        {"instruction": "Q", "context": "x", "response": "A"},
+        {"prompt": "Q\n\nx", "chosen": [USER, ANSWER], "rejected": [USER, WRONG]},
     ]
     assert all(read_conversation(row) == [USER, ANSWER] for row in rows)
     pairs = [
         {"prompt": "Q\n\nx", "selected": "A", "rejected": "B"},
         {"prompt": [USER], "chosen": [ANSWER], "rejected": [WRONG]},
         {"chosen": [USER, ANSWER], "rejected": [USER, WRONG]},
+        {"input": "Q\n\nx", "chosen": "A", "rejected": "B"},
+        {"chosen": "\n\nHuman: Q\n\nx\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nx\n\nAssistant: B"},
         {"prompt": "Q\n\nx", "messages": [USER, ANSWER], "chosen": [USER, ANSWER], "rejected": [USER, WRONG]},
         {"instruction": "Q", "input": "x", "output": "C", "chosen": "A", "rejected": "B"},
     ]
@@ -54,6 +61,34 @@ def test_a_models_own_template_gives_the_ids_of_transformers_and_trains_each_ans
         == theirs.apply_chat_template(talk[:3], add_generation_prompt=True)["input_ids"]
     )
     assert tokenizer.decode(example.ids[example.weights > 0].tolist()) == "A<|im_end|>Yes, é.<|im_end|>"
+
+
+def test_a_template_that_rewrites_thoughts_still_marks_the_right_turns():
+    template = Path(trl.__file__).with_name("chat_templates").joinpath("qwen3.jinja").read_text("utf-8")
+    tokenizer = Tokenizer({"kind": "byte", "chat_template": template.replace("<|im_end|>", "<|endoftext|>")})
+    first, second = ({"role": "assistant", "content": f"<think>\nhmm\n</think>\n\n{text}"} for text in "12")
+    for talk, last_only, trained in [
+        ([first, USER, second], False, "1$"),
+        ([first, USER, second], True, ""),
+        ([first | {"weight": 0}, USER, second], False, ""),
+    ]:
+        example = Chat(tokenizer).example([USER, *talk], last_only)
+        shown = tokenizer.decode(example.ids[example.weights > 0].tolist()).replace("<|endoftext|>", "$")
+        assert shown == f"{trained}{second['content']}$"
+
+
+def test_pairs_with_one_prompt_are_held_out_together():
+    rows = [
+        {
+            "chosen": [{"role": "user", "content": str(n // 4)}, ANSWER | {"content": str(n)}],
+            "rejected": [{"role": "user", "content": str(n // 4)}, WRONG],
+        }
+        for n in range(200)
+    ]
+    write_rows("p.jsonl", rows)
+    data = build_objective(open_run(["objective=reward", "train=p.jsonl"]), CPU, "float32").data
+    trained, held = ({pair[1].ids.tobytes() for pair, _ in split[""]} for split in (data.train, data.val))
+    assert len(held) == 5 and not held & trained
 
 
 def test_text_that_looks_like_markup_stays_text():

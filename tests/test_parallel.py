@@ -1,11 +1,9 @@
-import os
 import signal
 import socket
 import subprocess
 from pathlib import Path
 
 import psutil
-import pytest
 
 from helpers import OBJECTIVES, ROOT, assert_same_run, finish, metrics, on_ranks, python, spawn, steps, train, wait_for
 
@@ -85,13 +83,19 @@ def test_eight_ranks_with_accumulation_two_and_a_cold_cache_match_one_process():
     assert len(list(Path("cold").glob("*.tokens"))) == 1
 
 
-def agents(settings, ranks):
+def agents(settings, ranks, restarts=0):
     """Two torchrun agents on loopback, standing for two nodes."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        flags = f"--nnodes=2 --nproc_per_node={ranks} --master_addr=127.0.0.1 --master_port={probe.getsockname()[1]}"
+        port = probe.getsockname()[1]
+    flags = f"--nnodes=2 --nproc_per_node={ranks} --master_addr=127.0.0.1 --master_port={port}"
+    if restarts:  # only this rendezvous can take a node back in
+        flags += f" --local-addr=127.0.0.1 --rdzv_backend=c10d --rdzv_endpoint=127.0.0.1:{port}"
     commands = [
-        python(f"-m torch.distributed.run {flags} --node_rank={node} {ROOT}/train.py {settings}") for node in (0, 1)
+        python(
+            f"-m torch.distributed.run {flags} --max-restarts={restarts} --node_rank={node} {ROOT}/train.py {settings}"
+        )
+        for node in (0, 1)
     ]
     return [
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) for command in commands
@@ -118,23 +122,27 @@ def test_a_hung_rank_ends_the_other_node_within_the_timeout():
         finish(second, code=None)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGUSR1])
-def test_one_rank_is_signalled(number):
-    settings = "max_iters=150 eval_interval=10"
-    launcher = (
-        f"-m torch.distributed.run --standalone --nproc_per_node=2 --max-restarts={int(number == signal.SIGKILL)}"
+def test_after_a_rank_dies_the_job_finishes_by_itself():
+    train("out_dir=base max_iters=1")
+    Path("r.py").write_text(
+        "import os, time\n"
+        "def f(completion):\n"
+        "    rank = os.environ['RANK']\n"
+        "    if os.path.exists('runs/default/checkpoints/step-00000003') and not os.path.exists(rank):\n"
+        "        open(rank, 'w')\n"
+        "        os.kill(os.getpid(), 9) if rank == '1' else time.sleep(8)\n"  # so the nodes count restarts differently
+        "    return len(completion)\n"
     )
-    process = subprocess.Popen(
-        python(f"{launcher} {ROOT}/train.py {settings} init_from=auto"),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+    Path("config.yaml").write_text(Path("config.yaml").read_text() + "  init_from: base\n")
+    outputs = [
+        finish(agent) for agent in agents(f"{OBJECTIVES['grpo'].replace('=base', '=auto')} timeout=30", 1, restarts=2)
+    ]
+    assert "resuming from" in "".join(outputs) and metrics(name="iter") == list(range(7))
+
+
+def test_a_signal_to_one_rank_saves_on_all():
+    process = spawn("max_iters=100000 eval_interval=10", ranks=2)
     wait_for(steps, process)
-    os.kill(psutil.Process(process.pid).children()[-1].pid, number)
-    if number == signal.SIGKILL:  # the job finishes by itself
-        assert "resuming from" in finish(process)
-        assert metrics(name="iter") == list(range(151))
-    else:  # all ranks save
-        assert "resume:  torchrun --standalone --nproc_per_node=2" in finish(process, code=None)
-        assert steps()[-1] == metrics()[-1]["iter"] < 150
+    psutil.Process(process.pid).children()[-1].send_signal(signal.SIGUSR1)
+    assert "resume:  torchrun --standalone --nproc_per_node=2" in finish(process, code=None)
+    assert steps()[-1] == metrics()[-1]["iter"]

@@ -12,7 +12,7 @@ import torch
 
 import sample
 from engine import checkpoint
-from trainer_config import TrainingConfig
+from trainer_config import TrainerConfig
 from utils import UserError
 
 from chaos import chaos
@@ -66,7 +66,7 @@ def test_a_fresh_start_overwrites_only_when_told_and_only_once_it_can_start():
 def test_rotation_keeps_the_best_and_other_peoples_files(settings, kept):
     run, state = Path("runs/default"), checkpoint.State()
     (run / "checkpoints/step-mine").mkdir(parents=True)
-    saver = checkpoint.Saver(run, TrainingConfig(**settings), None, background=False)
+    saver = checkpoint.Saver(run, TrainerConfig(training=settings), None, background=False)
     for state.step in range(1, 7):
         state.val_losses += [(state.step, state.step)] * (state.step % 2 == 0)
         saver.save(state, {"model": {"w@0": torch.ones(2)}})
@@ -76,7 +76,7 @@ def test_rotation_keeps_the_best_and_other_peoples_files(settings, kept):
 def test_a_background_save_does_not_wait_for_the_disk_and_holds_its_own_copy(monkeypatch):
     disk, save_file, weight = threading.Event(), checkpoint.save_file, torch.ones(2)
     monkeypatch.setattr(checkpoint, "save_file", lambda *args: disk.wait(60) and save_file(*args))
-    saver = checkpoint.Saver(Path("runs/default"), TrainingConfig(), None, background=True)
+    saver = checkpoint.Saver(Path("runs/default"), TrainerConfig(), None, background=True)
     saver.save(checkpoint.State(step=1), {"model": {"w@0": weight}})
     weight += 1
     assert steps() == []
@@ -124,6 +124,48 @@ def test_a_signal_saves_and_a_second_process_is_refused(number):
     process.send_signal(number)
     assert "init_from=resume out_dir=default" in finish(process, 128 + number)
     assert steps() == [metrics()[-1]["iter"]]
+
+
+def test_a_signal_saves_even_when_nobody_reads_the_output():
+    process = spawn("max_iters=100000 eval_interval=100000")
+    wait_for(lambda: Path("runs/default/metrics.jsonl").exists() and len(metrics()) > 2, process)
+    process.stdout.close()  # as when Ctrl-C also ends `tee`
+    process.send_signal(signal.SIGHUP)
+    assert process.wait(100) == 129 and steps() == [metrics()[-1]["iter"]]
+
+
+def test_a_token_budget_holds_when_the_batch_size_changes():
+    train("max_tokens=768")
+    train("init_from=resume batch_size=1")
+    train("init_from=resume max_tokens=1536 batch_size=6")
+    assert metrics(name="tokens") == [0, 384, 768, 1536]
+
+
+def test_the_runs_own_config_is_checked_and_a_recipe_that_moved_on_is_left_out(capsys):
+    train("max_iters=3")
+    own = Path("runs/default/config.yaml")
+    written = own.read_text()
+    own.write_text(written.replace("optimizer: adamw", "optimizer: lion"))
+    with pytest.raises(UserError, match="optimizer cannot change"):
+        train("init_from=resume")
+    own.write_text(written.replace("max_iters: 3", "max_iters: 4"))
+    Path("config.yaml").write_text(Path("config.yaml").read_text() + "  out_dir: next\n  weight_decay: 0.5\n")
+    train("init_from=resume out_dir=default")
+    assert "weight_decay: 0.0" in own.read_text() and "max_iters: 3 -> 4" in capsys.readouterr().out
+
+
+def test_the_best_is_counted_anew_on_other_validation_data():
+    train("save_total_limit=1")
+    Path("other.txt").write_text("XYZ" * 99)
+    train("init_from=resume val=other.txt max_iters=15")
+    best = min((row["val/loss"], row["iter"]) for row in metrics()[7:] if "val/loss" in row)[1]
+    assert steps() == sorted({6, best, 15})
+
+
+def test_overwrite_is_refused_where_a_restart_would_repeat_it(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    with pytest.raises(UserError, match="use init_from=auto"):
+        train("overwrite=true")
 
 
 def test_a_second_ctrl_c_leaves_at_once():

@@ -43,7 +43,10 @@ def test_it_learns_to_look_and_the_export_sees_the_same(arch, auto, capsys):
     processor = transformers.AutoProcessor.from_pretrained("out", trust_remote_code=True)
     theirs = getattr(transformers, auto).from_pretrained("out", trust_remote_code=True)
     Image.effect_noise((50, 31), 60).convert("RGB").save("noise.png")
-    inputs = processor(images=[Image.open("noise.png")], text="User:\n<image>?\nAssistant:\n", return_tensors="pt")
+    asked = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]
+    text = processor.apply_chat_template(asked, add_generation_prompt=True)
+    assert text == "User:\n<image>?\nAssistant:\n"
+    inputs = processor(images=[Image.open("noise.png")], text=text, return_tensors="pt")
     ours, ids = load_model(open_source("runs/default"), CPU, "float32"), inputs["input_ids"]
     images = (load_pixels([Path("noise.png")], ours.arch), (ids[0] == 257).nonzero()[:, 0])
     torch.testing.assert_close(theirs(**inputs).logits, ours(ids, images=images)[0], atol=1e-4, rtol=0)

@@ -8,6 +8,7 @@ A peer with several settings (eager and compiled, say) runs once in each, and th
 
 import itertools
 import json
+import math
 import os
 import pickle
 import statistics
@@ -104,7 +105,7 @@ class Bench(Race):
             "eval_iters": 1,
             "lr_decay_iters": steps,
             "device": "cpu",
-            "dtype": "float32",
+            "dtype": "float32" if self.checkout else NATIVE,
         } | settings
         if not self.checkout:
             return self.job("trainer", **settings)
@@ -216,44 +217,33 @@ class Bench(Race):
         self.throughput("GPT-2 124M on a GPU, both compiled", GPT2, 12, {"trainlet": both}, peers)
 
     def gpu_recipe(self) -> None:
-        """Training time, without start-up, compiling or evaluation, until each side's best validation loss."""
-        data = self.token_files("char")
+        """Training time, without start-up, compiling or evaluation, until the peer's best validation loss."""
+        data, best = self.token_files("char"), [math.inf]
         both: dict[str, Any] = {"device": "cuda", "dtype": "bfloat16", "compile": True, "log_interval": 1}
 
         def peer() -> Trial:
-            trial = self.peer(
-                GPU_RECIPE
-                | data
-                | both
-                | {
-                    "out_dir": str(self.fresh()),
-                    "max_iters": 2500,
-                    "lr_decay_iters": 5000,
-                    "eval_interval": 250,
-                    "eval_iters": 50,
-                }
-            )
-            _, step, trial.note["loss"] = min(
-                trial.find(r"^step (\d+):.* val loss ([\d.]+)"), key=lambda found: found[2]
-            )
+            # Its loss is best near step 2,000 and then rises, so the second half of its schedule is left out.
+            course = {"max_iters": 2500, "lr_decay_iters": 5000, "eval_interval": 250, "eval_iters": 50}
+            trial = self.peer(GPU_RECIPE | data | both | course | {"out_dir": str(self.fresh())})
+            _, step, best[0] = min(trial.find(r"^step (\d+):.* val loss ([\d.]+)"), key=lambda found: found[2])
             trial.seconds = step * statistics.median(ms for _, ms in trial.find(r"^iter .* time ([\d.]+)ms")) / 1000
+            trial.note = {"loss": best[0]}
             return trial
 
         def ours() -> Trial:
-            shape: dict[str, Any] = {
-                "n_layer": 4,
-                "n_head": 4,
-                "n_embd": 256,
-                "block_size": 256,
-                "batch_size": 64,
-                "dropout": 0.1,
-            }
-            trial, metrics = self.ours("configs/laptop.yaml", **both, **shape, max_iters=400, eval_interval=50)
-            trial.note["loss"], step = min((row["val/loss"], row["iter"]) for row in metrics if "val/loss" in row)
-            trial.seconds = step * 64 * 256 / statistics.median(row["tokens_per_s"] for row in metrics if "lr" in row)
+            """A ratio of 0 means that it never got there."""
+            shape: dict[str, Any] = {"n_layer": 4, "n_head": 4, "n_embd": 256, "block_size": 256, "batch_size": 64}
+            trial, rows = self.ours(
+                "configs/laptop.yaml", **both, **shape, dropout=0.1, max_iters=400, eval_interval=25
+            )
+            step = min((row["iter"] for row in rows if row.get("val/loss", math.inf) <= best[0]), default=math.inf)
+            trial.seconds = step * 64 * 256 / statistics.median(row["tokens_per_s"] for row in rows if "lr" in row)
+            trial.note = {"loss": min(row.get("val/loss", math.inf) for row in rows)}
             return trial
 
-        self.compare("The GPU recipe: time to the best loss", "seconds", {"trainlet": ours}, {self.peer_name: peer})
+        self.compare(
+            "The GPU recipe: time to the peer's best loss", "seconds", {"trainlet": ours}, {self.peer_name: peer}
+        )
 
     def sample(self) -> None:
         job = partial(self.job, "sample", tokens=256)
@@ -275,7 +265,7 @@ class Bench(Race):
         file.write_bytes(text * (10**8 // len(text) + 1))
 
         def side(name: str) -> Trial:
-            return self.job("tokenize", side=name, file=file, cache=self.fresh(), threads=os.cpu_count())
+            return self.job("tokenize", side=name, file=file, cache=self.fresh())
 
         self.compare(
             "Tokenizing 100 MB",
@@ -351,6 +341,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"nanogpt={options.nanogpt} is no checkout of nanoGPT; give the folder with its train.py")
     if any(case.startswith("gpu") for case in options.cases) and not torch.cuda.is_available():
         raise UserError("the gpu cases need a CUDA device, and torch finds none")
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # one for each side
     say(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {NATIVE} on the CPU")
     for case in options.cases:
         with tempfile.TemporaryDirectory() as scratch:

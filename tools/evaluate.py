@@ -16,7 +16,7 @@ import torch
 
 from data.chat import Chat, read_conversation
 from data.files import cache_folder, data_sources, find_files
-from data.readers import BadRow, Reader
+from data.readers import Reader
 from data.text import Windows, text_batch
 from data.tokenizer import Tokenizer
 from data.tokens import open_stream
@@ -79,9 +79,7 @@ def own_validation(source: Source, model: Model, device: torch.device, dtype: st
         raise UserError(f"{source.name} has no validation data of its own; give data=, tasks=, prompts= or score=")
     alone = ["strategy=ddp", "offload=false", "eval_iters=0", "eval_only=true"]
     with redirect_stdout(sys.stderr):
-        run = open_run(
-            ["init_from=resume", f"out_dir={source.folder.resolve()}", str(source.folder / "config.yaml"), *alone]
-        )
+        run = open_run(["init_from=resume", f"out_dir={source.folder.resolve()}", *alone])
         objective = build_objective(run, device, dtype)
         objective.attach(model)
         results = objective.evaluate(0)
@@ -124,7 +122,7 @@ def main(argv: list[str]) -> None:
                             "score": score_examples(model, [Chat(tokenizer).example(read_conversation(row))])[0],
                         }
                     )
-                except BadRow as error:
+                except UserError as error:
                     raise UserError(f"{where}: {error}") from None
 
 

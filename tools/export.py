@@ -11,7 +11,7 @@ from typing import Literal
 
 import torch
 
-from data.chat import Chat
+from data.chat import stop_ids
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.settings import parse_options
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> None:
     transformers, tokenizer = require("transformers"), model_tokenizer(source.name, source.folder)
     transformers.logging.disable_progress_bar()
     converted = convert_tokenizer(tokenizer, source.arch)
-    stop = Chat(tokenizer).stop_ids if tokenizer.spec.get("chat_template") else [tokenizer.end_id]
+    stop = stop_ids(tokenizer)
     ids = {
         "bos_token_id": converted.bos_token_id,
         "eos_token_id": stop[0] if len(stop) == 1 else stop,

@@ -125,12 +125,12 @@ def sample(side: str, tokens: int, checkout: str = "", dtype: str = "float32") -
     return {"seconds": time.perf_counter() - start}
 
 
-def tokenize(side: str, file: str, cache: str, threads: int) -> Result:
+def tokenize(side: str, file: str, cache: str) -> Result:
     """Ours goes from the file to a token file on disk. Bare tiktoken is handed the text in memory, in pieces."""
     from data.files import data_sources
     from data.readers import Reader
     from data.tokenizer import load_tokenizer
-    from data.tokens import open_stream
+    from data.tokens import open_stream, usable_cores
     from engine.settings import make_config
 
     tokenizer = load_tokenizer("gpt2", Path(cache))
@@ -140,7 +140,7 @@ def tokenize(side: str, file: str, cache: str, threads: int) -> Result:
         source = data_sources(make_config({"data.train": file, "outputs.cache_dir": cache}))[""]
         open_stream(source.train, source, tokenizer)
     else:
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(usable_cores()) as pool:
             list(pool.map(tokenizer.base.core.encode_to_numpy, pieces))
     return {"seconds": time.perf_counter() - start}
 

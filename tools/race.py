@@ -59,7 +59,7 @@ class Race:
             for name in [*best, *ours]:
                 trials[name].append((ours | peers)[name]())
             best = [min(best, key=lambda name: trials[name][0].seconds)]
-        say(f"\n{title}\n{'':<34}{unit:>12}  peak GB  ratio (lowest to highest)")
+        say(f"\n{title}\n{'':<34}{unit:>12}  host GB  ratio (lowest to highest)")
         for name, runs in trials.items():
             ratios = sorted(theirs.seconds / mine.seconds for theirs, mine in zip(trials[best[0]], runs, strict=False))
             seconds = statistics.median(run.seconds for run in runs)

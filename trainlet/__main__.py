@@ -31,17 +31,25 @@ def init() -> None:
 
 
 def launch_ranks(gpus: str, arguments: list[str]) -> None:
-    """Become torchrun, so that signals and the exit code pass straight through."""
+    """Run torchrun, and leave with the ranks' exit code in place of its traceback."""
     import torch
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     visible = torch.cuda.device_count()
     ranks = visible if gpus == "all" else int(gpus) if gpus.isdecimal() else 0
     if ranks < 1 or (ranks > visible and "device=cpu" not in arguments):
         sys.exit(f"error: gpus={gpus}, and {visible} GPUs are visible; use gpus=all, or gpus=N device=cpu")
     options = ["--standalone", f"--nproc_per_node={ranks}", "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"]
-    os.execv(
-        sys.executable, [sys.executable, "-m", "torch.distributed.run", *options, "-m", "trainlet", "train", *arguments]
-    )
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # a large model needs over 30 s to save
+    try:
+        run.main([*options, "-m", "trainlet", "train", *arguments])
+    except SignalException as stop:
+        sys.exit(128 + stop.sigval)
+    except ChildFailedError as failure:
+        code = failure.get_first_failure()[1].exitcode
+        sys.exit(code if code > 0 else 128 - code)
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ def save_adapter(source: Source, folder: Path, dtype: torch.dtype) -> str:
     if not (source.adapter and source.config):
         raise UserError(f"{source.name} has no adapter; drop adapter=true")
     peft, gpt2, arch = require("peft"), source.arch.positions == "learned", source.arch
-    scale = source.config.adapter.lora_alpha / source.config.adapter.lora_rank
+    scale = source.config.adapter.scale
     factors: dict[str, list[tuple[Tensor, Tensor]]] = {}
     run, continued = source, False
     while run.config and run.checkpoint:
@@ -29,12 +29,10 @@ def save_adapter(source: Source, folder: Path, dtype: torch.dtype) -> str:
             if not is_adapter(name) and name != "score.weight"
         ]
         if others or not run.base:
-            raise UserError(
-                f"{run.name} trained more than an adapter ({others[0]}); export merged, without adapter=true"
-            )
+            raise UserError(f"{source.name} differs from any Hub model by more than an adapter; drop adapter=true")
         for layer in [] if continued else adapted_layers(run.adapter):
             a, b = plain_adapter(run.adapter, layer)
-            b = b * (cfg.lora_alpha / cfg.lora_rank / scale)
+            b = b * (cfg.scale / scale)
             if gpt2 and layer[-7:] in (".q_proj", ".k_proj", ".v_proj"):  # GPT-2 has one matrix for all three
                 third = "qkv".index(layer[-6])
                 b = F.pad(b, (0, 0, third * len(b), (2 - third) * len(b)))

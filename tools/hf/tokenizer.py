@@ -10,6 +10,14 @@ from trainer_config import Architecture
 from utils import require
 
 GPT2_SIZE = 50257
+# Processors give a message's content as a list of parts, and our templates take text.
+JOIN_PARTS = (
+    "{% set all = namespace(messages=[]) %}{% for m in messages %}{% set text %}"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}{% endset %}"
+    "{% set all.messages = all.messages + [{'role': m.role, 'content': text}] %}{% endfor %}"
+    "{% set messages = all.messages %}"
+)
 
 
 def byte_pair_core(ranks: dict[bytes, int], pattern: str | None, tokenizer: Tokenizer) -> Any:
@@ -51,9 +59,10 @@ def convert_tokenizer(tokenizer: Tokenizer, arch: Architecture) -> Any:
     core.add_tokens([library.AddedToken(name, normalized=False) for name in tokenizer.added])
     # A classifier reads the last token that is not padding, so its padding must not be the end token.
     pad = "<|padding|>" if arch.reward_head else tokenizer.end_token
+    template = JOIN_PARTS + spec["chat_template"] if arch.vision else spec.get("chat_template")
     return require("transformers").PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token=tokenizer.end_token, bos_token=spec.get("begin") or tokenizer.end_token,
-        pad_token=pad, chat_template=spec.get("chat_template"), clean_up_tokenization_spaces=False,
+        pad_token=pad, chat_template=template, clean_up_tokenization_spaces=False,
         model_max_length=arch.block_size, model_input_names=["input_ids", "attention_mask"],
     )  # fmt: skip
 
