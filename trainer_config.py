@@ -1,6 +1,6 @@
 """Every setting: its type, its default and one line of help. engine/settings.py fills these from YAML and argv."""
 
-import codecs
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -12,11 +12,7 @@ def key(default: Any, help: str, **limits: Any) -> Any:
 
 def whole_number(value: Any) -> Any:
     """Let counts be written as 1e9."""
-    return (
-        float(value)
-        if isinstance(value, str) and value.replace(".", "").lower().replace("e", "", 1).isdigit()
-        else value
-    )
+    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d+", value) else value
 
 
 def refuse_if(wrong: object, message: str) -> None:
@@ -61,9 +57,9 @@ class TrainingConfig(Section):
     wandb_project: str = key("trainlet", "wandb project")
     wandb_run_name: str | None = key(None, "wandb run name; null: the run folder's name")
     # batch
-    gradient_accumulation_steps: int = key(2, "a step is batch_size x this many sequences, over all ranks", ge=1)
-    batch_size: int = key(128, "most sequences in one forward pass", ge=1)
-    block_size: int = key(256, "context length in tokens", ge=1)
+    gradient_accumulation_steps: Count = key(2, "a step is batch_size x this many sequences, over all ranks", ge=1)
+    batch_size: Count = key(128, "most sequences in one forward pass", ge=1)
+    block_size: Count = key(256, "context length in tokens", ge=1)
     # model
     dropout: float = key(0.1, "dropout rate; unless set, 0 for dpo, reward and grpo", ge=0, lt=1)
     bias: bool = key(False, "biases in linear layers and LayerNorm")
@@ -217,7 +213,7 @@ class Architecture(ModelConfig):
     """All that model.py needs: the `model` section, plus what the tokenizer and other sections decide."""
 
     vocab_size: int
-    block_size: int
+    block_size: Count
     bias: bool = False
     dropout: float = 0.0
     layer_sharing: bool = False
@@ -276,7 +272,7 @@ class DataConfig(Section):
         refuse_if(not all(map(str.isdecimal, self.critical_tokens)), "critical_tokens takes token ids, such as 13,198")
         for encoding in [self.encoding, *(source.encoding for source in sources if source.encoding)]:
             try:
-                codecs.lookup(encoding)
+                "a".encode(encoding)
             except LookupError:
                 raise ValueError(f"encoding={encoding} is unknown; try utf-8, utf-16 or cp1252") from None
         return self

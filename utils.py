@@ -189,6 +189,12 @@ def say(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def warn(text: str) -> None:
+    """On standard error, where it stays out of a tool's results."""
+    if rank() == 0:
+        print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
 def sum_over_ranks(*values: float) -> list[float]:
     """Add up host numbers. They travel as CPU tensors, so the accelerator is not kept waiting."""
     if not dist.is_initialized():

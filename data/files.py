@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from filelock import FileLock
 
 from trainer_config import SourceConfig, TrainerConfig
-from utils import UserError, replacing, write_atomically
+from utils import UserError, replacing, warn, write_atomically
 
 TOKEN_SUFFIXES = (".bin", ".tokens")
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
@@ -90,14 +90,24 @@ def hub_dataset(name: str) -> str:
 
 
 def folder_files(folder: Path) -> list[Path]:
-    """Everything visible. Beside token files or tables of rows, the scripts and notes that came along are left out."""
+    """Everything visible. Where token files or tables make up the bulk, what came along with them is left out."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    files = [file for file in files if not any(part.startswith((".", "__")) for part in file.relative_to(folder).parts)]
-    if tokens := [file for file in files if file.suffix in TOKEN_SUFFIXES]:
-        return tokens
-    if any(kind(file) in ROW_SUFFIXES for file in files):
-        return [file for file in files if not re.match(r"readme|licen[cs]e|dataset_info", file.name.lower())]
-    return files
+    files = [
+        file
+        for file in files
+        if not any(part.startswith((".", "__pycache__")) for part in file.relative_to(folder).parts)
+    ]
+    total, kept = sum(file.stat().st_size for file in files), files
+    for suffixes in (ROW_SUFFIXES, TOKEN_SUFFIXES):
+        alike = [file for file in files if kind(file) in suffixes and not file.name.startswith("dataset_info")]
+        bulk = 2 * sum(file.stat().st_size for file in alike) > total or any(file.name == "train.bin" for file in alike)
+        kept = alike if bulk else [file for file in kept if kind(file) not in suffixes]
+    if left_out := sorted(set(files) - set(kept)):
+        warn(
+            f"{folder}: reading {len(kept)} files, and "
+            f"leaving out {len(left_out)} of another kind, such as {left_out[0].name}"
+        )
+    return kept
 
 
 def find_files(names: list[str], cache: Path) -> list[Path]:
@@ -142,7 +152,13 @@ class DataSource:
             beside = self.train[0].with_name("val.bin")
             self.val = self.val or [beside] * (self.train[0].name == "train.bin" and beside.exists())
         # A folder or glob may cover the validation files too, and they are never trained on.
-        self.train = [file for file in self.train if file not in self.val] or self.train
+        held = {file.resolve() for file in self.val}
+        if not (apart := [file for file in self.train if file.resolve() not in held]):
+            warn("data.val is the training data, so the validation loss will flatter the model")
+        self.train = apart or self.train
+        suspects = [file for file in self.train if re.match(r"(test|val|valid|validation)[-_.]", file.name)]
+        if suspects and len(suspects) < len(self.train):
+            warn(f"{suspects[0]} is among the training files; name it as data.val, or narrow data.train with a glob")
 
     @property
     def holds_tokens(self) -> bool:

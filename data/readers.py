@@ -44,6 +44,8 @@ class Reader:
     def open(self, file: Path) -> Iterator[IO[str]]:
         """The file as text, without a byte-order mark and with plain newlines."""
         suffix = file.suffix.lower()
+        if suffix in (".bz2", ".xz", ".zip", ".7z", ".tar") or kind(file) in (".bin", ".tar"):
+            raise UserError(f"{file} is packed in a way that trainlet does not read; unpack it first")
         opener: Any = gzip.open if suffix == ".gz" else zstd().open if suffix.startswith(".zst") else open
         encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
         try:
@@ -86,10 +88,14 @@ class Reader:
             yield from parquet_rows(file, columns)
             return
         with self.open(file) as text:
-            if "\0" in text.read(4):
-                raise UserError(f"{file} is binary or UTF-16; leave it out, or set data.encoding=utf-16")
+            head = text.readline(PIECE)
+        if "\0" in head:
+            raise UserError(f"{file} is binary or UTF-16; leave it out, or set data.encoding=utf-16")
+        if kind(file) != ".json" and head.strip() == "[":
+            raise UserError(f"{file} is one JSON array, not a row per line; rename it to end in .json")
+        by_line = kind(file) != ".json" or re.fullmatch(r"\{.*\}\s*\n", head)  # as C4's .json files are
         with self.open(file) as text:
-            for line, source, row in json_values(text, file) if kind(file) == ".json" else json_lines(text, file):
+            for line, source, row in json_lines(text, file) if by_line else json_values(text, file):
                 if not source.isascii() and UNREADABLE.search(source):
                     self.bad(f"{file}, line {line}", self.wrong_encoding())
                 elif isinstance(row, json.JSONDecodeError):

@@ -14,6 +14,7 @@ from data.files import cached, digest
 from utils import GPT2_MODELS, UserError, hub_folder, require
 
 END = "<|endoftext|>"
+GPT2_SIZE = 50257
 Spec = dict[str, Any]
 
 
@@ -28,7 +29,8 @@ class Chars:
         ids = self.table[np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)]
         if ids.min(initial=0) < 0:
             raise UserError(
-                f"the char tokenizer has no {text[ids.argmin()]!r}; remove it, or train with it in data.add_tokens"
+                f"the char tokenizer has no {text[ids.argmin()]!r}; "
+                "remove it, or train with tokenizer=byte or with it in add_tokens"
             )
         return ids
 

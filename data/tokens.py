@@ -8,6 +8,7 @@ import bisect
 import itertools
 import json
 import os
+import pickletools
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +22,7 @@ from tqdm import tqdm
 
 from data.files import TOKEN_SUFFIXES, DataSource, content_hash, digest
 from data.readers import PIECE, Reader
-from data.tokenizer import Tokenizer
+from data.tokenizer import GPT2_SIZE, Spec, Tokenizer
 from utils import UserError, say, write_atomically
 
 FORMAT, MAGIC, HEADER = 1, b"trainlet tokens\n", 1024
@@ -45,6 +46,22 @@ def mapped(file: TokenFile) -> np.ndarray:
     return np.asarray(np.memmap(file.path, file.dtype, "r", file.offset, (file.length,)))
 
 
+def nanogpt_alphabet(meta: Path) -> Spec:
+    """The characters in nanoGPT's meta.pkl, which numbers them in sorted order. The pickle is listed, never run."""
+    chars = {
+        value for _, value, _ in pickletools.genops(meta.read_bytes()) if isinstance(value, str) and len(value) == 1
+    }
+    return {"kind": "char", "alphabet": "".join(sorted(chars))}
+
+
+def own_tokenizer(path: Path) -> Tokenizer | None:
+    """The tokenizer that a token file came with: ours keep theirs beside them, and nanoGPT its characters."""
+    beside = path.with_suffix(".json") if path.suffix == ".tokens" else path.with_name("meta.pkl")
+    if not beside.exists():
+        return None
+    return Tokenizer(json.loads(beside.read_bytes()) if path.suffix == ".tokens" else nanogpt_alphabet(beside))
+
+
 def open_token_file(path: Path, tokenizer: Tokenizer) -> TokenFile:
     with path.open("rb") as stream:
         head, stat = stream.read(HEADER), path.stat()
@@ -54,11 +71,26 @@ def open_token_file(path: Path, tokenizer: Tokenizer) -> TokenFile:
         if header["format"] > FORMAT:
             raise UserError(f"{path} has format {header['format']}, from a newer trainlet; upgrade trainlet")
         if header["tokenizer"] != tokenizer.fingerprint:
-            raise UserError(f"{path} was made with another tokenizer; set data.tokenizer to that one")
+            raise UserError(
+                f"{path} was made with another tokenizer; give the text instead, or the .json that was beside it"
+            )
         offset, dtype, length = HEADER, header["dtype"], header["tokens"]
         Reader(skipped=header["skipped"], first_skipped=header["first_skipped"]).report()
     elif (magic := int.from_bytes(head[:4], "little")) in LLMC_TYPES:
         offset, dtype, length = HEADER, LLMC_TYPES[magic], int.from_bytes(head[8:12], "little")
+        if dtype == "<u2" and tokenizer.base.size != GPT2_SIZE:
+            raise UserError(f"{path} holds gpt2 tokens, and this run has another tokenizer; give text instead")
+    elif (
+        len(head) == HEADER
+        and any(head)
+        and np.frombuffer(head, "<u2")[1::2].max() < 2 < np.frombuffer(head, "<u2").max()
+    ):
+        dtype, length = (
+            "<u4",
+            stat.st_size // 4,
+        )  # forks of nanoGPT with large vocabularies: every second half is 0 or 1
+    if not offset and (own := own_tokenizer(path)) and own.spec["alphabet"] != tokenizer.spec.get("alphabet"):
+        raise UserError(f"{path} holds the characters of its meta.pkl, not this model's tokens; give text instead")
     if (
         stat.st_size != offset + length * np.dtype(dtype).itemsize
         or not length
@@ -188,5 +220,6 @@ def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: 
         out.write((MAGIC + json.dumps(header).encode()).ljust(HEADER))
         out.flush()
         os.fsync(out.fileno())
+    write_atomically(path.with_suffix(".json"), tokenizer.dumps())
     part.replace(path)
     mark.unlink(missing_ok=True)

@@ -1,16 +1,16 @@
 """Choosing a run's tokenizer, and making the two kinds that come from the data: `char` and `bpe`."""
 
 import json
-import pickletools
 import string
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from data.chat import IMAGE, choose_template, holds_conversations
-from data.files import DataSource, cache_folder, cached, content_hash, digest
+from data.files import ROW_SUFFIXES, DataSource, cache_folder, cached, content_hash, digest, find_files, kind
 from data.readers import Reader
 from data.tokenizer import END, Spec, Tokenizer, load_tokenizer, read_tokenizer
+from data.tokens import own_tokenizer
 from trainer_config import TrainerConfig
 from utils import GPT2_MODELS, require, say
 
@@ -62,28 +62,22 @@ def bpe_spec(sources: list[DataSource], chat: bool, size: int) -> Spec:
     return {"kind": "huggingface", "tokenizer": json.loads(core.to_str())}
 
 
-def nanogpt_alphabet(meta: Path) -> Spec:
-    """The characters in nanoGPT's meta.pkl, which numbers them in sorted order. The pickle is listed, never run."""
-    chars = {
-        value for _, value, _ in pickletools.genops(meta.read_bytes()) if isinstance(value, str) and len(value) == 1
-    }
-    return {"kind": "char", "alphabet": "".join(sorted(chars))}
-
-
 def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) -> Tokenizer:
     data, cache = config.data, cache_folder(config.outputs.cache_dir)
     if ready := [source.train[0] for source in sources if source.holds_tokens]:  # the files have chosen already
-        meta = ready[0].with_name("meta.pkl")
-        if meta.exists() or data.tokenizer in ("char", "bpe"):
-            data.tokenizer = "char" if meta.exists() else "gpt2"
-            say(f"reading {ready[0]} as {data.tokenizer} tokens")
-        if meta.exists():
-            return Tokenizer(nanogpt_alphabet(meta))
+        if own := own_tokenizer(ready[0]):
+            say(f"{ready[0]} brings its own tokenizer")
+            return own
+        data.tokenizer = "gpt2" if data.tokenizer in ("char", "bpe") else data.tokenizer
     if data.tokenizer not in ("char", "bpe"):
         run = Path(config.outputs.pretrained_models, data.tokenizer)
         named = data.tokenizer != "byte" and not data.tokenizer.startswith("gpt2") and (run / "run.json").exists()
         return read_tokenizer(run) if named else load_tokenizer(data.tokenizer, cache)
     template = choose_template(data, None) + string.printable if chat else ""  # what a template or a user may write
+    for file in find_files(config.evaluation.tasks + config.evaluation.prompts, cache):
+        reader = Reader(data.encoding)
+        judged = strings([row for _, row in reader.rows(file)]) if kind(file) in ROW_SUFFIXES else reader.pieces(file)
+        template = "".join(sorted({*template, *string.printable, *"".join(judged)}))
     inputs = [
         (content_hash(s.train + s.val, cache), len(s.train), s.encoding, s.text_field, s.skip_bad_rows) for s in sources
     ]
@@ -114,6 +108,9 @@ def run_tokenizer(
         return inherited
     chat = holds_conversations(config, sources)
     tokenizer = inherited or new_tokenizer(config, list(sources.values()), chat)
+    for source in sources.values():
+        if source.train[0].suffix == ".bin":
+            say(f"reading {source.train[0]} as {tokenizer.spec['kind']} tokens, of {tokenizer.size:,} ids")
     tokenizer.add(config.data.add_tokens + [IMAGE] * bool(config.model.vision_encoder))
     if chat:
         tokenizer.spec["chat_template"] = choose_template(config.data, tokenizer)

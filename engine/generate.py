@@ -27,7 +27,7 @@ def choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
     logits = logits[:, : sampling.n_ids]
     if sampling.suppress:
         logits = logits.index_fill(1, torch.tensor(sampling.suppress, device=logits.device), -torch.inf)
-    if sampling.temperature == 0:
+    if sampling.temperature < 1e-6:
         return logits.argmax(-1, keepdim=True)
     ids = None
     if sampling.top_k or sampling.top_p < 1:

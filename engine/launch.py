@@ -59,6 +59,8 @@ def open_run(argv: list[str], usage: str | None = None, writes: bool = True) -> 
         run.record |= {"recipe": str(paths[0].resolve()), "recipe_values": recipe, "overridden": sorted(overrides)}
     cfg = run.config.training
     run.writes = writes and not (cfg.eval_only or cfg.dry_run)
+    if cfg.eval_only and not (run.resumed or run.start) and saved_steps(folder):
+        raise UserError(f"eval_only would score new random weights; add init_from=resume to score {folder}")
     if cfg.overwrite and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         raise UserError("overwrite=true would wipe the run at each of torchrun's restarts; use init_from=auto")
     if run.writes and not run.resumed and saved_steps(folder) and not cfg.overwrite:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from trainer_config import Section, TrainerConfig
+from trainer_config import RopeScaling, Section, SourceConfig, TrainerConfig
 from utils import HOME, UserError, load_config, parse_yaml, say
 
 Settings = dict[str, Any]  # "section.key" -> value
@@ -26,6 +26,8 @@ RIVALS = [
 
 
 def did_you_mean(name: str, known: list[str]) -> str:
+    known_as = {"lr": "learning_rate", "computeType": "dtype", "ddpTimeout": "timeout", "max_steps": "max_iters"}
+    name = known_as.get(name.rpartition(".")[2], name)
     bare = {key.rpartition(".")[2]: key for key in reversed(known)}
     close = difflib.get_close_matches(name.rpartition(".")[2], bare, n=1)
     return f"did you mean {bare[close[0]]}?" if close else "--help lists the keys"
@@ -36,6 +38,7 @@ def full_key(name: str) -> str:
     for key in FIELDS:
         if name in (key, key.partition(".")[2]):
             return key
+    name = {"sources": "data.", "rope_scaling": "model."}.get(name.partition(".")[0], "") + name
     if re.fullmatch(r"data\.sources\.[^.]+\.\w+|model\.rope_scaling\.\w+", name):
         return name
     raise UserError(f"unknown key {name}; {did_you_mean(name, list(FIELDS))}")
@@ -62,6 +65,8 @@ def typed(name: str, text: str, field: Any) -> Any:
     kinds = get_args(field.annotation) if field else ()
     if text == "null" and type(None) in kinds:
         return None
+    if text == "null" and field and get_origin(field.annotation) in (list, dict):
+        return get_origin(field.annotation)()  # type: ignore[misc]
     nested = field and (get_origin(field.annotation) in (list, dict) or name == "model.rope_scaling")
     return parse_yaml(text, name) if nested and text[:1] + text[-1:] in ("[]", "{}") else text
 
@@ -79,6 +84,8 @@ def read_overrides(pairs: dict[str, str]) -> Settings:
 def find_recipe(name: str) -> Path:
     """A recipe here, or else the one of that name that ships with trainlet."""
     for path in (Path(name), HOME / name):
+        if path.is_file() and path.suffix not in (".yaml", ".yml"):
+            raise UserError(f"{name} is no .yaml recipe; to train on it, pass data.train={name}")
         if path.is_file():
             return path
     raise UserError(f"{name} is neither a recipe file nor key=value")
@@ -137,12 +144,17 @@ def validate(kind: type[Options], values: dict[str, Any], origins: dict[str, str
         error = failure.errors()[-1]
         if error["type"] == "value_error":
             raise UserError(str(error["ctx"]["error"])) from None
-        key = ".".join(str(part) for part in error["loc"] if re.fullmatch(r"(?!bool$)[\w-]+", str(part)))
+        key = ".".join(str(part) for part in error["loc"] if re.fullmatch(r"(?!bool$)[\w.-]+", str(part)))
         origin = (origins or {}).get(".".join(key.split(".")[:2]), "")
         if error["type"] == "missing":
             raise UserError(f"{origin}{key} is required") from None
         if error["type"] == "extra_forbidden":
-            raise UserError(f"{origin}unknown key {key}; {did_you_mean(key, list(kind.model_fields))}") from None
+            nested = SourceConfig if key.startswith("data.sources.") else RopeScaling if kind is TrainerConfig else kind
+            raise UserError(f"{origin}unknown key {key}; {did_you_mean(key, list(nested.model_fields))}") from None
+        if error["input"] is None:
+            raise UserError(f"{origin}{key} has no value; give it one, or remove it") from None
+        if key in FIELDS and error["type"] in ("model_type", "string_pattern_mismatch"):
+            raise UserError(f"{origin}{key} is {error['input']!r}, but takes: {FIELDS[key].description}") from None
         reason = error["msg"].removeprefix("Input ").split(", unable")[0]
         raise UserError(f"{origin}{key} is {str(error['input'])[:60]!r}, but {reason[0].lower()}{reason[1:]}") from None
 
@@ -172,7 +184,7 @@ def check_effect(config: TrainerConfig, recipe: Settings, overrides: Settings) -
         *((rf"{own}\..*", cfg.objective == own, f"objective={own}") for own in ("dpo", "reward", "grpo", "distill")),
         ("long_documents|mask_documents|text_field", text, "objective=pretrain or distill"),
         ("chat_template|pack|show_example", cfg.objective != "pretrain", "an objective that reads conversations"),
-        ("mask_prompt|critical_.*", cfg.objective not in ("pretrain", "dpo", "reward", "grpo"), "objective=sft or distill"),
+        ("mask_prompt|critical_.*", cfg.objective not in ("pretrain", "dpo", "reward", "grpo"), "objective=sft"),
         ("muon_lr", cfg.optimizer == "muon", "optimizer=muon"),
         ("momentum", cfg.optimizer in ("muon", "sgd"), "optimizer=muon or sgd"),
         ("beta1|beta2", cfg.optimizer in ("adamw", "muon", "lion"), "optimizer=adamw, muon or lion"),

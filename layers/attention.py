@@ -16,7 +16,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
     length, groups, on_cpu = q.shape[2], q.shape[1] // k.shape[1], q.device.type == "cpu"
     if on_cpu and q.dtype == torch.bfloat16 and 1 < length <= SHORT_ROW:
         return attend_short(q, k, v, mask, dropout)
-    if groups > 1 and mask is not None and not on_cpu:  # CUDA's kernel for masks wants a key head per query head
+    flash = q.is_cuda and mask is None and q.dtype == torch.bfloat16
+    if groups > 1 and not (on_cpu or flash):  # CUDA's other fused kernel wants a key head per query head
         k, v, groups = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1), 1
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None and length > 1, enable_gqa=groups > 1)
 

@@ -88,6 +88,7 @@ def sweep(
     losses = torch.empty(len(x), 1, device=x.device)
     grad_x = torch.empty(x.shape, device=x.device) if wanted[0] else None
     grad_weight = None
+    headroom = 256 if x.dtype == torch.float16 else 1  # a sum over many rows could overflow, and no scaler reaches it
     with torch.autocast(x.device.type, enabled=False):
         for rows, logits in chunked_logits(x, weight, n_ids):
             if teacher is not None:
@@ -105,8 +106,10 @@ def sweep(
             if grad_x is not None:
                 grad_x[rows] = (probs @ weight) * scale[rows]
             if wanted[1]:
-                share = probs.T @ (x[rows] * scale[rows]).to(x.dtype)
+                share = probs.T @ (x[rows] * (scale[rows] / headroom)).to(x.dtype)
                 grad_weight = share.float() if grad_weight is None else grad_weight.add_(share)
+    if grad_weight is not None and headroom > 1:
+        grad_weight *= headroom
     return losses[:, 0], grad_x, None if grad_weight is None else grad_weight[:n_ids]
 
 

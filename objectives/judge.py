@@ -130,6 +130,10 @@ class Judge:
             raise BadRow(
                 "a task row has question and answer; or ctx, endings and label; or sentence_good and sentence_bad"
             )
+        if isinstance(row.get("choices"), dict):  # as in ARC
+            row["choices"] = row["choices"].get("text", "")
+        if not isinstance(row.get("choices"), list | None):
+            raise BadRow("choices must be a list of texts")
         listed = "".join(f"\n{chr(65 + index)}. {choice}" for index, choice in enumerate(row.get("choices") or []))
         asked, answer = f"{text('question')}{listed}\nAnswer:", str(row["answer"]).strip().upper()
         letters = "ABCD"

@@ -225,10 +225,34 @@ def test_nanogpt_and_llmc_files_train_as_they_are_and_no_pickle_runs():
     for name, first in (("w_train_001", 0), ("w_train_002", 50), ("w_val_000", 250)):
         header = np.array([20240520, 1, 50] + [0] * 253, np.int32)
         Path(f"web/{name}.bin").write_bytes(header.tobytes() + np.arange(first, first + 50, dtype=np.uint16).tobytes())
-    data = dataset(train="web")
+    data = dataset(train="web", tokenizer="char")  # which cannot be: they are GPT-2's
     assert data.train[""].stream.read(0, 999).tolist() == list(range(100))
     with pytest.raises(UserError, match="hold id 258"):
         text_batch([data.val[""].get(0, 0)], BYTES, False)
+    train("out_dir=base max_iters=1")
+    for name, message in (("nano", "characters of its meta.pkl"), ("web", "holds gpt2 tokens")):
+        with pytest.raises(UserError, match=message):
+            train(f"init_from=base train={name} out_dir=other")
+    np.arange(60_000, 70_000, dtype=np.uint32).tofile("wide.bin")
+    assert read("wide.bin") == list(range(60_000, 70_000))
+
+
+def test_a_prepared_file_trains_as_its_text_does(capsys):
+    call(prepare, "tokenizer=char")
+    train(f"train={capsys.readouterr().out.split()[-1]} out_dir=prepared")
+    train("tokenizer=char")
+    assert metrics("prepared", "train/loss")[0] == pytest.approx(metrics(name="train/loss")[0], abs=0.02)
+    assert Path("runs/prepared/vocabulary.json").read_text() == Path("runs/default/vocabulary.json").read_text()
+
+
+def test_a_folder_gives_its_bulk_and_never_its_validation_file(capsys):
+    Path("set").mkdir()
+    for name in ("a", "v"):
+        write_rows(f"set/{name}.jsonl", [{"text": name * 50}])
+    Path("set/fetch.py").write_text("print()")
+    Path("set/index.bin").write_bytes(b"ab")
+    assert read("set", val=str(Path("set/v.jsonl").resolve())) == [97] * 50
+    assert "leaving out 2 of another kind" in capsys.readouterr().err
 
 
 def test_ten_billion_tokens_need_no_pass_over_them():

@@ -64,6 +64,8 @@ def test_eval_only_prints_the_loss_and_writes_nothing(capsys):
     capsys.readouterr()
     train("init_from=resume eval_only=true")
     assert f"val/loss {metrics()[-1]['val/loss']:.4f}" in capsys.readouterr().out
+    with pytest.raises(UserError, match="add init_from=resume"):
+        train("eval_only=true")
     assert before == {path: path.stat().st_mtime_ns for path in Path("runs").rglob("*")}
 
 
@@ -171,7 +173,8 @@ def test_sampling_is_seeded_and_a_chat_reads_lines(capsys, monkeypatch):
     assert texts[0] == texts[1] != texts[2] and texts[0].startswith("é {x}")
     Path("one.jsonl").write_text('{"prompt": "hi", "completion": "yes"}\n{"prompt": "bye", "completion": "no"}\n')
     train(
-        "objective=sft train=one.jsonl val=one.jsonl out_dir=chat tokenizer=char max_iters=120 eval_interval=500 n_embd=32"
+        "objective=sft train=one.jsonl val=one.jsonl out_dir=chat tokenizer=char max_iters=120 eval_interval=500 "
+        "n_embd=32"
     )
     capsys.readouterr()
     call(sample, "out_dir=chat prompt=bye temperature=0")

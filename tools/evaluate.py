@@ -38,6 +38,7 @@ class Options(EvaluationConfig, DeviceOptions):
     data: Files = key([], "text or token files to measure the loss on, in consecutive windows")
     text_field: str = key("text", "the field of JSON and Parquet rows that holds the text")
     encoding: str = key("utf-8", "encoding of the files")
+    skip_bad_rows: bool = key(False, "count and skip rows of `data` that cannot be read, instead of stopping")
     block_size: int | None = key(None, "window length; null: the model's context, up to 1024", ge=1)
     max_tokens: Count | None = key(None, "predict only this many tokens, from the start", ge=1)
     prompts: Files = key([], "prompts to complete: a line each, or rows with `content`")
@@ -50,7 +51,7 @@ def text_loss(
     model: Model, tokenizer: Tokenizer, options: Options, block_size: int, device: torch.device
 ) -> dict[str, float]:
     settings = {"data.train": options.data, "data.text_field": options.text_field, "data.encoding": options.encoding}
-    source = data_sources(make_config(settings))[""]
+    source = data_sources(make_config(settings | {"data.skip_bad_rows": options.skip_bad_rows}))[""]
     stream = open_stream(find_files(options.data, source.cache), source, tokenizer)
     if len(stream) < 2:
         raise UserError(f"{options.data[0]} has one token, so there is nothing to predict; give more text")
@@ -101,6 +102,8 @@ def main(argv: list[str]) -> None:
     judge = Judge(options, tokenizer, block_size, options.encoding)
     if (options.data or judge.has_work) if source.arch.reward_head else options.score:
         raise UserError("score= is for reward models, and data=, tasks= and prompts= are for the others")
+    if (options.max_tokens and not options.data) or (options.block_size and not (options.data or judge.questions)):
+        raise UserError("max_tokens and block_size do nothing without data=; give that, or drop them")
     tune(device)
     model = load_model(source, device, dtype)
     if not (options.data or options.score or judge.has_work):

@@ -148,15 +148,15 @@ def tokenize(side: str, file: str, cache: str) -> Result:
 def overhead(arguments: list[str], out_dir: str) -> Result:
     """The share of training time that is not the forward pass, the backward pass, clipping or the optimiser."""
     from engine import optim, parallel
-    from engine.plot import read_metrics
     from model import Model
 
-    busy = [0.0]
+    spans: list[tuple[float, float]] = []
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             start, result = time.perf_counter(), function(*args, **kwargs)
-            busy[0] += (time.perf_counter() - start) * torch.is_grad_enabled()  # not in evaluation
+            if torch.is_grad_enabled():  # not in the last evaluation
+                spans.append((start, time.perf_counter()))
             return result
 
         return call
@@ -168,8 +168,8 @@ def overhead(arguments: list[str], out_dir: str) -> Result:
         (optim.Optimizer, "step"),
     ):
         setattr(owner, name, timed(getattr(owner, name)))
-    runpy.run_path(str(HOME / "train.py"))["main"]([*arguments, f"out_dir={out_dir}"])
-    return {"share": 1 - busy[0] / read_metrics(Path(out_dir, "metrics.jsonl"))[-1]["seconds"]}
+    runpy.run_path(str(HOME / "train.py"))["main"]([*arguments, f"out_dir={out_dir}", "eval_interval=1e6"])
+    return {"share": 1 - sum(stop - start for start, stop in spans) / (spans[-1][1] - spans[0][0])}
 
 
 def trl(

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from data.chat import IMAGE
-from data.tokenizer import Tokenizer
+from data.tokenizer import GPT2_SIZE, Tokenizer
 from trainer_config import Architecture
 from utils import require
 
-GPT2_SIZE = 50257
 # Processors give a message's content as a list of parts, and our templates take text.
 JOIN_PARTS = (
     "{% set all = namespace(messages=[]) %}{% for m in messages %}{% set text %}"
@@ -43,8 +42,14 @@ def convert_tokenizer(tokenizer: Tokenizer, arch: Architecture) -> Any:
     library, spec = require("tokenizers"), tokenizer.spec
     if spec["kind"] == "huggingface":
         core = library.Tokenizer.from_str(json.dumps(spec["tokenizer"]))
-    elif spec["kind"] == "char":
-        core = library.Tokenizer(library.models.BPE({char: id for id, char in enumerate(spec["alphabet"])}, []))
+    elif (
+        spec["kind"] == "char"
+    ):  # its unknown token is not in the vocabulary, so a strange character raises, as with us
+        core = library.Tokenizer(
+            library.models.BPE(
+                {char: id for id, char in enumerate(spec["alphabet"])}, [], unk_token="<unknown character>"
+            )
+        )
         core.decoder = library.decoders.Fuse()
     else:
         ranks = tokenizer.base.ranks if spec["kind"] == "tiktoken" else {bytes([byte]): byte for byte in range(256)}
