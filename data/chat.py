@@ -63,7 +63,8 @@ def as_messages(value: Any, role: str) -> Messages:
         speaker, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
             content = "".join(IMAGE if "image" in str(part.get("type")) else part.get("text") or "" for part in content)
-        content = str(content) if type(content) in (int, float) and math.isfinite(content) else content
+        if type(content) is int or (type(content) is float and math.isfinite(content)):
+            content = str(content)
         if message.get("tool_calls"):
             raise BadRow("tool calls are not read; write them into the content")
         if not isinstance(speaker, str) or not isinstance(content, str) or UNREADABLE.search(content):

@@ -39,6 +39,7 @@ class TokenFile:
     dtype: str
     length: int
     version: int  # the time of its last change, so that no stale map is reused
+    origin: str  # in our own files, a hash of all that they were made from
 
 
 @lru_cache(256)  # a map holds a file descriptor
@@ -65,7 +66,7 @@ def own_tokenizer(path: Path) -> Tokenizer | None:
 def open_token_file(path: Path, tokenizer: Tokenizer) -> TokenFile:
     with path.open("rb") as stream:
         head, stat = stream.read(HEADER), path.stat()
-    offset, dtype, length = 0, "<u2", stat.st_size // 2  # nanoGPT's are bare
+    offset, dtype, length, origin = 0, "<u2", stat.st_size // 2, ""  # nanoGPT's are bare
     if head.startswith(MAGIC) and len(head) == HEADER:
         header = json.loads(head[len(MAGIC) :])
         if header["format"] > FORMAT:
@@ -74,21 +75,14 @@ def open_token_file(path: Path, tokenizer: Tokenizer) -> TokenFile:
             raise UserError(
                 f"{path} was made with another tokenizer; give the text instead, or the .json that was beside it"
             )
-        offset, dtype, length = HEADER, header["dtype"], header["tokens"]
+        offset, dtype, length, origin = HEADER, header["dtype"], header["tokens"], header["origin"]
         Reader(skipped=header["skipped"], first_skipped=header["first_skipped"]).report()
     elif (magic := int.from_bytes(head[:4], "little")) in LLMC_TYPES:
         offset, dtype, length = HEADER, LLMC_TYPES[magic], int.from_bytes(head[8:12], "little")
         if dtype == "<u2" and tokenizer.base.size != GPT2_SIZE:
             raise UserError(f"{path} holds gpt2 tokens, and this run has another tokenizer; give text instead")
-    elif (
-        len(head) == HEADER
-        and any(head)
-        and np.frombuffer(head, "<u2")[1::2].max() < 2 < np.frombuffer(head, "<u2").max()
-    ):
-        dtype, length = (
-            "<u4",
-            stat.st_size // 4,
-        )  # forks of nanoGPT with large vocabularies: every second half is 0 or 1
+    elif len(head) == HEADER and (halves := np.frombuffer(head, "<u2"))[1::2].max() < 2 < halves.max():
+        dtype, length = "<u4", stat.st_size // 4  # forks of nanoGPT with large vocabularies: each high half is 0 or 1
     if not offset and (own := own_tokenizer(path)) and own.spec["alphabet"] != tokenizer.spec.get("alphabet"):
         raise UserError(f"{path} holds the characters of its meta.pkl, not this model's tokens; give text instead")
     if (
@@ -97,7 +91,7 @@ def open_token_file(path: Path, tokenizer: Tokenizer) -> TokenFile:
         or (path.suffix == ".tokens" and not offset)
     ):
         raise UserError(f"{path} is empty, cut short or no token file; delete it and make it again")
-    return TokenFile(path, offset, dtype, length, stat.st_mtime_ns)
+    return TokenFile(path, offset, dtype, length, stat.st_mtime_ns, origin)
 
 
 class Stream:
@@ -123,27 +117,30 @@ class Stream:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def fingerprint(self) -> str:
-        """Its length and 64 samples. Our own files are named by their whole content, so those names count too."""
+        """Its length and 64 samples, and the hashes that our own files carry."""
         samples = [self.read(len(self) * index // 64, 256).tolist() for index in range(64)]
-        return digest(len(self), samples, [file.path.name for file in self.files if file.path.suffix == ".tokens"])
+        return digest(len(self), samples, [file.origin for file in self.files])
 
 
 def open_stream(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> Stream:
     ready = [file.suffix in TOKEN_SUFFIXES for file in files]
-    if all(ready):
-        return Stream([open_token_file(file, tokenizer) for file in files])
-    if any(ready):
+    if any(ready) and not all(ready):
         raise UserError(
             f"{files[ready.index(True)]} is a token file among texts; make each kind its own data.sources entry"
         )
+    paths = files if all(ready) else [cached_tokens(files, source, tokenizer)]
+    stream = Stream([open_token_file(path, tokenizer) for path in paths])
+    return stream.part(0, len(stream) - 1) if stream.files[-1].origin else stream  # our end token only separates
+
+
+def cached_tokens(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> Path:
     reading = (source.encoding, source.text_field, source.skip_bad_rows)
     path = source.cache / f"{digest(FORMAT, content_hash(files, source.cache), tokenizer.fingerprint, reading)}.tokens"
     if not path.exists():
         with FileLock(f"{path}.lock"):  # one rank works, and the others wait here
             if not path.exists():
                 tokenize(files, source, tokenizer, path)
-    file = open_token_file(path, tokenizer)
-    return Stream([file], 0, file.length - 1)  # the end token only separates documents
+    return path
 
 
 def jobs(files: list[Path], reader: Reader, field: str) -> Iterator[Job]:
@@ -153,9 +150,7 @@ def jobs(files: list[Path], reader: Reader, field: str) -> Iterator[Job]:
         for where, text in reader.documents(file, field):
             job.append((where, text))
             size += len(text or "")
-            if (
-                size >= PIECE // 2 and text is not None
-            ):  # a job ends in text, so the next one never starts a document unannounced
+            if size >= PIECE // 2 and text is not None:  # so that no job starts a document unannounced
                 yield job
                 job, size = [], 0
     yield job
@@ -212,6 +207,7 @@ def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: 
             raise UserError(f"{files[0]} holds no text{f' ({reader.first_skipped})' * bool(reader.skipped)}; give some")
         header = {"format": FORMAT, "dtype": dtype, "tokens": count, "tokenizer": tokenizer.fingerprint}
         header |= {
+            "origin": path.stem,
             "skipped": reader.skipped,
             "first_skipped": reader.first_skipped.encode("ascii", "replace").decode()[:400],
         }

@@ -203,7 +203,7 @@ def test_a_moved_run_resumes_and_samples_without_its_data(workspace, monkeypatch
     assert capsys.readouterr().out.rpartition("max_iters=12\n")[2].startswith("cat")
 
 
-def test_a_stored_run_of_each_format_samples_and_resumes():
+def test_a_stored_run_of_each_format_samples_and_resumes(capsys):
     stored = sorted((ROOT / "tests/stored").glob("format-*"))
     assert [path.name for path in stored] == [f"format-{version + 1}" for version in range(checkpoint.FORMAT)]
     for folder in stored:
@@ -213,6 +213,7 @@ def test_a_stored_run_of_each_format_samples_and_resumes():
         train(f"init_from=resume out_dir={Path.cwd()}/{folder.name}/run max_iters=4 train={folder.name}/text.tokens")
         last = json.loads(Path(folder.name, "run/metrics.jsonl").read_text().splitlines()[-1])
         assert {name: last[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+        assert "warning" not in "".join(capsys.readouterr())  # the token file stands for its text exactly
 
 
 def test_a_newer_format_is_refused():
