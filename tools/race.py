@@ -82,5 +82,5 @@ def draw_race(trials: dict[str, Trial], to: str) -> None:
     axes.set_title("Training loss (lines) and final validation loss (dots)")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.3, which="both")
-    axes.legend(fontsize="small", loc="lower left")
+    figure.legend(fontsize="small", loc="outside lower center", ncols=3)
     figure.savefig(to, dpi=100)
