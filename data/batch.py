@@ -27,6 +27,9 @@ class Batch:
     extra: dict[str, Tensor] = field(default_factory=dict)
 
     def to(self, device: torch.device) -> "Batch":
+        if device.type == "cpu":
+            return self
+
         def move(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(move, value))

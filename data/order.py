@@ -24,6 +24,9 @@ class Items(list[Any]):
         return self[index]
 
 
+epoch_seed = lru_cache(256)(seed_from)  # every row asks for it
+
+
 @lru_cache(256)
 def shuffled(n: int, seed: int, block: int) -> list[int]:
     """One block of a permutation of range(n), without making the rest: a Feistel network, repeated until in range."""
@@ -70,7 +73,7 @@ class Dataset:
         source, turn = self.pattern[place]
         name, rows = self.parts[source]
         epoch, place = divmod(periods * self.quotas[source] + turn, len(rows))
-        seed = seed_from(self.seed, name, epoch)
+        seed = epoch_seed(self.seed, name, epoch)
         return rows.get(shuffled(len(rows), seed, place // BLOCK)[place % BLOCK], seed)
 
     def report(self, total_rows: int) -> None:

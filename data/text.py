@@ -93,18 +93,19 @@ def text_dataset(config: TrainerConfig, sources: dict[str, DataSource], tokenize
 
 
 def text_batch(rows: list[np.ndarray], tokenizer: Tokenizer, mask_documents: bool) -> Batch:
-    if len({len(row) for row in rows}) == 1:
-        ids = torch.from_numpy(np.stack(rows, dtype=np.int64))
-        count = ids[:, 1:].numel()
-        batch = Batch({"ids": ids[:, :-1].contiguous(), "targets": ids[:, 1:].contiguous()}, count, count)
-    else:
-        batch = collate([Example(row, np.ones(len(row))) for row in rows])
-    ids = batch.inputs["ids"]
-    if (highest := int(max(ids.max(), batch.inputs["targets"].max()))) >= tokenizer.size:
+    tokens = np.concatenate(rows) if rows else np.zeros(1, int)
+    if (highest := int(tokens.max())) >= tokenizer.size:
         raise UserError(
             f"the token files hold id {highest}, but the tokenizer has {tokenizer.size}; set data.tokenizer to theirs"
         )
+    if len(set(map(len, rows))) == 1:
+        table, count = tokens.reshape(len(rows), -1), len(tokens) - len(rows)
+        ids, targets = (torch.from_numpy(part.astype(np.int64)) for part in (table[:, :-1], table[:, 1:]))
+        batch = Batch({"ids": ids, "targets": targets}, count, count)
+    else:
+        batch = collate([Example(row, np.ones(len(row))) for row in rows])
     if mask_documents:
+        ids = batch.inputs["ids"]
         index = torch.arange(ids.shape[1])
         starts = torch.where(ids.roll(1, 1) == tokenizer.end_id, index, 0)
         batch.inputs["positions"] = index - starts.cummax(1).values
