@@ -38,7 +38,7 @@ def train(run: Run) -> None:
     # ---- devices
     device = utils.pick_device(cfg.device)
     dtype = utils.pick_dtype(cfg.dtype, device)
-    hardware.tune(device)
+    hardware.tune(device, config.parallel.sharded)
     parallel.join_ranks(config, device)
 
     # ---- where we are, and the data. The objective turns data into batches, and batches into a loss.

@@ -24,11 +24,13 @@ KNOWN_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, 
 COMPILE_PAYS_AFTER = 600  # seconds of training on a CPU; compiling takes about a minute
 
 
-def tune(device: torch.device) -> None:
-    """Process-wide settings that only affect speed."""
+def tune(device: torch.device, sharded: bool = False) -> None:
+    """Process-wide settings that trade memory for speed."""
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # By default each large tensor is fetched from the kernel and handed back, and page faults take much of a step.
-        for option, value in ((-1, 1 << 30), (-3, 1 << 30), (1, 0)):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MXFAST
+        # But whoever shards is short of memory, and the gathered blocks that are kept would undo the saving.
+        keep = 1 << (20 if sharded else 30)
+        for option, value in ((-1, keep), (-3, keep), (1, 0)):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MXFAST
             ctypes.CDLL(None).mallopt(option, value)
 
 

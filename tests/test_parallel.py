@@ -1,6 +1,8 @@
+import shutil
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -81,6 +83,20 @@ def test_eight_ranks_with_accumulation_two_and_a_cold_cache_match_one_process():
     train("tokenizer=char")
     assert_same_run("default", "eight", 1e-4)
     assert len(list(Path("cold").glob("*.tokens"))) == 1
+
+
+def test_sharding_lowers_the_peak_memory_of_a_rank():
+    big = "n_layer=12 n_embd=768 n_hidden=2048 block_size=8 batch_size=1 max_iters=2 eval_at_start=false"
+    measure = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    peaks = {}
+    for strategy in ("ddp", "zero3"):
+        command = python(f"{ROOT}/train.py {big} strategy={strategy} out_dir={strategy}", ranks=2)
+        peaks[strategy] = int(subprocess.check_output([sys.executable, "-c", measure, *command]))
+        shutil.rmtree("runs")
+    assert peaks["zero3"] < 0.85 * peaks["ddp"]
 
 
 def agents(settings, ranks, restarts=0):
