@@ -6,6 +6,7 @@ BIN := .venv/bin
 
 train: .venv/.base
 	$(BIN)/python train.py init_from=auto $(ARGS)
+	@echo "first:   . $(BIN)/activate"
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
