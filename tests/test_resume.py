@@ -127,7 +127,10 @@ def test_a_signal_saves_and_a_second_process_is_refused(number):
 
 
 def test_a_signal_saves_even_when_nobody_reads_the_output():
-    process = spawn("max_iters=100000 eval_interval=100000")
+    process = spawn(
+        "max_iters=100000 eval_interval=100000",
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # the suite may run under nohup
+    )
     wait_for(lambda: Path("runs/default/metrics.jsonl").exists() and len(metrics()) > 2, process)
     process.stdout.close()  # as when Ctrl-C also ends `tee`
     process.send_signal(signal.SIGHUP)
