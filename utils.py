@@ -8,13 +8,10 @@ gc.disable()
 
 import importlib
 import os
-import re
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -29,7 +26,6 @@ gc.enable()
 T = TypeVar("T")
 HOME = Path(__file__).parent  # the checkout, or the installed package
 MAX_CONFIG_BYTES = 1 << 20
-GPT2_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 
 
 class UserError(ValueError):
@@ -65,34 +61,6 @@ def require(module: str) -> ModuleType:
         name = (error.name or module).split(".")[0]
         package = "pillow" if name == "PIL" else name
         raise UserError(f"this needs the package {package}: {sys.executable} -m pip install {package}") from None
-
-
-def hub_id(name: str) -> str:
-    owner = "openai-community/" if name in GPT2_MODELS else "distilbert/" if name == "distilgpt2" else ""
-    return owner + name
-
-
-def hub_folder(name: str, revision: str | None = None, weights: bool = True) -> Path:
-    """The folder `name`, or else the Hub model of that name, downloaded once."""
-    if Path(name).expanduser().is_dir():
-        return Path(name).expanduser()
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    repository = hub_id(name)
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository) or Path(repository).parent.is_dir():
-        raise UserError(f"{name} is no folder here, and no Hub id such as HuggingFaceTB/SmolLM2-135M; check the name")
-    wanted = ["*.json", "merges.txt", "*.jinja", *["model*.safetensors"] * weights]
-    fetch = partial(snapshot_download, repository, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"])
-    if not sys.stderr.isatty():
-        disable_progress_bars()
-    try:
-        return Path(fetch())
-    except Exception as error:  # the client's errors share no base class
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"cannot fetch {name} from the Hub ({reason}); check the name, the network and HF_TOKEN"
-        ) from None
 
 
 def load_config(path: str | Path) -> dict[str, Any]:
@@ -131,32 +99,6 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise UserError(f"{source}, line {line}: {error.problem}; write `key: value`, indented by spaces") from None
     except yaml.YAMLError:
         raise UserError(f"{source} is not UTF-8 text; save it as UTF-8") from None
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path to write. It takes the place of `path` only when it is whole and on disk."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        yield scratch
-        sync_to_disk(scratch)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
-
-
-def sync_to_disk(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def seed_from(*parts: object) -> int:

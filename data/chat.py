@@ -14,13 +14,12 @@ import numpy as np
 from data.batch import Example
 from data.files import ROW_SUFFIXES, DataSource, kind
 from data.readers import UNREADABLE, BadRow, Reader
-from data.tokenizer import Tokenizer
+from data.tokenizer import IMAGE, Tokenizer
 from trainer_config import DataConfig, TrainerConfig
 from utils import UserError
 
 Messages = list[dict[str, Any]]
 
-IMAGE = "<image>"
 # It needs no new tokens. The answer starts a line, so it is tokenized alike with and without the prompt.
 DEFAULT_TEMPLATE = (
     "{% for m in messages %}{{ m.role | capitalize + ':\\n' + m.content }}"

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from data.batch import Example
-from data.chat import IMAGE, Chat, first_of, read_conversation, read_pair, read_prompt
+from data.chat import Chat, first_of, read_conversation, read_pair, read_prompt
 from data.files import DataSource, content_hash, digest
 from data.images import attach_images
 from data.order import Dataset, Items, Rows
 from data.readers import BadRow, Reader
-from data.tokenizer import Tokenizer
+from data.tokenizer import IMAGE, Tokenizer
 from trainer_config import TrainerConfig
 from utils import UserError, say, seed_from
 

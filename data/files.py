@@ -5,15 +5,11 @@ import hashlib
 import json
 import os
 import re
-import shutil
-from collections.abc import Callable
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from filelock import FileLock
-
+from storage.atomic import cached, write_atomically
 from trainer_config import SourceConfig, TrainerConfig
-from utils import UserError, replacing, warn, write_atomically
+from utils import UserError, warn
 
 TOKEN_SUFFIXES = (".bin", ".tokens")
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
@@ -28,17 +24,6 @@ def cache_folder(setting: str | None) -> Path:
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
-
-
-def cached(path: Path, make: Callable[[Path], object]) -> Path:
-    """`path`, written by `make` if it is missing. Of several processes, one writes and the others wait."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.exists():
-        with FileLock(f"{path}.lock"):
-            if not path.exists():
-                with replacing(path) as scratch:
-                    make(scratch)
-    return path
 
 
 def content_hash(files: list[Path], cache: Path) -> str:
@@ -57,36 +42,6 @@ def content_hash(files: list[Path], cache: Path) -> str:
 def kind(file: Path) -> str:
     """The suffix that is left without the compression's."""
     return Path(re.sub(r"\.(gz|zst|zstd)$", "", file.name.lower())).suffix
-
-
-def download(url: str, cache: Path) -> Path:
-    from urllib.request import urlopen
-
-    def fetch(to: Path) -> None:
-        try:
-            with urlopen(url, timeout=60) as response, to.open("wb") as file:
-                shutil.copyfileobj(response, file)
-                if response.length:
-                    raise OSError("the transfer broke off")
-        except Exception as error:  # urllib's and http.client's errors share no base class
-            raise UserError(f"cannot download {url} ({error}); check the address, or give a local file") from None
-
-    return cached(cache / digest(url) / (Path(urlsplit(url).path).name or "index"), fetch)
-
-
-def hub_dataset(name: str) -> str:
-    """hf://datasets/OWNER/NAME[/PATH_OR_GLOB] as a local pattern."""
-    from huggingface_hub import snapshot_download
-
-    parts = name.removeprefix("hf://datasets/").split("/", 2)
-    inside = "".join(parts[2:]).rstrip("/")
-    try:
-        patterns = [inside, f"{inside}/*"] if inside else None
-        folder = snapshot_download("/".join(parts[:2]), repo_type="dataset", allow_patterns=patterns)
-    except Exception as error:  # the client's errors share no base class
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"cannot fetch {name} ({reason}); write hf://datasets/OWNER/NAME/FILES") from None
-    return os.path.join(folder, inside)
 
 
 def folder_files(folder: Path) -> list[Path]:
@@ -114,9 +69,15 @@ def find_files(names: list[str], cache: Path) -> list[Path]:
     files = []
     for name in names:
         if re.match("https?://", name):
-            files.append(download(name, cache))
+            from storage.download import download
+
+            files.append(download(name, cache / digest(name)))
             continue
-        pattern = hub_dataset(name) if name.startswith("hf://") else os.path.expanduser(name)
+        pattern = os.path.expanduser(name)
+        if name.startswith("hf://"):
+            from storage.download import hub_dataset
+
+            pattern = hub_dataset(name)
         if os.path.isdir(pattern):
             found = folder_files(Path(pattern))
         else:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from data.batch import Example
-from data.chat import IMAGE
 from data.readers import BadRow
+from data.tokenizer import IMAGE
 from trainer_config import Architecture
 from utils import require
 

@@ -10,10 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from data.files import cached, digest
-from utils import GPT2_MODELS, UserError, hub_folder, require
+from data.files import digest
+from storage.atomic import cached
+from utils import UserError, require
 
 END = "<|endoftext|>"
+IMAGE = "<image>"
+GPT2_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 GPT2_SIZE = 50257
 Spec = dict[str, Any]
 
@@ -168,6 +171,8 @@ def load_tokenizer(name: str, cache: Path) -> Tokenizer:
     if name == "byte":
         return Tokenizer({"kind": "byte"})
     if Path(name).expanduser().is_dir() and name not in GPT2_MODELS or "/" in name:
+        from storage.download import hub_folder
+
         return read_tokenizer(hub_folder(name, weights=False))
     import tiktoken
 
@@ -182,6 +187,8 @@ def tiktoken_spec(name: str) -> Spec:
     import tiktoken
     from tiktoken.load import data_gym_to_mergeable_bpe_ranks
     from tiktoken_ext.openai_public import r50k_pat_str
+
+    from storage.download import hub_folder
 
     if name in ("gpt2", "r50k_base"):  # from the Hub, which more networks can reach than tiktoken's own host
         folder = hub_folder("openai-community/gpt2", weights=False)

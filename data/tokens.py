@@ -23,7 +23,8 @@ from tqdm import tqdm
 from data.files import TOKEN_SUFFIXES, DataSource, content_hash, digest
 from data.readers import PIECE, Reader
 from data.tokenizer import GPT2_SIZE, Spec, Tokenizer
-from utils import UserError, say, write_atomically
+from storage.atomic import write_atomically
+from utils import UserError, say
 
 FORMAT, MAGIC, HEADER = 1, b"trainlet tokens\n", 1024
 LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the number that llm.c's header starts with

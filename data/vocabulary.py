@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from data.chat import IMAGE, choose_template, holds_conversations
-from data.files import ROW_SUFFIXES, DataSource, cache_folder, cached, content_hash, digest, find_files, kind
+from data.chat import choose_template, holds_conversations
+from data.files import ROW_SUFFIXES, DataSource, cache_folder, content_hash, digest, find_files, kind
 from data.readers import Reader
-from data.tokenizer import END, Spec, Tokenizer, load_tokenizer, read_tokenizer
+from data.tokenizer import END, GPT2_MODELS, IMAGE, Spec, Tokenizer, load_tokenizer, read_tokenizer
 from data.tokens import own_tokenizer
+from storage.atomic import cached
 from trainer_config import TrainerConfig
-from utils import GPT2_MODELS, require, say
+from utils import require, say
 
 BPE_SAMPLE = 100_000_000  # characters that a BPE is trained on, at most
 

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recompute
 
-from engine import adapters, parallel
+from engine import parallel
 from engine.checkpoint import Checkpoint
-from engine.pretrained import Weights
 from engine.run import Run
 from engine.source import Source, is_adapter, merge_adapter, plain_name
+from hf import lora as adapters
 from layers.head import compile_head
 from model import Model
+from storage.tensors import Weights
 from trainer_config import Architecture
 from utils import UserError, seed_from
 

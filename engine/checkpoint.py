@@ -9,21 +9,21 @@ import json
 import re
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from storage.atomic import replacing, sync_to_disk, write_atomically
+from storage.tensors import Tensors
 from trainer_config import TrainerConfig
-from utils import UserError, gather, rank, replacing, say, sync_to_disk, write_atomically
+from utils import UserError, gather, rank, say
 
 FORMAT = 1
 
@@ -57,37 +57,6 @@ class State:
     @property
     def evaluated(self) -> bool:
         return bool(self.val_losses) and self.val_losses[-1][0] == self.step
-
-
-class Tensors(Mapping[str, Tensor]):
-    """The tensors of some safetensors files, each read when it is asked for, and joined if ranks split it."""
-
-    def __init__(self, files: list[Path]) -> None:
-        self.parts: dict[str, list[tuple[int, Path, str]]] = {}
-        for file in files:
-            try:
-                with safe_open(file, "pt") as opened:
-                    for key in opened.keys():  # noqa: SIM118 (it is no dict)
-                        name, _, first_row = key.partition("@")
-                        self.parts.setdefault(name, []).append((int(first_row or 0), file, key))
-            except SafetensorError as error:
-                raise UserError(f"{file} is damaged ({error}); fetch or copy it again") from None
-
-    def __getitem__(self, name: str) -> Tensor:
-        pieces = []
-        for _, file, key in sorted(self.parts[name]):
-            with safe_open(file, "pt") as opened:  # closed each time, so that pages once read leave our memory
-                pieces.append(opened.get_tensor(key))
-        return pieces[0].clone() if len(pieces) == 1 else torch.cat(pieces)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.parts
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.parts)
-
-    def __len__(self) -> int:
-        return len(self.parts)
 
 
 @dataclass

@@ -15,7 +15,8 @@ from tqdm import tqdm
 
 from engine.plot import draw, read_metrics
 from engine.run import Run
-from utils import gather, rank, say, write_atomically
+from storage.atomic import write_atomically
+from utils import gather, rank, say
 
 Sums = dict[str, tuple[Tensor | float, Tensor | float]]  # name -> (a sum, what it is a sum over)
 PLOT_SECONDS = 60  # at least this long between two drawings

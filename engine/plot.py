@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from utils import replacing, require
+from storage.atomic import replacing
+from utils import require
 
 PANELS = {
     "loss": ("train/loss", "val/loss"),

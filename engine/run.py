@@ -12,10 +12,13 @@ import yaml
 from filelock import FileLock, Timeout
 
 from engine.checkpoint import Checkpoint, State, discard, find_checkpoint, saved_steps
-from engine.pretrained import Weights, read_vision
 from engine.source import Source, open_source, pin
+from hf.pretrained import read_vision
+from storage.atomic import write_atomically
+from storage.download import hub_folder
+from storage.tensors import Weights
 from trainer_config import Architecture, TrainerConfig
-from utils import UserError, command, gather, hub_folder, rank, say, world_size, write_atomically
+from utils import UserError, command, gather, rank, say, world_size
 
 OWN_FOLDERS = ("checkpoints", "base", "teacher", "reward_model", "generations", "margins", "samples")
 OWN_FILES = ("metrics.jsonl", "metrics.png", "best.safetensors")

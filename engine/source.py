@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from engine.checkpoint import find_checkpoint
-from engine.pretrained import Weights, read_architecture, read_weights
 from engine.settings import find_recipe, make_config, read_recipe
+from hf.pretrained import read_architecture, read_weights
 from model import Model
+from storage.download import hub_folder
+from storage.tensors import Weights
 from trainer_config import Architecture, Device, Dtype, OutputsConfig, Section, TrainerConfig, key
-from utils import UserError, hub_folder
+from utils import UserError
 
 RUN_FORMAT = 1
 

@@ -23,7 +23,8 @@ from engine.run import Run
 from layers.experts import balance
 from model import Model
 from objectives.judge import Judge, stream_text
-from utils import autocast, rank, say, write_atomically
+from storage.atomic import write_atomically
+from utils import autocast, rank, say
 
 
 class Objective(ABC):

@@ -11,11 +11,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from data.batch import Batch, Example, collate, per_example
-from data.chat import IMAGE, Chat, read_prompt, stop_ids
+from data.chat import Chat, read_prompt, stop_ids
 from data.files import ROW_SUFFIXES, cache_folder, find_files, kind
 from data.order import my_share
 from data.readers import BadRow, Reader
-from data.tokenizer import Tokenizer
+from data.tokenizer import IMAGE, Tokenizer
 from engine.generate import Sampling, generate
 from engine.metrics import Means
 from model import Model

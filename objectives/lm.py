@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from data.batch import Batch, collate
-from data.chat import IMAGE, holds_conversations
+from data.chat import holds_conversations
 from data.examples import Converter, example_dataset
 from data.images import load_pixels
 from data.order import Dataset
 from data.text import text_batch, text_dataset
+from data.tokenizer import IMAGE
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.metrics import Sums

@@ -16,8 +16,8 @@ from data.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
 from engine.build import load_model
 from engine.generate import Sampling, complete
 from engine.source import open_source
+from hf.export_tokenizer import convert_tokenizer
 from tools import evaluate, export
-from tools.hf.tokenizer import convert_tokenizer
 from trainer_config import Architecture
 from utils import UserError
 

@@ -4,6 +4,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+from bench import cases
 from engine.settings import reference_page
 from tools import bench
 
@@ -75,7 +76,7 @@ def test_the_wheel_trains_outside_the_checkout_also_on_ranks(monkeypatch):
 
 
 def test_the_benchmark_compares_with_transformers(monkeypatch, capsys):
-    monkeypatch.setattr(bench, "SMALL", {"n_layer": 1, "n_head": 1, "n_embd": 8, "block_size": 4})
+    monkeypatch.setattr(cases, "SMALL", {"n_layer": 1, "n_head": 1, "n_embd": 8, "block_size": 4})
     call(bench, "cases=small repeats=1 try_compiled=false text=text.txt")
     *_, ours, theirs = capsys.readouterr().out.splitlines()
     speeds = [float(line[34:46].replace(",", "")) for line in (ours, theirs)]

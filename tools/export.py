@@ -16,9 +16,9 @@ from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.settings import parse_options
 from engine.source import ModelOptions
-from tools.hf.adapter import save_adapter
-from tools.hf.models import save_model
-from tools.hf.tokenizer import convert_tokenizer, save_processor
+from hf.export_adapter import save_adapter
+from hf.export_model import save_model
+from hf.export_tokenizer import convert_tokenizer, save_processor
 from trainer_config import key
 from utils import UserError, require, run_command, say
 

@@ -19,8 +19,9 @@ from data.tokens import open_stream
 from data.vocabulary import run_tokenizer
 from engine.launch import open_run
 from engine.settings import describe, exit_with_help, parse_options
+from storage.atomic import replacing
 from trainer_config import Count, Section, key
-from utils import UserError, replacing, run_command, say
+from utils import UserError, run_command, say
 
 
 class ShardOptions(Section):

@@ -7,7 +7,7 @@ prepare    tokenize ahead of time, or shard a large file
 evaluate   perplexity, tasks, generations and reward scores
 export     write a Hugging Face model or adapter
 plot       draw one run or several
-bench      compare speed with a peer
+bench      compare speed with a peer (in a checkout)
 """
 
 import os

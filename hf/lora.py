@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine.pretrained import Weights
 from model import Model
+from storage.tensors import Weights
 from trainer_config import AdapterConfig
 from utils import UserError, require, seed_from
 

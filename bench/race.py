@@ -1,4 +1,4 @@
-"""How tools.bench measures: processes in turn, their time and peak memory, and the table of ratios."""
+"""How the benchmark measures: processes in turn, their time and peak memory, and the table of ratios."""
 
 import itertools
 import os

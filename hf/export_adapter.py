@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-from engine.checkpoint import Tensors
-from engine.pretrained import gpt2_name
 from engine.source import Source, adapted_layers, is_adapter, plain_adapter
-from utils import UserError, hub_id, require
+from hf.pretrained import gpt2_name
+from storage.download import hub_id
+from storage.tensors import Tensors
+from utils import UserError, require
 
 
 def save_adapter(source: Source, folder: Path, dtype: torch.dtype) -> str:

@@ -1,4 +1,4 @@
-"""The other side of each benchmark, run by tools.bench in a process of its own: python -m tools.peers JOB JSON.
+"""The other side of each benchmark, run in a process of its own: python -m bench.peers JOB JSON.
 
 A job prints its result as a last line of JSON. `trainer` instead prints what nanoGPT's train.py does.
 """

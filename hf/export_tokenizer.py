@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from data.chat import IMAGE
-from data.tokenizer import GPT2_SIZE, Tokenizer
+from data.tokenizer import GPT2_SIZE, IMAGE, Tokenizer
 from trainer_config import Architecture
 from utils import require
 

@@ -10,11 +10,10 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-from data.chat import IMAGE
-from data.tokenizer import Tokenizer
-from engine.pretrained import gpt2_name
+from data.tokenizer import IMAGE, Tokenizer
+from hf.export_tokenizer import has_class_token
+from hf.pretrained import gpt2_name
 from model import Model
-from tools.hf.tokenizer import has_class_token
 from trainer_config import Architecture
 from utils import HOME, UserError, require
 

@@ -2,19 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from engine.checkpoint import Tensors
 from engine.settings import validate
+from storage.tensors import Tensors, Weights
 from trainer_config import Architecture
 from utils import UserError, require
-
-Weights = dict[str, Callable[[], Tensor]]  # read one at a time, so that nobody holds a whole model
 
 GPT2_NAMES = {
     "embed_tokens": "wte", "embed_positions": "wpe", "norm": "ln_f", "layers": "h",

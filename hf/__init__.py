@@ -1,0 +1,1 @@
+"""Other libraries' models: reading Hugging Face folders, adapters through peft, and export."""

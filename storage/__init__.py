@@ -1,0 +1,1 @@
+"""Bytes to and from the disk and the network."""

@@ -1,0 +1,75 @@
+"""Fetching what a setting names: a URL, or a model or a data set on the Hub."""
+
+import os
+import re
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import urlopen
+
+from storage.atomic import cached
+from utils import UserError
+
+
+def download(url: str, folder: Path) -> Path:
+    """The file at `url`, fetched into `folder` once."""
+
+    def fetch(to: Path) -> None:
+        try:
+            with urlopen(url, timeout=60) as response, to.open("wb") as file:
+                shutil.copyfileobj(response, file)
+                if response.length:
+                    raise OSError("the transfer broke off")
+        except Exception as error:  # urllib's and http.client's errors share no base class
+            raise UserError(f"cannot download {url} ({error}); check the address, or give a local file") from None
+
+    return cached(folder / (Path(urlsplit(url).path).name or "index"), fetch)
+
+
+def hub_dataset(name: str) -> str:
+    """hf://datasets/OWNER/NAME[/PATH_OR_GLOB] as a local pattern."""
+    from huggingface_hub import snapshot_download
+
+    parts = name.removeprefix("hf://datasets/").split("/", 2)
+    inside = "".join(parts[2:]).rstrip("/")
+    try:
+        patterns = [inside, f"{inside}/*"] if inside else None
+        folder = snapshot_download("/".join(parts[:2]), repo_type="dataset", allow_patterns=patterns)
+    except Exception as error:  # the client's errors share no base class
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"cannot fetch {name} ({reason}); write hf://datasets/OWNER/NAME/FILES") from None
+    return os.path.join(folder, inside)
+
+
+def hub_id(name: str) -> str:
+    """The GPT-2 models may be named without their owner."""
+    if re.fullmatch("gpt2(-medium|-large|-xl)?", name):
+        return f"openai-community/{name}"
+    return "distilbert/distilgpt2" if name == "distilgpt2" else name
+
+
+def hub_folder(name: str, revision: str | None = None, weights: bool = True) -> Path:
+    """The folder `name`, or else the Hub model of that name, downloaded once."""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    repository = hub_id(name)
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository) or Path(repository).parent.is_dir():
+        raise UserError(f"{name} is no folder here, and no Hub id such as HuggingFaceTB/SmolLM2-135M; check the name")
+    wanted = ["*.json", "merges.txt", "*.jinja"]
+    if weights:
+        wanted.append("model*.safetensors")
+    fetch = partial(snapshot_download, repository, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"])
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    try:
+        return Path(fetch())
+    except Exception as error:  # the client's errors share no base class
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"cannot fetch {name} from the Hub ({reason}); check the name, the network and HF_TOKEN"
+        ) from None
