@@ -5,25 +5,66 @@
     fast    rotary positions, weightless norms, QK-norm, squared ReLU, zero-initialised outputs,
             an untied head, token shift and hashed n-gram embeddings
 
-Shapes: B rows, T positions, C = n_embd, H heads of width D, V = vocab_size.
+Shapes: B sequences, T positions, C = n_embd, H heads of width D, V = vocab_size.
 
 `positions` (B, T) counts from 0 within each document, and a token sees only its own document. That one
-input serves packing, document masks and left padding. Without it, each row is one document.
+input serves packing, document masks and left padding. Without it, each sequence is one document.
+
+Add any parameter, buffer or torch layer: it starts with the value that its `__init__` gives it.
 """
 
-from typing import NamedTuple
+import zlib
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from layers.attention import attend, document_mask, rotary_angles, rotate
-from layers.experts import Experts
 from layers.head import head_logprobs, head_loss
-from layers.vision import Vision
 from trainer_config import Architecture
 
 Cache = dict[str, Tensor]  # what one layer remembers of earlier positions during generation
+SHORT_ROW = 384  # up to this length, attention in bfloat16 on a CPU is several times faster written out
+BLANK = 2.0**100  # the first number of a matrix that has no values yet
+
+
+def initial_std(arch: Architecture, role: str, fan_in: int) -> float:
+    """A matrix starts as normal noise of this size. Biases start at 0, and norms and shifts at 1."""
+    if not arch.zero_init:  # GPT-2's scheme: the residual stream's variance does not grow with depth
+        return 0.02 / (2 * arch.n_layer) ** 0.5 if role == "residual" else 0.02
+    if role in ("residual", "head", "ngrams"):
+        return 0.0  # every block starts as the identity, and every token as equally likely
+    if role == "embedding" and not arch.tie_embeddings:
+        return 1.0
+    return fan_in**-0.5
+
+
+def blank_matrix(rows: int, columns: int) -> Tensor:
+    """It takes no time or memory until `init_weight` or a loader fills it, so FSDP can fill a block at a time."""
+    matrix = torch.empty(rows, columns, dtype=torch.float32)
+    matrix[0, 0] = BLANK
+    return matrix
+
+
+def linear(n_in: int, n_out: int, bias: bool = False, role: str = "input") -> nn.Linear:
+    """An nn.Linear that starts as `initial_std` says for its role."""
+    layer: Any = nn.Linear(n_in, n_out, bias=False, device="meta")
+    layer.weight = nn.Parameter(blank_matrix(n_out, n_in))
+    layer.bias = nn.Parameter(torch.zeros(n_out)) if bias else None
+    layer.role = role
+    return layer
+
+
+def embedding(rows: int, width: int, role: str = "embedding") -> nn.Embedding:
+    table: Any = nn.Embedding.from_pretrained(blank_matrix(rows, width), freeze=False)
+    table.role = role
+    return table
+
+
+def norm(arch: Architecture, width: int) -> nn.Module:
+    if arch.norm == "rms":
+        return nn.RMSNorm(width, arch.norm_eps)
+    return nn.LayerNorm(width, arch.norm_eps, elementwise_affine=arch.norm == "layer", bias=arch.bias)
 
 
 class Context(NamedTuple):
@@ -34,14 +75,47 @@ class Context(NamedTuple):
     angles: tuple[Tensor, Tensor] | None  # rotary cosines and sines
 
 
-def make_norm(arch: Architecture, width: int) -> nn.Module:
-    if arch.norm == "rms":
-        return nn.RMSNorm(width, arch.norm_eps)
-    return nn.LayerNorm(width, arch.norm_eps, elementwise_affine=arch.norm == "layer", bias=arch.bias)
+def document_mask(index: Tensor, positions: Tensor, n_keys: int) -> Tensor:
+    """(B, 1, T, keys): the token at `index` sees itself and the `positions` tokens before it."""
+    keys = torch.arange(n_keys, device=index.device)
+    first = index - positions
+    return ((keys >= first[..., None]) & (keys <= index[..., None]))[:, None]
 
 
-def make_table(rows: int, width: int) -> nn.Embedding:
-    return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)  # see initial_value
+def rotary_angles(arch: Architecture, positions: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Cosines and signed sines (B, T, 1, D) for `rotate`."""
+    pair = torch.arange(width // 2, device=positions.device, dtype=torch.float32)
+    speed = 1.0 / arch.rope_theta ** (2 * pair / width)  # radians per position
+    gain = 1.0
+    if arch.rope_scaling is not None:
+        from layers.rope_scaling import stretch
+
+        speed, gain = stretch(arch, speed, positions)
+    angle = (positions[..., None] * speed)[:, :, None]
+    cos, sin = angle.cos() * gain, angle.sin() * gain
+    return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of channels (i, i + D/2) by its position's angle."""
+    partner = x.roll(x.shape[-1] // 2, -1)
+    return torch.addcmul(x * cos.to(x.dtype), partner, sin.to(x.dtype))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    """Attention over (B, H, T, D). Without a mask it is causal, and a lone query sees every key."""
+    B, H, T, D = q.shape
+    groups = H // k.shape[1]  # query heads that share a key head
+    if q.is_cpu and q.dtype == torch.bfloat16 and 1 < T <= SHORT_ROW:
+        mask = torch.ones(1, 1, T, T, dtype=torch.bool).tril() if mask is None else mask
+        scores = (q.reshape(B, H // groups, -1, D) * D**-0.5) @ k.mT
+        scores = scores.unflatten(2, (groups, T)) + torch.where(mask, q.new_zeros(()), -torch.inf)[:, :, None]
+        return (F.dropout(scores.softmax(-1).flatten(2, 3), dropout) @ v).view(B, H, T, D)
+    flash = q.is_cuda and mask is None and q.dtype == torch.bfloat16
+    if groups > 1 and not (q.is_cpu or flash):  # CUDA's other fused kernel wants a key head per query head
+        k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+    causal = mask is None and T > 1
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=k.shape[1] < H)
 
 
 def cast_once(x: Tensor) -> Tensor:
@@ -58,20 +132,24 @@ def previous(x: Tensor, not_first: Tensor, cache: Cache | None, name: str) -> Te
 
 
 class Attention(nn.Module):
+    """Causal self-attention. Several query heads may share one key and value head."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        C, D, bias = arch.n_embd, arch.head_width, arch.bias or arch.qkv_bias
+        C, D = arch.n_embd, arch.head_width
         self.head_width, self.dropout = D, arch.dropout
-        self.q_proj = nn.Linear(C, arch.n_head * D, bias)
-        self.k_proj = nn.Linear(C, arch.kv_heads * D, bias)
-        self.v_proj = nn.Linear(C, arch.kv_heads * D, bias)
-        self.o_proj = nn.Linear(arch.n_head * D, C, arch.bias)
-        self.q_norm = make_norm(arch, D) if arch.qk_norm else nn.Identity()
-        self.k_norm = make_norm(arch, D) if arch.qk_norm else nn.Identity()
+        self.q_proj = linear(C, arch.n_head * D, arch.bias or arch.qkv_bias)
+        self.k_proj = linear(C, arch.kv_heads * D, arch.bias or arch.qkv_bias)
+        self.v_proj = linear(C, arch.kv_heads * D, arch.bias or arch.qkv_bias)
+        self.o_proj = linear(arch.n_head * D, C, arch.bias, role="residual")
+        self.q_norm = norm(arch, D) if arch.qk_norm else nn.Identity()
+        self.k_norm = norm(arch, D) if arch.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, context: Context, cache: Cache | None) -> Tensor:
-        q, k, v = (p(x).unflatten(2, (-1, self.head_width)) for p in (self.q_proj, self.k_proj, self.v_proj))
-        q, k = self.q_norm(q), self.k_norm(k)  # (B, T, H, D)
+        heads = (-1, self.head_width)
+        q = self.q_norm(self.q_proj(x).unflatten(2, heads))  # (B, T, H, D)
+        k = self.k_norm(self.k_proj(x).unflatten(2, heads))
+        v = self.v_proj(x).unflatten(2, heads)
         if context.angles is not None:
             q, k = rotate(q, *context.angles), rotate(k, *context.angles)
         q, k, v = (t.to(v.dtype).transpose(1, 2) for t in (q, k, v))  # (B, H, T, D)
@@ -83,13 +161,15 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
+    """Widens each position, applies the activation, and narrows it again."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.kind = arch.mlp
         if self.kind == "swiglu":
-            self.gate_proj = nn.Linear(arch.n_embd, arch.mlp_width, arch.bias)
-        self.up_proj = nn.Linear(arch.n_embd, arch.mlp_width, arch.bias)
-        self.down_proj = nn.Linear(arch.mlp_width, arch.n_embd, arch.bias)
+            self.gate_proj = linear(arch.n_embd, arch.mlp_width, arch.bias)
+        self.up_proj = linear(arch.n_embd, arch.mlp_width, arch.bias)
+        self.down_proj = linear(arch.mlp_width, arch.n_embd, arch.bias, role="residual")
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.up_proj(x)
@@ -102,14 +182,23 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention and then an MLP, each adding to the residual stream. With experts it also returns their routing."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.input_layernorm = make_norm(arch, arch.n_embd)
+        self.input_layernorm = norm(arch, arch.n_embd)
         self.self_attn = Attention(arch)
-        self.post_attention_layernorm = make_norm(arch, arch.n_embd)
-        self.mlp = Experts(arch, lambda: MLP(arch)) if arch.n_expert else MLP(arch)
-        self.attn_shift = nn.Parameter(torch.empty(arch.n_embd)) if arch.token_shift else None
-        self.mlp_shift = nn.Parameter(torch.empty(arch.n_embd)) if arch.token_shift else None
+        self.post_attention_layernorm = norm(arch, arch.n_embd)
+        self.routed = arch.n_expert > 0
+        if self.routed:
+            from layers.experts import Experts
+
+            router = linear(arch.n_embd, arch.n_expert, role="router")
+            self.mlp: nn.Module = Experts(router, [MLP(arch) for _ in range(arch.n_expert)], arch.experts_per_token)
+        else:
+            self.mlp = MLP(arch)
+        self.attn_shift = nn.Parameter(torch.ones(arch.n_embd)) if arch.token_shift else None
+        self.mlp_shift = nn.Parameter(torch.ones(arch.n_embd)) if arch.token_shift else None
         self.dropout = nn.Dropout(arch.dropout)
 
     def forward(self, x: Tensor, context: Context, cache: Cache | None) -> tuple[Tensor, Tensor | None]:
@@ -120,45 +209,59 @@ class Block(nn.Module):
         h = self.post_attention_layernorm(x)
         if self.mlp_shift is not None:
             h = h.addcmul(previous(h, context.not_first, cache, "mlp"), self.mlp_shift)
-        h, routing = self.mlp(h) if isinstance(self.mlp, Experts) else (self.mlp(cast_once(h)), None)
+        h, routing = self.mlp(h) if self.routed else (self.mlp(cast_once(h)), None)
         return x + self.dropout(h), routing
 
 
 class Model(nn.Module):
-    """Built without values: engine/build.py fills each weight from `initial_value`, a checkpoint or the Hub."""
+    """Embeddings, blocks and a head. With `blank`, the matrices are left for a loader to fill."""
 
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, arch: Architecture, blank: bool = False) -> None:
         super().__init__()
-        self.arch, C = arch, arch.n_embd
-        self.embed_tokens = make_table(arch.vocab_size, C)
-        self.embed_positions = make_table(arch.block_size, C) if arch.positions == "learned" else None
-        self.embed_ngrams = make_table(arch.ngram_rows, C) if arch.ngram > 1 else None
-        self.vision = Vision(arch) if arch.vision else None
+        C, V = arch.n_embd, arch.vocab_size
+        self.arch, self.head_width = arch, arch.head_width
+        self.embed_tokens = embedding(V, C)
+        self.embed_positions = embedding(arch.block_size, C) if arch.positions == "learned" else None
+        self.embed_ngrams = embedding(arch.ngram_rows, C, role="ngrams") if arch.ngram > 1 else None
+        self.vision = None
+        if arch.vision:
+            from layers.vision import Vision
+
+            self.vision = Vision(arch, linear)
         self.dropout = nn.Dropout(arch.dropout)
         distinct = arch.layer_groups if arch.layer_sharing else arch.n_layer
         self.layers = nn.ModuleList(Block(arch) for _ in range(distinct))
         self.order = [i * distinct // arch.n_layer for i in range(arch.n_layer)]  # the block that runs at each depth
-        self.norm = make_norm(arch, C)
-        self.score = nn.Linear(C, 1, bias=False) if arch.reward_head else None
-        self.lm_head = None if arch.tie_embeddings or arch.reward_head else nn.Linear(C, arch.vocab_size, bias=False)
+        self.norm = norm(arch, C)
+        self.score = linear(C, 1) if arch.reward_head else None
+        self.lm_head = None if arch.tie_embeddings or arch.reward_head else linear(C, V, role="head")
+        if not blank:
+            for name, _ in self.named_parameters():
+                self.init_weight(name)
 
-    @property
-    def head_weight(self) -> Tensor:
-        return (self.lm_head or self.embed_tokens).weight
-
-    def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        if name.endswith("bias"):
-            return torch.zeros(shape)
-        if len(shape) == 1:  # norms and shifts
-            return torch.ones(shape)
-        writes_residual = "o_proj" in name or "down_proj" in name
-        if not self.arch.zero_init:  # GPT-2's scheme: the residual stream's variance does not grow with depth
-            std = 0.02 / (2 * self.arch.n_layer) ** 0.5 if writes_residual else 0.02
-        elif writes_residual or name.startswith(("lm_head", "embed_ngrams")):
-            return torch.zeros(shape)  # every block starts as the identity, and every token as equally likely
+    @torch.no_grad()
+    def init_weight(self, name: str) -> None:
+        """Fill a blank matrix. Each draws from its own generator, so neither FSDP nor a new layer changes the rest."""
+        weight = self.get_parameter(name)
+        role = getattr(self.get_submodule(name.rpartition(".")[0]), "role", None)
+        if role is None or weight.ndim != 2 or weight[0, 0].abs() < BLANK**0.5:
+            return  # an `__init__` has given it values
+        scale = weight[0, 0].item() / BLANK  # 1, unless an `__init__` has multiplied the matrix
+        std = scale * initial_std(self.arch, role, fan_in=weight.shape[1])
+        if std == 0:
+            weight.zero_()
         else:
-            std = 1.0 if name.startswith("embed") and not self.arch.tie_embeddings else shape[1] ** -0.5
-        return torch.randn(shape, generator=generator).mul_(std)
+            seed = zlib.crc32(repr((torch.initial_seed(), name)).encode())
+            weight.normal_(generator=torch.Generator().manual_seed(seed)).mul_(std)
+
+    def embedding_tables(self) -> list[Tensor]:
+        """The weights that learn at `embedding_lr`."""
+        return [table.weight for table in self.children() if isinstance(table, nn.Embedding)]
+
+    def hidden_matrices(self) -> list[Tensor]:
+        """The weights that Muon may train: those of the blocks' linear layers, but for an expert router's."""
+        layers = [layer for layer in self.layers.modules() if isinstance(layer, nn.Linear)]
+        return [layer.weight for layer in layers if getattr(layer, "role", None) != "router"]
 
     def new_cache(self) -> list[Cache]:
         return [{} for _ in range(len(self.order) + 1)]  # one for each depth, and the last for the embedding
@@ -171,7 +274,8 @@ class Model(nn.Module):
             token = ids[..., None] + 1
             codes = [token]
             for n in range(2, self.arch.ngram + 1):
-                codes.append((previous(codes[-1], not_first, cache, f"ngram{n}") * 1_000_003 + token) % (2**31 - 1))
+                earlier = previous(codes[-1], not_first, cache, f"ngram{n}")
+                codes.append((earlier * 1_000_003 + token) % (2**31 - 1))
             x = x + self.embed_ngrams(torch.stack(codes[1:])[..., 0] % self.arch.ngram_rows).sum(0)
         return x
 
@@ -185,22 +289,33 @@ class Model(nn.Module):
         """The last hidden states (B, T, C), and each depth's routing probabilities if there are experts."""
         seen = cache[0]["k"].shape[2] if cache and cache[0] else 0
         index = torch.arange(seen, seen + ids.shape[1], device=ids.device)[None]
-        # Without documents to keep apart, a whole row is plainly causal, and one new token sees everything.
+        # Without documents to keep apart, a whole sequence is plainly causal, and one new token sees everything.
         plain = positions is None and (seen == 0 or ids.shape[1] == 1)
         positions = index if positions is None else positions
         context = Context(
             not_first=positions[..., None] > 0,
             mask=None if plain else document_mask(index, positions, seen + ids.shape[1]),
-            angles=rotary_angles(self.arch, positions) if self.arch.positions == "rope" else None,
+            angles=rotary_angles(self.arch, positions, self.head_width) if self.arch.positions == "rope" else None,
         )
         x = self.embed(ids, positions, context.not_first, cache[-1] if cache else None)
         if self.vision is not None and images is not None:
             x = self.vision(x, *images)
-        x, routings = self.dropout(x), []
+        x = self.dropout(x)
+        routings = []
         for depth, block in enumerate(self.order):
             x, routing = self.layers[block](x, context, cache[depth] if cache else None)
-            routings += [] if routing is None else [routing]
+            if routing is not None:
+                routings.append(routing)
         return self.norm(x), routings
+
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.lm_head or self.embed_tokens).weight
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(..., C) to (..., V). Change the logits here: training, sampling, every objective and export follow."""
+        logits = F.linear(hidden, self.embed_tokens.weight) if self.lm_head is None else self.lm_head(hidden)
+        return logits
 
     def forward(
         self,
@@ -212,7 +327,7 @@ class Model(nn.Module):
         per_token: bool = False,
         weights: Tensor | None = None,
         temperature: float = 1.0,
-        teacher: tuple[Tensor, Tensor] | None = None,
+        teacher: tuple[Tensor, Any] | None = None,
         kd_coef: float = 0.0,
     ) -> tuple[Tensor, list[Tensor]]:
         """The summed loss of `targets`, and the routings. `targets[b, t]` is the token that follows `ids[b, t]`.
@@ -220,7 +335,7 @@ class Model(nn.Module):
         Pretraining gives just those two. The other objectives may add:
             select      which of the flattened positions have a target, so that the head can skip the rest
             weights     of each target in the sum
-            teacher     its hidden states and head, which get `kd_coef` of the loss
+            teacher     its hidden states, and its `logits` or head weight; it gets `kd_coef` of the loss
             per_token   for each target's log-probability at `temperature`, in place of the sum
         Without targets the result is the logits, or a reward model's scores.
         """
@@ -228,8 +343,9 @@ class Model(nn.Module):
         if select is not None:
             x = x.flatten(0, 1)[select]
         if targets is None:
-            return F.linear(x, self.head_weight if self.score is None else self.score.weight), routings
+            return self.logits(x) if self.score is None else self.score(x), routings
         x, targets = x.flatten(0, -2), targets.flatten()
         if per_token:
-            return head_logprobs(x, self.head_weight, targets, temperature), routings
-        return head_loss(x, self.head_weight, targets, weights, teacher, kd_coef), routings
+            return head_logprobs(self.logits, self.arch.vocab_size, x, targets, temperature), routings
+        # F.cross_entropy(self.logits(x), targets, reduction="sum"), without holding all the logits at once
+        return head_loss(self.logits, self.arch.vocab_size, x, targets, weights, teacher, kd_coef), routings

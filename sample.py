@@ -19,15 +19,16 @@ from data.images import expand, load_pixels
 from data.tokenizer import IMAGE
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
-from engine.hardware import tune
-from engine.settings import parse_options
-from engine.source import DeviceOptions
-from objectives.judge import prompt_ids, stream_text
+from engine.hardware import autocast, pick_device, pick_dtype, tune
+from engine.options import DeviceOptions, parse_options
+from engine.writing import stream_text
 from trainer_config import Files, key
 from utils import UserError
 
 
 class Options(DeviceOptions):
+    """The keys of this command."""
+
     prompt: str | None = key(None, "the text to continue, or the message to answer")
     max_new_tokens: int = key(200, "most tokens to write", ge=0)
     temperature: float = key(0.8, "0: always the likeliest token", ge=0)
@@ -42,8 +43,8 @@ class Options(DeviceOptions):
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
-    source, device = options.open(), utils.pick_device(options.device)
-    dtype, tokenizer = utils.pick_dtype(options.dtype, device), model_tokenizer(source.name, source.folder)
+    source, device = options.open(), pick_device(options.device)
+    dtype, tokenizer = pick_dtype(options.dtype, device), model_tokenizer(source.name, source.folder)
     chat = bool(tokenizer.spec.get("chat_template")) if options.chat is None else options.chat
     if source.arch.reward_head:
         raise UserError(f"{source.name} is a reward model; score text with {utils.command('evaluate')} score=FILE")
@@ -67,7 +68,7 @@ def main(argv: list[str]) -> None:
                 )
             images = (pixels, (torch.tensor(ids, device=device) == tokenizer.added[IMAGE]).nonzero()[:, 0])
         pieces, sampling = [], options.model_dump(include={"temperature", "top_k", "top_p"})
-        with torch.inference_mode(), utils.autocast(device, dtype):
+        with torch.inference_mode(), autocast(device, dtype):
             for piece in stream_text(model, tokenizer, ids, options.max_new_tokens, seed, images, **sampling):
                 print(piece, end="", flush=True)
                 pieces.append(piece)
@@ -90,9 +91,7 @@ def main(argv: list[str]) -> None:
                 print(f"error: {error}", file=sys.stderr)
         return
     text = opening(options.prompt or "")
-    ids = (
-        Chat(tokenizer).prompt([*messages, {"role": "user", "content": text}]) if chat else prompt_ids(tokenizer, text)
-    )
+    ids = Chat(tokenizer).prompt([*messages, {"role": "user", "content": text}]) if chat else tokenizer.prompt_ids(text)
     for index in range(options.num_samples):
         if index:
             print("----")

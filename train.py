@@ -12,94 +12,172 @@ import utils  # first, because it imports torch the quick way
 
 # isort: split
 import math
+import os
 import time
+from contextlib import nullcontext
+from datetime import timedelta
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from engine import hardware, parallel
-from engine.build import build_model, plan_model
-from engine.checkpoint import Saver, State
+from engine.build import build_model, needs_building
+from engine.checkpoint import State
+from engine.compiling import should_compile
+from engine.farewell import say_what_next
+from engine.hardware import pick_device, pick_dtype, tune
 from engine.launch import open_run
-from engine.metrics import Log, Means
-from engine.optim import build_optimizer, load_optimizer, model_shards, optimizer_shards
+from engine.means import Sums, means_of
+from engine.memory import explain_out_of_memory
+from engine.metrics import Log, say_evaluation
+from engine.plan import plan_run
+from engine.rendezvous import explain_lost_rank, fresh_store, pick_backend
 from engine.run import Run
-from engine.schedule import learning_rate
+from engine.saving import Saver
+from engine.sharding import clip_shards, zero1
 from engine.signals import catch_signals
+from engine.speed import Speedometer
+from engine.torch_private import quick_start
+from engine.weights import frozen_weights
+from layers.head import compile_head
 from model import Model
-from objectives import Objective, build_objective
-from utils import UserError, gather, say, sum_over_ranks
+from objectives import OBJECTIVES, Objective
+from objectives.closing_sample import show_sample
+from trainer_config import TrainingConfig
+from utils import UserError, gather, rank, seed_from, sum_over_ranks, world_size
 
 
 def train(run: Run) -> None:
     """Set everything up, and hand it to `loop`."""
-    config, cfg = run.config, run.config.training
+    config, sharded = run.config, run.config.parallel.sharded
 
-    # ---- devices
-    device = utils.pick_device(cfg.device)
-    dtype = utils.pick_dtype(cfg.dtype, device)
-    hardware.tune(device, config.parallel.sharded)
-    parallel.join_ranks(config, device)
+    # ---- the device, and the other ranks. torchrun starts one process for each GPU.
+    local_rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
+    device = pick_device(config.training.device, local_rank)
+    dtype = pick_dtype(config.training.dtype, device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    tune(device, sharded)
+    if (world_size() > 1 or sharded) and not dist.is_initialized():
+        backend = pick_backend(config.training.backend, device)
+        timeout = timedelta(seconds=config.parallel.timeout)
+        store = fresh_store(timeout)
+        dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=timeout)
 
     # ---- where we are, and the data. The objective turns data into batches, and batches into a loss.
     checkpoint = run.last_checkpoint()
     state = checkpoint.state if checkpoint else State()
-    objective = build_objective(run, device, dtype)
-    data = objective.data
+    objective = OBJECTIVES[config.training.objective](run, device, dtype)
     state.validate_on(objective.val_data)
-
-    # ---- the plan: a model without values is enough to work out the number of steps and the memory
-    model = plan_model(run, objective.arch)
-    hardware.settle_budget(cfg, model, state, data.rows_per_epoch * data.repeats, data.tokens_per_row)
-    rows_left = max(0, cfg.max_iters - state.step) * cfg.rows_per_step
-    data.report(state.rows + rows_left)
-    hardware.announce(model, config, device, dtype, rows_left, data.tokens_per_row)
+    cfg = plan_run(config, objective.arch, run.start, objective.data, state, device, dtype)  # its budget is in steps
     if cfg.dry_run:
         return
 
-    # ---- the model
-    build_model(run, model, checkpoint, device, dtype, compiled=hardware.should_compile(model, config, device))
+    # ---- the model. Every rank draws the same initial weights.
+    torch.manual_seed(cfg.seed % 2**64)
+    if checkpoint or run.start or needs_building(config):  # loading, adapters or FSDP, a block at a time
+        model = Model(objective.arch, blank=True)
+        build_model(model, config, run.start, checkpoint, device, dtype)
+    else:
+        model = Model(objective.arch).to(device)
+    if should_compile(model, cfg, device, objective.fixed_shapes(config)):
+        for block in model.layers:
+            block.compile()  # in place, so no name changes; all blocks share one compiled graph
+        compile_head()
     objective.attach(model)
     if cfg.eval_only:
-        Log(run, state.step).write(state.step, objective.evaluate(state.step))
+        say_evaluation(state.step, objective.evaluate(state.step))
         return
+    wrapped: nn.Module = model
+    if world_size() > 1 and not sharded:
+        wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     # ---- the optimiser
-    optimizer = build_optimizer(model, config, dtype)
+    if config.parallel.strategy == "zero1" and world_size() > 1:
+        optimizer = zero1(parameter_groups(model, cfg), lambda groups: make_optimizer(groups, cfg))
+    else:
+        optimizer = make_optimizer(parameter_groups(model, cfg), cfg)
     scaler = torch.GradScaler(device.type, enabled=dtype == "float16")  # small gradients would vanish in float16
+    frozen = frozen_weights(model, run.start)
+    saver = Saver(run.folder, config, model, optimizer, scaler, frozen, background=device.type != "cpu")
     if checkpoint:
-        say(f"resuming from {checkpoint.folder}")
-        load_optimizer(model, optimizer, checkpoint.tensors("optim"))
-        if state.scaler:
-            scaler.load_state_dict(state.scaler)
+        saver.restore(checkpoint)
 
     # ---- train
-    run.begin(objective.arch, objective.tokenizer.dumps(), data.fingerprint, state.step)
+    run.begin(objective.arch, objective.tokenizer.dumps(), objective.data.fingerprint, state.step, bool(frozen))
     with catch_signals() as signals:
-        loop(run, model, objective, optimizer, scaler, state, signals)
+        log = Log(run.folder, config, run.record["id"], state.step, cfg.max_iters)
+        loop(cfg, wrapped.train(), objective, optimizer, scaler, state, saver, log, signals)
+        log.close()
     if signal := max(gather(max(signals, default=0))):
-        run.say_what_next(state, finished=False)
+        say_what_next(run.folder, config, state.step, None, objective.reward_head)
         raise SystemExit(128 + signal)
-    objective.show_sample()
-    run.say_what_next(state, finished=True)
+    show_sample(objective)
+    spent = "max_iters" if state.step >= cfg.max_iters else "max_minutes"
+    say_what_next(run.folder, config, state.step, spent, objective.reward_head)
+
+
+def parameter_groups(model: Model, cfg: TrainingConfig) -> list[dict[str, Any]]:
+    """Matrices decay, and norms and biases do not. A group's rate is `lr_scale` times the scheduled one."""
+    tables, hidden = set(model.embedding_tables()), set(model.hidden_matrices())
+    embedding_scale = (cfg.embedding_lr or cfg.learning_rate) / cfg.learning_rate
+    groups: dict[str, dict[str, Any]] = {
+        "embeddings": {"params": [], "weight_decay": cfg.weight_decay, "lr_scale": embedding_scale},
+        "hidden": {"params": [], "weight_decay": cfg.weight_decay, "lr_scale": 1.0},
+        "other matrices": {"params": [], "weight_decay": cfg.weight_decay, "lr_scale": 1.0},
+        "vectors": {"params": [], "weight_decay": 0.0, "lr_scale": 1.0},
+    }
+    for weight in model.parameters():
+        if weight in tables:
+            name = "embeddings"
+        elif weight in hidden:
+            name = "hidden"
+        else:
+            name = "other matrices" if weight.ndim > 1 else "vectors"
+        if weight.requires_grad:
+            groups[name]["params"].append(weight)
+    return [group | {"name": name} for name, group in groups.items() if group["params"]]
+
+
+def make_optimizer(groups: list[dict[str, Any]], cfg: TrainingConfig) -> torch.optim.Optimizer:
+    if cfg.optimizer != "adamw":
+        from engine.optimizers import OPTIMIZERS
+
+        return OPTIMIZERS[cfg.optimizer](groups, cfg)
+    AdamW = quick_start(torch.optim.AdamW)  # the same class, less two seconds of imports
+    return AdamW(groups, lr=cfg.learning_rate, betas=(cfg.beta1, cfg.beta2), eps=1e-8, fused=True)
+
+
+def learning_rate(cfg: TrainingConfig, step: int, val_losses: list[tuple[int, float]]) -> float:
+    """The rate of the update that follows `step` finished ones: a linear warm-up, then a cosine down to min_lr."""
+    if step < cfg.warmup_iters:
+        return cfg.learning_rate * (step + 1) / (cfg.warmup_iters + 1)  # never zero: no update is wasted
+    if cfg.lr_schedule != "cosine":
+        from engine.schedules import SCHEDULES
+
+        return SCHEDULES[cfg.lr_schedule](cfg, step, val_losses)
+    end = cfg.lr_decay_iters or cfg.max_iters
+    progress = min(1.0, (step - cfg.warmup_iters) / max(1, end - cfg.warmup_iters))
+    height = (1 + math.cos(math.pi * progress)) / 2
+    return cfg.min_lr + (cfg.learning_rate - cfg.min_lr) * height
 
 
 def loop(
-    run: Run,
-    model: Model,
+    cfg: TrainingConfig,
+    model: nn.Module,
     objective: Objective,
     optimizer: torch.optim.Optimizer,
     scaler: torch.GradScaler,
     state: State,
+    saver: Saver,
+    log: Log,
     signals: list[int],
 ) -> None:
     """Evaluate, save and update in turn, until the budget is spent or a signal comes."""
-    cfg, device = run.config.training, objective.device
-    wrapped = parallel.wrap(model.train(), run.config.parallel)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    saver = Saver(run.folder, run.config, state.step if run.resumed else None, background=device.type != "cpu")
-    log, means = Log(run, state.step), Means()
-    speedometer = hardware.Speedometer(model, cfg.block_size, device, objective.dtype, state)
+    speedometer = Speedometer(objective.model, cfg.block_size, objective.device, cfg.dtype, state)
+    unlogged: list[Sums] = []  # each micro-batch's, since the last line of the log
     unchecked: dict[int, Tensor] = {}  # by step: a number that is finite if that step went well
 
     def due(interval: int | None) -> bool:
@@ -107,8 +185,7 @@ def loop(
 
     def save() -> None:
         stop_if_diverged(unchecked)
-        state.scaler = scaler.state_dict()
-        saver.save(state, {"model": model_shards(model, run.borrowed), "optim": optimizer_shards(model, optimizer)})
+        saver.save(state)
 
     def evaluate() -> None:
         stop_if_diverged(unchecked)
@@ -129,32 +206,25 @@ def loop(
             save()
         elif due(cfg.save_interval):
             save()
-        saver.check()
 
-        # ---- one update
         started = time.perf_counter()
-        utils.seed_device(device, utils.seed_from(cfg.seed, state.step, utils.rank()))  # so a resume repeats dropout
         lr = learning_rate(cfg, state.step, state.val_losses)
         for group in optimizer.param_groups:
-            group["lr"] = lr * group["scale"]  # Muon and the embeddings may have their own multiple
-        loss = accumulate(wrapped, objective, state, scaler, means)
-        scaler.unscale_(optimizer)
-        grad_norm = parallel.clip_gradients(parameters, cfg.grad_clip)
-        scaler.step(optimizer)
-        scaler.update()
-        for parameter in parameters:
-            parameter.grad = None
-        state.step += 1
-
-        # ---- bookkeeping
+            group["lr"] = lr * group["lr_scale"]
+        loss, grad_norm, sums = update(cfg, model, objective, optimizer, scaler, state)
+        unlogged += sums
         unchecked[state.step] = loss if scaler.is_enabled() else loss + grad_norm  # a scaler skips overflows itself
         logging = due(cfg.log_interval) or state.step == cfg.max_iters
         if logging or due(cfg.eval_interval) or due(cfg.save_interval):
             stop_if_diverged(unchecked)  # this waits for the device, so its queued work is on the clock
-        log.bar.update()
         state.seconds += time.perf_counter() - started
-        if logging:
-            log.write(state.step, means.read() | {"lr": lr, "grad_norm": grad_norm.item()} | speedometer.read(state))
+
+        log.bar.update()
+        if logging:  # add your own metrics here: each weight still has this step's clipped `grad`
+            metrics: dict[str, Any] = {"lr": lr, "grad_norm": grad_norm}
+            log.write(state.step, means_of(unlogged, "train/") | metrics | speedometer.read(state))
+            unlogged.clear()
+            saver.check()
 
     save()  # before the last evaluation, so that a failure there cannot lose the model
     saver.wait()
@@ -162,26 +232,51 @@ def loop(
         evaluate()
         save()
         saver.wait()
-    log.close()
 
 
-def accumulate(model: nn.Module, objective: Objective, state: State, scaler: torch.GradScaler, means: Means) -> Tensor:
-    """Leave one step's gradient in the model, and move `state` past its data. Returns this rank's part of the loss."""
-    batches = objective.next_step(state)
+def update(
+    cfg: TrainingConfig,
+    model: nn.Module,
+    objective: Objective,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.GradScaler,
+    state: State,
+) -> tuple[Tensor, Tensor, list[Sums]]:
+    """One step, which `state` moves past. Returns this rank's part of the loss, the gradient's norm and sums to log."""
+    device = objective.device
+    generator = torch.default_generator if device.type == "cpu" else getattr(torch, device.type)
+    generator.manual_seed(seed_from(cfg.seed, state.step, rank()))  # so that a resume repeats the dropout
+    optimizer.zero_grad()
+
     # Each micro-batch gives a sum, which is divided by the count of the whole step on all ranks. So the gradient is
-    # the same however the step is split. The wrapper will average over ranks, which world_size undoes.
+    # the same however the step is split. DDP and FSDP average over ranks, which world_size undoes.
+    batches = objective.next_step(state)
     count, tokens = sum_over_ranks(sum(batch.count for batch in batches), sum(batch.tokens for batch in batches))
-    losses = []
+    half = torch.float16 if cfg.dtype == "float16" else torch.bfloat16
+    # DDP need only average after the last micro-batch. FSDP does after each, which keeps the gradients sharded.
+    no_sync = model.no_sync if isinstance(model, DistributedDataParallel) else nullcontext
+    losses, sums = [], []
     for batch in batches:
-        with parallel.gradient_sync(model, enabled=batch is batches[-1]):
-            with utils.autocast(objective.device, objective.dtype):
-                loss, sums = objective.loss(model, batch.to(objective.device))
-            scaler.scale(loss * (utils.world_size() / count)).backward()
+        with nullcontext() if batch is batches[-1] else no_sync():
+            with torch.autocast(device.type, half, enabled=cfg.dtype != "float32"):
+                loss, batch_sums = objective.loss(model, batch.to(device))  # to pretrain: model(ids, targets)
+            scaler.scale(loss * (world_size() / count)).backward()
         losses.append(loss.detach())
-        means.add(sums, "train/")
-    state.rows += objective.config.training.rows_per_step
+        sums.append(batch_sums)
+
+    scaler.unscale_(optimizer)
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    if hasattr(weights[0], "device_mesh"):  # FSDP has sharded them
+        grad_norm = clip_shards(weights, cfg.grad_clip)
+    else:
+        grad_norm = nn.utils.clip_grad_norm_(weights, cfg.grad_clip or math.inf)
+    scaler.step(optimizer)
+    scaler.update()
+
+    state.step += 1
+    state.rows += cfg.batch_size * cfg.gradient_accumulation_steps
     state.tokens += int(tokens)
-    return torch.stack(losses).sum()
+    return torch.stack(losses).sum(), grad_norm, sums
 
 
 def stop_if_diverged(unchecked: dict[int, Tensor]) -> None:
@@ -189,7 +284,8 @@ def stop_if_diverged(unchecked: dict[int, Tensor]) -> None:
     values = torch.stack(list(unchecked.values())).tolist() if unchecked else []
     bad = [step for step, value in zip(unchecked, values, strict=True) if not math.isfinite(value)]
     unchecked.clear()
-    if bad := [step for steps in gather(bad) for step in steps]:
+    bad = [step for steps in gather(bad) for step in steps]
+    if bad:
         raise UserError(
             f"the loss or its gradient is not finite at step {min(bad)}; nothing from then on was saved: "
             "go on with init_from=resume and a lower learning_rate"
@@ -197,9 +293,10 @@ def stop_if_diverged(unchecked: dict[int, Tensor]) -> None:
 
 
 def main(argv: list[str]) -> None:
-    with open_run(argv, __doc__) as run, hardware.explain_failures(run.config):
+    with open_run(argv, OBJECTIVES, __doc__) as run, explain_out_of_memory(run.config), explain_lost_rank():
         train(run)
-    parallel.leave_ranks()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

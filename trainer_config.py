@@ -27,17 +27,24 @@ Names = Annotated[
 Files = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "pure_bfloat16"]
-Schedule = Literal[
+# The names that the reference lists. One that you add to OPTIMIZERS, SCHEDULES or OBJECTIVES works without being here.
+OPTIMIZER_NAMES = ["adamw", "muon", "lion", "sgd", "adafactor", "adagrad", "adamw_torch", "adamw_hf"]
+SCHEDULE_NAMES = [
     "cosine", "cosine_with_min_lr", "cosine_with_restarts", "linear", "polynomial", "constant",
     "constant_with_warmup", "inverse_sqrt", "reduce_lr_on_plateau", "warmup_stable_decay",
 ]  # fmt: skip
+OBJECTIVE_NAMES = ["pretrain", "sft", "dpo", "reward", "grpo", "distill"]
 
 
 class Section(BaseModel):
+    """A group of keys. An unknown key is an error, and so is a number that is not finite."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class TrainingConfig(Section):
+    """The loop: batches, budget, optimiser, schedule, device and output."""
+
     # intervals
     eval_interval: Count = key(500, "steps between evaluations", ge=1)
     log_interval: Count = key(10, "steps between lines of metrics.jsonl", ge=1)
@@ -71,8 +78,8 @@ class TrainingConfig(Section):
     tokens_per_param: float | None = key(None, "in place of max_iters: tokens per parameter of blocks and head", gt=0)
     max_minutes: float | None = key(None, "finish early after this much training time, summed over resumes", gt=0)
     # optimiser
-    optimizer: Literal["adamw", "muon", "lion", "sgd", "adafactor", "adagrad", "adamw_torch", "adamw_hf"] = key(
-        "adamw", "muon updates the blocks' matrices and leaves the rest to AdamW"
+    optimizer: str = key(
+        "adamw", "muon updates the blocks' matrices and leaves the rest to AdamW", examples=OPTIMIZER_NAMES
     )
     learning_rate: float = key(4e-4, "peak learning rate", gt=0)
     embedding_lr: float | None = key(None, "peak rate of the embedding tables; null: learning_rate", gt=0)
@@ -83,7 +90,7 @@ class TrainingConfig(Section):
     beta2: float = key(0.95, "second-moment decay (lion: 0.98 unless set)", ge=0, lt=1)
     grad_clip: float = key(1.0, "largest gradient norm; 0: off", ge=0)
     # schedule
-    lr_schedule: Schedule = key("cosine", "shape of the learning rate after warm-up")
+    lr_schedule: str = key("cosine", "shape of the learning rate after warm-up", examples=SCHEDULE_NAMES)
     decay_lr: bool = key(True, "false: a constant rate, without warm-up")
     warmup_iters: Count = key(200, "steps of linear warm-up", ge=0)
     warmup_ratio: float | None = key(None, "in place of warmup_iters: warm-up as a share of the run", ge=0, le=1)
@@ -106,19 +113,17 @@ class TrainingConfig(Section):
     train_or_dev: Literal["train", "dev"] = key("train", "train on data.train, or on the smaller data.dev")
     plot: bool = key(True, "keep metrics.png current, if matplotlib is installed")
     sample_tokens: int = key(200, "length of the sample printed at the end; 0: none", ge=0)
-    objective: Literal["pretrain", "sft", "dpo", "reward", "grpo", "distill"] = key("pretrain", "what is optimised")
+    objective: str = key("pretrain", "what is optimised", examples=OBJECTIVE_NAMES)
 
     @property
     def rows_per_step(self) -> int:
         return self.batch_size * self.gradient_accumulation_steps
 
     @model_validator(mode="after")
-    def settle(self) -> Self:
+    def derive_defaults(self) -> Self:
         defaults: dict[str, float] = {}
         if self.optimizer == "lion":
             defaults |= {"beta1": 0.95, "beta2": 0.98, "weight_decay": 0.015}
-        if self.objective in ("dpo", "reward", "grpo"):  # these compare forward passes, which dropout would blur
-            defaults["dropout"] = 0.0
         if self.min_lr > self.learning_rate:
             defaults["min_lr"] = self.learning_rate / 10
         for name in defaults.keys() - self.model_fields_set:
@@ -133,11 +138,11 @@ class TrainingConfig(Section):
 
 
 class RopeScaling(Section):
+    """How rotary positions are stretched to a longer context."""
+
     type: Literal["linear", "dynamic", "yarn", "llama3"]
     factor: float = Field(ge=1)
-    original_length: int | None = Field(
-        default=None, ge=1
-    )  # the context before stretching; null: the pretrained model's
+    original_length: int | None = Field(default=None, ge=1)  # before stretching; null: the pretrained model's
     low_freq_factor: float = 1.0  # llama3 only
     high_freq_factor: float = 4.0
 
@@ -151,6 +156,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 class ModelConfig(Section):
+    """The shape of the model, and the switches of model.py."""
+
     arch: Literal["gpt2", "llama", "fast"] = key("llama", "a preset of the switches below, whose defaults are llama's")
     depth: int | None = key(None, "the size dial: sets layers, width, heads, rates and token budget", ge=1)
     n_layer: int = key(6, "blocks", ge=1)
@@ -212,6 +219,7 @@ class ModelConfig(Section):
 class Architecture(ModelConfig):
     """All that model.py needs: the `model` section, plus what the tokenizer and other sections decide."""
 
+    arch: str = "llama"  # type: ignore[assignment]  # a stored model may outlive its preset
     vocab_size: int
     block_size: Count
     bias: bool = False
@@ -220,6 +228,11 @@ class Architecture(ModelConfig):
     reward_head: bool = False
     vision: dict[str, Any] | None = None  # the image encoder's own config, and how its input is normalised
 
+    @staticmethod
+    def as_stored(values: dict[str, Any]) -> dict[str, Any]:
+        """A stored model's values, complete. A switch added since then gets its default, whatever the preset says."""
+        return {name: field.default for name, field in ModelConfig.model_fields.items()} | values
+
     @property
     def patches(self) -> int:
         """Tokens per image."""
@@ -227,6 +240,8 @@ class Architecture(ModelConfig):
 
 
 class SourceConfig(Section):
+    """One part of a mixture of data."""
+
     train: Files
     val: Files = []
     dev: Files = []
@@ -237,6 +252,8 @@ class SourceConfig(Section):
 
 
 class DataConfig(Section):
+    """Which files are read, and how they become tokens."""
+
     train: Files = key([], "file, folder, glob, URL or hf://datasets/...; none: Python's own documentation")
     val: Files = key([], "validation data; none: hold out val_fraction of train")
     dev: Files = key([], "a smaller training set, for train_or_dev=dev")
@@ -279,11 +296,15 @@ class DataConfig(Section):
 
 
 class OutputsConfig(Section):
+    """Where run folders and the cache are."""
+
     pretrained_models: str = key("runs", "the folder that holds run folders")
     cache_dir: str | None = key(None, "token files and downloads; null: $TRAINLET_CACHE, or ~/.cache/trainlet")
 
 
 class ParallelConfig(Section):
+    """How ranks share the memory of a run."""
+
     strategy: Literal["ddp", "zero1", "zero2", "zero3", "hybrid"] = key(
         "ddp", "what ranks shard: nothing, optimiser state, also gradients, also weights, or all within each node"
     )
@@ -297,6 +318,8 @@ class ParallelConfig(Section):
 
 
 class EvaluationConfig(Section):
+    """What each evaluation does besides measuring the validation loss."""
+
     tasks: Files = key([], "single-choice, HellaSwag or BLiMP files, scored at each evaluation")
     few_shot: int = key(0, "solved questions shown before each single-choice question", ge=0)
     prompts: Files = key([], "prompts, completed into the run's generations/ at each evaluation")
@@ -304,6 +327,8 @@ class EvaluationConfig(Section):
 
 
 class AdapterConfig(Section):
+    """Training only part of a model: LoRA, quantising and freezing."""
+
     lora_rank: int = key(0, "rank of the LoRA matrices; 0: train the weights themselves", ge=0)
     lora_alpha: float = key(16, "the adapter's output is scaled by lora_alpha / lora_rank", gt=0)
     lora_dropout: float = key(0.0, "dropout on the adapter's input", ge=0, lt=1)
@@ -317,11 +342,17 @@ class AdapterConfig(Section):
     freeze_encoder: bool = key(True, "with images: train no part of the image encoder")
 
     @property
+    def trains_whole_decoder(self) -> bool:
+        return not (self.lora_rank or self.train_modules or self.train_last_blocks or self.freeze_decoder)
+
+    @property
     def scale(self) -> float:
         return self.lora_alpha / (self.lora_rank or 1)
 
 
 class DpoConfig(Section):
+    """Read by objective=dpo."""
+
     beta: float = key(0.1, "how closely the policy is held to the reference", gt=0)
     label_smoothing: float = key(0.0, "share of the preferences assumed to be wrong", ge=0, lt=0.5)
     ipo: bool = key(False, "use the IPO loss, on log-probabilities per token")
@@ -329,11 +360,15 @@ class DpoConfig(Section):
 
 
 class RewardConfig(Section):
+    """Read by objective=reward."""
+
     downscale_weight: bool = key(False, "start the new score head at a tenth of its usual size")
     save_delta_scores: bool = key(False, "write each validation pair's margin to the run's margins/")
 
 
 class GrpoConfig(Section):
+    """Read by objective=grpo."""
+
     reward_fn: str = key("answer", "answer (match the row's answer), FILE.py:FUNCTION, or a reward model's run")
     group_size: int = key(8, "completions per prompt", ge=2)
     grpo_steps: int = key(1, "updates per rollout", ge=1)
@@ -347,11 +382,15 @@ class GrpoConfig(Section):
 
 
 class DistillConfig(Section):
+    """Read by objective=distill."""
+
     teacher: str | None = key(None, "run, folder or Hub id of the teacher; it must have the same vocabulary")
     kd_coef: float = key(0.4, "loss = (1 - this) x cross-entropy + this x KL(teacher, student)", ge=0, le=1)
 
 
 class TrainerConfig(Section):
+    """The whole of config.yaml. What an objective needs of it is in that objective's `check_config`."""
+
     training: TrainingConfig = Field(default_factory=TrainingConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig = Field(default_factory=DataConfig)
@@ -367,7 +406,7 @@ class TrainerConfig(Section):
     @model_validator(mode="after")
     def check(self) -> Self:
         cfg, model, data, adapter, sharded = self.training, self.model, self.data, self.adapter, self.parallel.sharded
-        objective, strategy = cfg.objective, f"strategy={self.parallel.strategy}"
+        strategy = f"strategy={self.parallel.strategy}"
         has_dev = all(source.dev for source in data.sources.values()) if data.sources else data.dev
         refuse_if(cfg.train_or_dev == "dev" and not has_dev, "train_or_dev=dev needs data.dev=FILE")
         refuse_if(cfg.layer_sharing and model.layer_groups > model.n_layer, "layer_groups is above n_layer; lower it")
@@ -381,12 +420,4 @@ class TrainerConfig(Section):
         refuse_if(adapter.quantize and not adapter.lora_rank, "quantised weights cannot be trained; add lora_rank=8")
         refuse_if(adapter.lora_rank and adapter.freeze_decoder, "freeze_decoder would freeze the adapter; drop one")
         refuse_if(self.dpo.ipo and self.dpo.label_smoothing, "the IPO loss has no label_smoothing; drop one")
-        refuse_if(objective == "distill" and not self.distill.teacher, "objective=distill needs teacher=RUN_OR_HUB_ID")
-        needs_rows = objective not in ("pretrain", "distill") and not (data.train or data.sources)
-        refuse_if(needs_rows, f"objective={objective} needs data.train=FILE; docs/post-training.md shows the rows")
-        refuse_if(model.vision_encoder and objective != "sft", "a model with a vision_encoder needs objective=sft")
-        if objective == "grpo":
-            uneven = cfg.rows_per_step % self.grpo.group_size
-            refuse_if(uneven, "batch_size x gradient_accumulation_steps must be a multiple of group_size")
-            refuse_if(self.grpo.max_new_tokens >= cfg.block_size, "max_new_tokens must be below block_size")
         return self

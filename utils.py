@@ -1,4 +1,4 @@
-"""What every command needs: YAML reading, user errors, and helpers for devices and ranks."""
+"""What every command needs: user errors, the reading of a config file, and ranks."""
 
 import gc
 
@@ -8,10 +8,11 @@ gc.disable()
 
 import importlib
 import os
+import re
 import sys
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -29,7 +30,15 @@ MAX_CONFIG_BYTES = 1 << 20
 
 
 class UserError(ValueError):
-    """Bad input. The message is one line with the cause and the mend, and is shown without a traceback."""
+    """Bad input. The message is one line with the cause and the fix, and is shown without a traceback."""
+
+
+def name_list(names: Iterable[str]) -> str:
+    """Weights' names for a message. Those that differ only in a number are shown once, with a * for it."""
+    alike: dict[str, list[str]] = {}
+    for name in sorted(names):
+        alike.setdefault(re.sub(r"\.\d+(?=\.)", ".*", name), []).append(name)
+    return ", ".join(pattern if len(group) > 1 else group[0] for pattern, group in alike.items())
 
 
 def run_command(main: Callable[[list[str]], None]) -> None:
@@ -101,16 +110,6 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise UserError(f"{source} is not UTF-8 text; save it as UTF-8") from None
 
 
-def seed_from(*parts: object) -> int:
-    """A seed that depends on `parts` alone. All randomness starts here, so no generator's state is ever saved."""
-    return zlib.crc32(repr(parts).encode())
-
-
-def seed_device(device: torch.device, seed: int) -> None:
-    """Only this device's generator: torch.manual_seed visits every backend, which is too slow for each step."""
-    (torch.default_generator if device.type == "cpu" else getattr(torch, device.type)).manual_seed(seed)
-
-
 # ---- ranks
 
 
@@ -126,7 +125,8 @@ def say(text: str) -> None:
     """Print on rank 0 only, above the progress bar if one is showing."""
     try:
         if rank() == 0:
-            print("\r\x1b[K" * (sys.stdout.isatty() and sys.stderr.isatty()) + text, flush=True)
+            clear_line = "\r\x1b[K" if sys.stdout.isatty() and sys.stderr.isatty() else ""
+            print(clear_line + text, flush=True)
     except OSError:  # the terminal or the pipe has gone, which is no reason to stop before saving
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -155,38 +155,6 @@ def gather(value: T, group: Any = None) -> list[T]:
     return values
 
 
-# ---- devices
-
-
-def pick_device(name: str) -> torch.device:
-    available: dict[str, Callable[[], bool]] = {
-        "cuda": torch.cuda.is_available,
-        "mps": torch.backends.mps.is_available,
-        "cpu": lambda: True,
-    }
-    if name == "auto":
-        name = next(kind for kind, found in available.items() if found() and (kind != "mps" or world_size() == 1))
-    device = torch.device(name)
-    if not available[device.type]():
-        raise UserError(f"device={name}, but torch finds no such device here; use device=auto")
-    if device.type == "cuda":
-        index = int(os.environ.get("LOCAL_RANK", device.index or 0))
-        if index >= torch.cuda.device_count():
-            raise UserError(f"GPU {index} is asked for, but {torch.cuda.device_count()} are visible; start fewer ranks")
-        device = torch.device("cuda", index)
-        torch.cuda.set_device(device)
-    return device
-
-
-def pick_dtype(name: str, device: torch.device) -> str:
-    """Resolve `auto` by what the hardware does natively: emulated bfloat16 is slower than float32."""
-    if name != "auto":
-        return name
-    if device.type == "cuda":
-        return "bfloat16" if torch.cuda.get_device_capability(device)[0] >= 8 else "float16"
-    return "bfloat16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "float32"
-
-
-def autocast(device: torch.device, dtype: str) -> torch.autocast:
-    half = torch.float16 if dtype == "float16" else torch.bfloat16
-    return torch.autocast(device.type, half, enabled=dtype != "float32")
+def seed_from(*parts: object) -> int:
+    """A seed that depends on `parts` alone, so that ranks and resumes agree and no generator's state is saved."""
+    return zlib.crc32(repr(parts).encode())

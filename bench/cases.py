@@ -27,8 +27,8 @@ from data.chat import read_pair
 from data.files import cache_folder, default_corpus
 from data.readers import Reader
 from data.tokenizer import load_tokenizer
+from engine.options import parse_options
 from engine.plot import read_metrics
-from engine.settings import parse_options
 from trainer_config import Names, Section, key
 from utils import UserError, say
 
@@ -59,6 +59,8 @@ GPT2 = {"n_layer": 12, "n_head": 12, "n_embd": 768, "block_size": 1024}
 
 
 class Options(Section):
+    """The keys of this command."""
+
     cases: Names = key(CPU_CASES, "what to measure; also gpu-gpt2 and gpu-recipe")
     nanogpt: str | None = key(None, "a checkout of nanoGPT; null: transformers' Trainer is the peer")
     text: str | None = key(None, "the corpus; null: Python's own documentation")
@@ -69,6 +71,8 @@ class Options(Section):
 
 
 class Bench(Race):
+    """The cases: each method runs trainlet beside a peer, and prints the comparison."""
+
     def __init__(self, options: Options, scratch: Path) -> None:
         super().__init__(options.repeats, scratch)
         self.options = options

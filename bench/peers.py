@@ -16,7 +16,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from utils import HOME, pick_dtype, require
+from engine.hardware import pick_dtype
+from utils import HOME, require
 
 Result = dict[str, float]
 NATIVE = pick_dtype("auto", torch.device("cpu"))
@@ -101,9 +102,8 @@ def sample(side: str, tokens: int, checkout: str = "", dtype: str = "float32") -
     if side == "ours":
         from engine.build import load_model
         from engine.generate import Sampling, complete
-        from engine.hardware import tune
+        from engine.hardware import autocast, tune
         from engine.source import open_source
-        from utils import autocast
 
         tune(prompt.device)
         ours = load_model(open_source("gpt2"), prompt.device, dtype)
@@ -147,7 +147,8 @@ def tokenize(side: str, file: str, cache: str) -> Result:
 
 def overhead(arguments: list[str], out_dir: str) -> Result:
     """The share of training time that is not the forward pass, the backward pass, clipping or the optimiser."""
-    from engine import optim, parallel
+    import engine.optimizers
+    from engine.torch_private import quick_start
     from model import Model
 
     spans: list[tuple[float, float]] = []
@@ -164,8 +165,9 @@ def overhead(arguments: list[str], out_dir: str) -> Result:
     for owner, name in (
         (Model, "forward"),
         (torch.Tensor, "backward"),
-        (parallel, "clip_gradients"),
-        (optim.Optimizer, "step"),
+        (torch.nn.utils, "clip_grad_norm_"),
+        (quick_start(torch.optim.AdamW), "step"),
+        (quick_start(engine.optimizers.Muon), "step"),
     ):
         setattr(owner, name, timed(getattr(owner, name)))
     runpy.run_path(str(HOME / "train.py"))["main"]([*arguments, f"out_dir={out_dir}", "eval_interval=1e6"])

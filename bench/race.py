@@ -16,6 +16,8 @@ from utils import HOME, UserError, require, say
 
 @dataclass
 class Trial:
+    """What one run of one side measured."""
+
     seconds: float  # the whole process, unless a case puts the time of the measured work here
     peak_gb: float
     lines: list[tuple[float, str]] = field(repr=False)  # its output, and when each line came
@@ -29,6 +31,8 @@ Sides = dict[str, Callable[[], Trial]]
 
 
 class Race:
+    """Runs the sides of a comparison in turn, each in a process of its own."""
+
     def __init__(self, repeats: int, scratch: Path) -> None:
         self.repeats, self.scratch, self.numbers = repeats, scratch, itertools.count()
 

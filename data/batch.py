@@ -3,42 +3,23 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from data.order import Batch
 
 ATTENTION_PARITY = 600  # roughly the row length at which masked attention costs as much as the rest of a block
 
 
 @dataclass
 class Example:
+    """One sequence of tokens, and what of it is trained on."""
+
     ids: np.ndarray
     weights: np.ndarray  # of each token as a target; the first is never one
     images: list[Path] = field(default_factory=list)
-
-
-@dataclass
-class Batch:
-    inputs: dict[str, Any]  # the model's arguments
-    count: float  # what the loss is a sum over: target weights, pairs or completions
-    tokens: int
-    extra: dict[str, Tensor] = field(default_factory=dict)
-
-    def to(self, device: torch.device) -> "Batch":
-        if device.type == "cpu":
-            return self
-
-        def move(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(move, value))
-            if not isinstance(value, Tensor):
-                return value
-            return value.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else value.to(device)
-
-        inputs, extra = ({name: move(value) for name, value in part.items()} for part in (self.inputs, self.extra))
-        return Batch(inputs, self.count, self.tokens, extra)
 
 
 def arrange(lengths: list[int], width: int) -> list[list[int]]:

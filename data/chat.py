@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from data.batch import Example
-from data.files import ROW_SUFFIXES, DataSource, kind
-from data.readers import UNREADABLE, BadRow, Reader
+from data.readers import UNREADABLE, BadRow
 from data.tokenizer import IMAGE, Tokenizer
-from trainer_config import DataConfig, TrainerConfig
+from trainer_config import DataConfig
 from utils import UserError
 
 Messages = list[dict[str, Any]]
@@ -41,17 +40,6 @@ def choose_template(data: DataConfig, tokenizer: Tokenizer | None) -> str:
     if not Path(data.chat_template).is_file():
         raise UserError(f"chat_template={data.chat_template[:40]} is no file; use auto, none or a Jinja file")
     return Path(data.chat_template).read_text("utf-8-sig")
-
-
-def holds_conversations(config: TrainerConfig, sources: dict[str, DataSource]) -> bool:
-    """Distillation takes either kind of data, and goes by the first row."""
-    if config.training.objective != "distill":
-        return config.training.objective != "pretrain"
-    source = next(iter(sources.values()))
-    if kind(source.train[0]) not in ROW_SUFFIXES:
-        return False
-    _, row = next(Reader(source.encoding, source.skip_bad_rows).rows(source.train[0]), ("", None))
-    return isinstance(row, dict) and source.text_field not in row
 
 
 def as_messages(value: Any, role: str) -> Messages:
@@ -184,20 +172,20 @@ def compile_template(source: str) -> Any:
     try:
         return sandbox.from_string(re.sub(r"(\{%-?\s*)(end)?generation(\s*-?%\})", r"\1\2with\3", source))
     except TemplateError as error:
-        raise UserError(f"the chat template is no valid Jinja ({error}); mend it, or set chat_template=FILE") from None
+        raise UserError(f"the chat template is no valid Jinja ({error}); fix it, or set chat_template=FILE") from None
 
 
 class Chat:
+    """Turns conversations into tokens, by a tokenizer's chat template."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.template = (
-            tokenizer,
-            compile_template(tokenizer.spec.get("chat_template") or DEFAULT_TEMPLATE),
-        )
+        self.tokenizer = tokenizer
+        self.template = compile_template(tokenizer.spec.get("chat_template") or DEFAULT_TEMPLATE)
         self.special = re.compile("|".join(map(re.escape, tokenizer.specials)))
         probe = self.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], marked=True)
         turn_end = self.special.search(probe, probe.rfind(CLOSE))
         if CLOSE not in probe or not turn_end:
-            raise UserError("the chat template must write each answer and then an end token such as eos_token; mend it")
+            raise UserError("the chat template must write each answer and then an end token such as eos_token; fix it")
         self.stop_ids = sorted({tokenizer.end_id, tokenizer.specials[turn_end[0]]})
 
     def render(self, messages: Messages, marked: bool = False, prompt: bool = False) -> str:
@@ -213,7 +201,7 @@ class Chat:
         except BadRow:
             raise
         except Exception as error:  # a template can raise whatever Python does
-            raise UserError(f"the chat template fails ({error}); mend it, or set chat_template=FILE") from None
+            raise UserError(f"the chat template fails ({error}); fix it, or set chat_template=FILE") from None
 
     def ids(self, text: str) -> np.ndarray:
         return np.concatenate([self.tokenizer.encode(part, specials=True) for part in text.split(SPLIT)]).astype(
@@ -248,8 +236,3 @@ class Chat:
             last = len(self.ids(text[: turn_end.end() if turn_end else stop]))
             weights[max(1, first) : last] = messages[turn].get("weight", 1)
         return Example(ids, weights)
-
-
-def stop_ids(tokenizer: Tokenizer) -> list[int]:
-    """The tokens that end a generation."""
-    return Chat(tokenizer).stop_ids if tokenizer.spec.get("chat_template") else [tokenizer.end_id]

@@ -12,7 +12,6 @@ import numpy as np
 from data.batch import Example
 from data.chat import Chat, first_of, read_conversation, read_pair, read_prompt
 from data.files import DataSource, content_hash, digest
-from data.images import attach_images
 from data.order import Dataset, Items, Rows
 from data.readers import BadRow, Reader
 from data.tokenizer import IMAGE, Tokenizer
@@ -53,6 +52,8 @@ class Converter:
         example.weights[np.isin(example.ids, self.critical)] *= data.critical_alpha
         length = self.config.training.block_size + 1
         if self.patches:
+            from data.images import attach_images
+
             example = attach_images(example, row, file, self.tokenizer.added[IMAGE], self.patches)
             if self.tokenizer.added[IMAGE] in example.ids[length - 1 :]:
                 return self.drop("an image does not fit block_size")
@@ -60,10 +61,8 @@ class Converter:
             return self.drop("no answer within block_size")
         return self.cut([example], length), {}
 
-    def pair(self, row: Any, file: Path) -> Item | None:
-        cfg = self.config.training
+    def pair(self, row: Any, file: Path, length: int) -> Item | None:
         sides = [self.chat.example(side, last_only=True) for side in read_pair(row)]
-        length = cfg.block_size + (cfg.objective == "dpo")
         if np.array_equal(sides[0].ids[:length], sides[1].ids[:length]):
             return self.drop("chosen and rejected are equal within block_size")
         if not all(side.weights[:length].any() for side in sides):

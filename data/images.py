@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from data.batch import Example
+from data.order import Batch
 from data.readers import BadRow
 from data.tokenizer import IMAGE
 from trainer_config import Architecture
@@ -55,3 +56,10 @@ def load_pixels(paths: list[Path], arch: Architecture) -> Tensor:
     bicubic = require("PIL.Image").Resampling.BICUBIC
     pixels = torch.from_numpy(np.stack([open_image(path).resize(size, bicubic) for path in paths])) / 255
     return ((pixels - torch.tensor(arch.vision["mean"])) / torch.tensor(arch.vision["std"])).permute(0, 3, 1, 2)
+
+
+def batch_images(examples: list[Example], batch: Batch, image_id: int, arch: Architecture) -> tuple[Tensor, Tensor]:
+    """The pixels of the examples' images, and the flat positions in `batch` that their patches take."""
+    slots = (batch.inputs["ids"].flatten() == image_id).nonzero()[:, 0]
+    in_order = batch.extra["sequence"][slots].argsort(stable=True)  # that of the examples, as the images are
+    return load_pixels([path for example in examples for path in example.images], arch), slots[in_order]

@@ -1,11 +1,16 @@
-"""Which row comes when. It is a function of the seed and the row's number, so a resume has only a number to restore."""
+"""Which rows make up each rank's micro-batches.
+
+The order is a function of the seed and the row's number, so a resume has only a number to restore.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from data.files import DataSource
 from utils import rank, say, seed_from, world_size
@@ -15,11 +20,15 @@ PERIOD = 1 << 16  # rows after which a mixture's pattern repeats
 
 
 class Rows(Protocol):
+    """The training or validation rows of one source. A row is whatever its objective can collate."""
+
     def __len__(self) -> int: ...
     def get(self, index: int, seed: int) -> Any: ...  # the seed is the epoch's
 
 
 class Items(list[Any]):
+    """Rows that are held in memory."""
+
     def get(self, index: int, seed: int) -> Any:
         return self[index]
 
@@ -45,6 +54,8 @@ def shuffled(n: int, seed: int, block: int) -> list[int]:
 
 @dataclass
 class Dataset:
+    """The rows of every source, by its name, and the order in which training sees them."""
+
     train: dict[str, Rows]
     val: dict[str, Rows]
     sources: dict[str, DataSource]
@@ -59,13 +70,13 @@ class Dataset:
         self.rows_per_epoch = sum(sizes.values())
         shares = np.array([self.sources[name].share or size for name, size in sizes.items()])
         # Each source's turns are spread evenly over the period, so that even a short run gets its shares.
-        self.quotas = (
-            np.maximum(1, np.round(shares / shares.sum() * (PERIOD if len(shares) > 1 else 1))).astype(int).tolist()
-        )
+        period = PERIOD if len(shares) > 1 else 1
+        self.quotas = np.round(shares / shares.sum() * period).clip(min=1).astype(int).tolist()
         turns = [
             ((turn + 0.5) / quota, source, turn) for source, quota in enumerate(self.quotas) for turn in range(quota)
         ]
-        self.pattern, self.parts = [turn[1:] for turn in sorted(turns)], list(self.train.items())
+        self.pattern = [(source, turn) for _, source, turn in sorted(turns)]
+        self.parts = list(self.train.items())
 
     def row(self, number: int) -> Any:
         """Every epoch of a source holds each of its rows once."""
@@ -79,7 +90,7 @@ class Dataset:
     def report(self, total_rows: int) -> None:
         for (name, rows), quota in zip(self.parts, self.quotas, strict=True):
             share = quota / len(self.pattern)
-            mixed = f"{share:.1%} of the mixture, " * bool(name)
+            mixed = f"{share:.1%} of the mixture, " if name else ""
             epochs = total_rows * share / (len(rows) * self.repeats)
             say(f"{name or 'data'}: {len(rows):,} rows, {mixed}{epochs:.2f} epochs")
 
@@ -87,5 +98,30 @@ class Dataset:
 def my_share(numbers: Sequence[int], batch_size: int) -> list[Sequence[int]]:
     """This rank's part of `numbers`, as micro-batches. Every rank gets equally many, though some may be empty."""
     n, ranks = len(numbers), world_size()
-    mine, count = numbers[rank() * n // ranks : (rank() + 1) * n // ranks], -(-n // (ranks * batch_size))
+    mine = numbers[rank() * n // ranks : (rank() + 1) * n // ranks]
+    count = -(-n // (ranks * batch_size))
     return [mine[index * len(mine) // count : (index + 1) * len(mine) // count] for index in range(count)]
+
+
+@dataclass
+class Batch:
+    """One micro-batch."""
+
+    inputs: dict[str, Any]  # the model's arguments
+    count: float  # what the loss is a sum over: target weights, pairs or completions
+    tokens: int
+    extra: dict[str, Tensor] = field(default_factory=dict)
+
+    def to(self, device: torch.device) -> "Batch":
+        if device.type == "cpu":
+            return self
+
+        def move(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(move, value))
+            if not isinstance(value, Tensor):
+                return value
+            return value.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else value.to(device)
+
+        inputs, extra = ({name: move(value) for name, value in part.items()} for part in (self.inputs, self.extra))
+        return Batch(inputs, self.count, self.tokens, extra)

@@ -26,6 +26,8 @@ class BadRow(UserError):
 
 @dataclass
 class Reader:
+    """Reads a file as text, rows or documents, and counts the rows that it skips."""
+
     encoding: str = "utf-8"
     skip_bad_rows: bool = False
     skipped: int = 0

@@ -22,6 +22,8 @@ Spec = dict[str, Any]
 
 
 class Chars:
+    """One id for each character of an alphabet."""
+
     def __init__(self, spec: Spec) -> None:
         self.alphabet = spec["alphabet"]
         self.size, self.specials = len(self.alphabet) + 1, {END: len(self.alphabet)}
@@ -42,6 +44,8 @@ class Chars:
 
 
 class Bytes:
+    """One id for each byte of UTF-8."""
+
     def __init__(self, spec: Spec) -> None:
         self.size, self.specials = 257, {END: 256}
 
@@ -53,6 +57,8 @@ class Bytes:
 
 
 class Tiktoken:
+    """A byte-pair encoding that tiktoken runs."""
+
     def __init__(self, spec: Spec) -> None:
         import tiktoken
 
@@ -71,6 +77,8 @@ class Tiktoken:
 
 
 class HuggingFace:
+    """Any tokenizer.json, run by the tokenizers library."""
+
     def __init__(self, spec: Spec) -> None:
         self.core = require("tokenizers").Tokenizer.from_str(json.dumps(spec["tokenizer"]))
         self.core.no_padding()
@@ -97,19 +105,18 @@ KINDS: dict[str, Any] = {"char": Chars, "byte": Bytes, "tiktoken": Tiktoken, "hu
 
 
 class Tokenizer:
+    """Text to ids and back: one of those kinds, with its end token, added tokens and chat template."""
+
     def __init__(self, spec: Spec) -> None:
         self.spec, self.base = spec, KINDS[spec["kind"]](spec)
         self.end_token: str = spec.get("end", END)
         self.end_id: int = self.base.specials[self.end_token]
         self.start_ids: list[int] = spec.get("start_ids", [])  # what the model expects before a document
+        self.size: int = self.base.size + len(self.added)
 
     @property
     def added(self) -> dict[str, int]:
         return {token: self.base.size + index for index, token in enumerate(self.spec.get("added", []))}
-
-    @property
-    def size(self) -> int:
-        return self.base.size + len(self.added)
 
     @property
     def specials(self) -> dict[str, int]:
@@ -121,7 +128,8 @@ class Tokenizer:
                 known = token in self.specials or len(self.encode(token)) == 1
             except UserError:
                 known = False
-            self.spec["added"] = [*self.added, *[token] * (not known)]
+            self.spec["added"] = [*self.added] if known else [*self.added, token]
+        self.size = self.base.size + len(self.added)
 
     def encode(self, text: str, specials: bool = False) -> np.ndarray:
         """Unless `specials`, the name of a special token is ordinary text."""
@@ -131,6 +139,14 @@ class Tokenizer:
         parts = re.split("(" + "|".join(map(re.escape, sorted(named, key=len, reverse=True))) + ")", text)
         ids = [np.array([named[part]]) if index % 2 else self.base.encode(part) for index, part in enumerate(parts)]
         return np.concatenate(ids, dtype=np.int32, casting="unsafe")
+
+    def prompt_ids(self, text: str) -> list[int]:
+        """An empty prompt starts a new document. A model of characters may never have seen one, and gets a new line."""
+        ids = self.start_ids + self.encode(text).tolist()
+        if ids:
+            return ids
+        has_newline = self.spec["kind"] == "byte" or "\n" in self.spec.get("alphabet", "")
+        return self.encode("\n").tolist() if has_newline else [self.end_id]
 
     def decode(self, ids: Sequence[int]) -> str:
         names = {id: name for name, id in (self.specials | self.added).items()}

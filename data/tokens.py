@@ -4,7 +4,6 @@ Ours is a 1,024-byte header, MAGIC and then JSON padded with spaces, followed by
 Every document is followed by the end token.
 """
 
-import bisect
 import itertools
 import json
 import os
@@ -12,8 +11,6 @@ import pickletools
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +19,7 @@ from tqdm import tqdm
 
 from data.files import TOKEN_SUFFIXES, DataSource, content_hash, digest
 from data.readers import PIECE, Reader
+from data.stream import Stream, TokenFile
 from data.tokenizer import GPT2_SIZE, Spec, Tokenizer
 from storage.atomic import write_atomically
 from utils import UserError, say
@@ -31,21 +29,6 @@ LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the number that llm.c's he
 JOBS_PER_MARK = 64  # progress is put on disk after this many pieces
 
 Job = list[tuple[str, str | None]]
-
-
-@dataclass(frozen=True)
-class TokenFile:
-    path: Path
-    offset: int
-    dtype: str
-    length: int
-    version: int  # the time of its last change, so that no stale map is reused
-    origin: str  # in our own files, a hash of all that they were made from
-
-
-@lru_cache(256)  # a map holds a file descriptor
-def mapped(file: TokenFile) -> np.ndarray:
-    return np.asarray(np.memmap(file.path, file.dtype, "r", file.offset, (file.length,)))
 
 
 def nanogpt_alphabet(meta: Path) -> Spec:
@@ -93,34 +76,6 @@ def open_token_file(path: Path, tokenizer: Tokenizer) -> TokenFile:
     ):
         raise UserError(f"{path} is empty, cut short or no token file; delete it and make it again")
     return TokenFile(path, offset, dtype, length, stat.st_mtime_ns, origin)
-
-
-class Stream:
-    """Tokens `start` to `stop` of some token files laid end to end."""
-
-    def __init__(self, files: list[TokenFile], start: int = 0, stop: int | None = None) -> None:
-        self.files, self.edges = files, [0, *itertools.accumulate(file.length for file in files)]
-        self.start, self.stop = start, self.edges[-1] if stop is None else stop
-
-    def __len__(self) -> int:
-        return self.stop - self.start
-
-    def part(self, start: int, stop: int) -> "Stream":
-        return Stream(self.files, self.start + start, self.start + stop)
-
-    def read(self, start: int, count: int) -> np.ndarray:
-        at, stop = self.start + start, min(self.start + start + count, self.stop)
-        pieces: list[np.ndarray] = []
-        while at < stop:
-            index = bisect.bisect(self.edges, at) - 1
-            pieces.append(mapped(self.files[index])[at - self.edges[index] : stop - self.edges[index]])
-            at += len(pieces[-1])
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-    def fingerprint(self) -> str:
-        """Its length and 64 samples, and the hashes that our own files carry."""
-        samples = [self.read(len(self) * index // 64, 256).tolist() for index in range(64)]
-        return digest(len(self), samples, [file.origin for file in self.files])
 
 
 def open_stream(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> Stream:

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from data.chat import choose_template, holds_conversations
 from data.files import ROW_SUFFIXES, DataSource, cache_folder, content_hash, digest, find_files, kind
 from data.readers import Reader
 from data.tokenizer import END, GPT2_MODELS, IMAGE, Spec, Tokenizer, load_tokenizer, read_tokenizer
 from data.tokens import own_tokenizer
 from storage.atomic import cached
-from trainer_config import TrainerConfig
+from trainer_config import DataConfig, TrainerConfig
 from utils import require, say
 
 BPE_SAMPLE = 100_000_000  # characters that a BPE is trained on, at most
@@ -63,18 +62,25 @@ def bpe_spec(sources: list[DataSource], chat: bool, size: int) -> Spec:
     return {"kind": "huggingface", "tokenizer": json.loads(core.to_str())}
 
 
+def chat_template(data: DataConfig, tokenizer: Tokenizer | None) -> str:
+    from data.chat import choose_template
+
+    return choose_template(data, tokenizer)
+
+
 def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) -> Tokenizer:
     data, cache = config.data, cache_folder(config.outputs.cache_dir)
+    name = data.tokenizer
     if ready := [source.train[0] for source in sources if source.holds_tokens]:  # the files have chosen already
         if own := own_tokenizer(ready[0]):
             say(f"{ready[0]} brings its own tokenizer")
             return own
-        data.tokenizer = "gpt2" if data.tokenizer in ("char", "bpe") else data.tokenizer
-    if data.tokenizer not in ("char", "bpe"):
-        run = Path(config.outputs.pretrained_models, data.tokenizer)
-        named = data.tokenizer != "byte" and not data.tokenizer.startswith("gpt2") and (run / "run.json").exists()
-        return read_tokenizer(run) if named else load_tokenizer(data.tokenizer, cache)
-    template = choose_template(data, None) + string.printable if chat else ""  # what a template or a user may write
+        name = "gpt2" if name in ("char", "bpe") else name
+    if name not in ("char", "bpe"):
+        run = Path(config.outputs.pretrained_models, name)
+        names_a_run = name != "byte" and not name.startswith("gpt2") and (run / "run.json").exists()
+        return read_tokenizer(run) if names_a_run else load_tokenizer(name, cache)
+    template = chat_template(data, None) + string.printable if chat else ""  # what a template or a user may write
     for file in find_files(config.evaluation.tasks + config.evaluation.prompts, cache):
         reader = Reader(data.encoding)
         judged = strings([row for _, row in reader.rows(file)]) if kind(file) in ROW_SUFFIXES else reader.pieces(file)
@@ -84,14 +90,10 @@ def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) 
     ]
 
     def make(to: Path) -> None:
-        spec = (
-            char_spec(sources, chat, template)
-            if data.tokenizer == "char"
-            else bpe_spec(sources, chat, data.bpe_vocab_size)
-        )
+        spec = char_spec(sources, chat, template) if name == "char" else bpe_spec(sources, chat, data.bpe_vocab_size)
         to.write_text(json.dumps(spec))
 
-    path = cached(cache / f"{digest(data.tokenizer, data.bpe_vocab_size, inputs, template)}.json", make)
+    path = cached(cache / f"{digest(name, data.bpe_vocab_size, inputs, template)}.json", make)
     return Tokenizer(json.loads(path.read_bytes()))
 
 
@@ -101,18 +103,19 @@ def model_tokenizer(name: str, folder: Path, cache_dir: str | None = None) -> To
 
 
 def run_tokenizer(
-    config: TrainerConfig, sources: dict[str, DataSource], origin: tuple[str, Path] | None, resumed: bool
+    config: TrainerConfig, sources: dict[str, DataSource], origin: tuple[str, Path] | None, resumed: bool, chat: bool
 ) -> Tokenizer:
-    """That of the model named by `origin`, or a new one. A fresh run adds its tokens and its chat template."""
+    """That of the model named by `origin`, or a new one. A fresh run adds its tokens, and for `chat` a template."""
     inherited = origin and model_tokenizer(*origin, config.outputs.cache_dir)
     if inherited and resumed:
         return inherited
-    chat = holds_conversations(config, sources)
     tokenizer = inherited or new_tokenizer(config, list(sources.values()), chat)
     for source in sources.values():
         if source.train[0].suffix == ".bin":
             say(f"reading {source.train[0]} as {tokenizer.spec['kind']} tokens, of {tokenizer.size:,} ids")
-    tokenizer.add(config.data.add_tokens + [IMAGE] * bool(config.model.vision_encoder))
+    tokenizer.add(config.data.add_tokens)
+    if config.model.vision_encoder:
+        tokenizer.add([IMAGE])
     if chat:
-        tokenizer.spec["chat_template"] = choose_template(config.data, tokenizer)
+        tokenizer.spec["chat_template"] = chat_template(config.data, tokenizer)
     return tokenizer

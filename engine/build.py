@@ -1,6 +1,6 @@
-"""From an Architecture to a model that is ready to use.
+"""From a blank Model to one that is ready to use: loaded, adapted and sharded.
 
-A model is filled, adapted and sharded one block at a time, so with sharding no rank ever holds all of it.
+That goes one block at a time, so with sharding no rank ever holds all of the model.
 """
 
 from collections.abc import Iterator
@@ -10,151 +10,137 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recompute
 
-from engine import parallel
 from engine.checkpoint import Checkpoint
-from engine.run import Run
-from engine.source import Source, is_adapter, merge_adapter, plain_name
-from hf import lora as adapters
-from layers.head import compile_head
+from engine.sharding import make_mesh, shard, whole
+from engine.weights import differences, read_weight, require_same_names, stored_tensors
 from model import Model
 from storage.tensors import Weights
-from trainer_config import Architecture
-from utils import UserError, seed_from
+from storage.trained import TrainedModel, is_adapter, plain_name
+from trainer_config import Architecture, TrainerConfig
+from utils import name_list, say
 
 
-def empty_model(arch: Architecture) -> Model:
-    with torch.device("meta"):
-        return Model(arch)
+def needs_building(config: TrainerConfig) -> bool:
+    """Whether even a run from scratch needs more than `Model(arch).to(device)`."""
+    saves_memory = config.parallel.sharded or config.parallel.activation_checkpointing
+    return saves_memory or config.training.dtype == "pure_bfloat16" or freezes(config)
 
 
-def units(model: Model) -> Iterator[tuple[str, nn.Module, list[str]]]:
-    """Each block and then the model itself, with its prefix and the names of the weights that it alone holds."""
-    rest = [name for name, _ in model.named_parameters() if not name.startswith("layers.")]
-    for index, block in enumerate(model.layers):
-        yield f"layers.{index}.", block, [f"layers.{index}.{name}" for name, _ in block.named_parameters()]
-    yield "", model, rest
+def freezes(config: TrainerConfig) -> bool:
+    return bool(config.model.vision_encoder) or not config.adapter.trains_whole_decoder
 
 
-def fill(model: Model, name: str, weights: Weights, seed: int, device: torch.device, dtype: torch.dtype) -> None:
-    """Give one weight its value. A new weight has a generator to itself, so no strategy changes what it draws."""
-    empty = model.get_parameter(name)
-    if name in weights:
-        value = weights[name]()
-    else:
-        value = model.initial_value(name, empty.shape, torch.Generator().manual_seed(seed_from(seed, name)))
-    if name in ("embed_tokens.weight", "lm_head.weight") and len(value) < len(empty):  # added tokens start as the mean
-        value = torch.cat((value.float(), value.float().mean(0).expand(len(empty) - len(value), -1)))
-    if value.shape != empty.shape:
-        raise UserError(
-            f"the stored {name} is {list(value.shape)}, but the model's config makes it {list(empty.shape)}"
-        )
-    owner, _, leaf = name.rpartition(".")
-    setattr(model.get_submodule(owner), leaf, nn.Parameter(value.to(device, dtype).contiguous(), empty.requires_grad))
+def freeze(model: Model, config: TrainerConfig, start: TrainedModel | None) -> None:
+    if freezes(config):
+        from hf.freezing import freeze_parts
+
+        freeze_parts(model, config, start.weights if start else {})
 
 
-def halve_frozen(unit: nn.Module, dtype: str) -> None:
+def filled_units(
+    model: Model, weights: Weights, device: torch.device, dtype: str, may_grow: bool = False
+) -> Iterator[tuple[str, nn.Module]]:
+    """Give each block and then the rest of the model its values on `device`, and yield it with its names' prefix.
+
+    What `weights` lacks starts as model.py says. Tensors change in place, so weights that are tied stay tied.
+    """
+    precision = torch.bfloat16 if dtype == "pure_bfloat16" else torch.float32
+    left = stored_tensors(model)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device)
+    blocks = [(f"layers.{index}.", block) for index, block in enumerate(model.layers)]
+    for prefix, unit in [*blocks, ("", model)]:
+        for name in [name for name in left if name.startswith(prefix)]:
+            tensor = left.pop(name)
+            is_weight = isinstance(tensor, nn.Parameter)
+            if name in weights:
+                value = read_weight(name, weights, tensor.shape, may_grow)
+            else:
+                if is_weight:
+                    model.init_weight(name)
+                value = tensor.data
+            kind = precision if is_weight and tensor.is_floating_point() else tensor.dtype
+            tensor.data = value.to(device, kind).contiguous()
+        yield prefix, unit
+
+
+def halve_frozen(block: nn.Module, dtype: str) -> None:
     """Autocast would make this same half-precision copy of a frozen matrix at every use."""
-    for module in unit.modules():
+    for module in block.modules():
         if dtype in ("bfloat16", "float16") and type(module) is nn.Linear and not module.weight.requires_grad:
             module.to(getattr(torch, dtype))
 
 
-def frozen_model(arch: Architecture, weights: Weights, device: torch.device, dtype: str) -> Model:
-    """A whole model that will not be trained: for sampling and export, or as a reference or teacher."""
-    model = empty_model(arch).requires_grad_(False).eval()
-    for prefix, unit, names in units(model):
-        for name in names:
-            fill(model, name, weights, 0, device, torch.bfloat16 if dtype == "pure_bfloat16" else torch.float32)
-        if prefix:
+def build_model(
+    model: Model,
+    config: TrainerConfig,
+    start: TrainedModel | None,
+    checkpoint: Checkpoint | None,
+    device: torch.device,
+    dtype: str,
+) -> None:
+    """Make a blank model ready to train, from a checkpoint, the model that the run starts from, or scratch."""
+    weights = dict(start.starting_weights(config.adapter)) if start else {}
+    if checkpoint:
+        weights = checkpoint.weights(weights)
+        require_same_names(model, weights, str(checkpoint.folder.parent.parent))
+    elif config.model.vision_encoder and not (start and start.arch.vision):
+        from hf.encoder import encoder_weights
+
+        weights |= encoder_weights(config.model.vision_encoder)
+    if start and not checkpoint:
+        new, unused = differences(model, weights)
+        if new:
+            say(f"new weights, which {start.name} lacks: {name_list(new)}")
+        if unused:
+            say(f"weights of {start.name} that this model has no place for: {name_list(unused)}")
+    freeze(model, config, start)
+    mesh = make_mesh(config.parallel, device) if config.parallel.sharded else None
+    for prefix, unit in filled_units(model, weights, device, dtype, may_grow=True):
+        is_block = unit is not model
+        if is_block and config.adapter.lora_rank:
+            from hf.lora import add_lora
+
+            add_lora(unit, prefix, config.adapter, weights, config.training.seed, device)
+        if is_block and config.parallel.activation_checkpointing:
+            unit.forward = partial(recompute, unit.forward, use_reentrant=False)
+        if mesh is not None:
+            shard(unit, config.parallel, mesh)
+        elif is_block:
             halve_frozen(unit, dtype)
-    return model.to(device)
 
 
-def load_model(source: Source, device: torch.device, dtype: str) -> Model:
-    return frozen_model(source.arch, source.weights, device, dtype)
-
-
-def reference_model(run: Run, policy: Model, device: torch.device, dtype: str) -> Model:
-    """The model as it was before the first step. Under a new LoRA adapter that is still there, and is shared."""
-    base, cfg = run.keep("base"), run.config.adapter
-    only_adapter = {is_adapter(name) for name, p in policy.named_parameters() if p.requires_grad} == {True}
-    arch = policy.arch.model_copy(update={"dropout": 0.0})
-    if not only_adapter or cfg.pissa or cfg.continue_adapter or run.config.parallel.sharded:
-        return frozen_model(arch, base.weights, device, dtype)
-    reference = empty_model(arch).eval()
-    for name, _ in list(reference.named_parameters()):
-        owner, _, leaf = name.rpartition(".")
-        theirs = policy.get_submodule(owner)
-        if hasattr(theirs, "weight"):
-            reference.set_submodule(owner, getattr(theirs, "base_layer", theirs))
-        else:
-            setattr(reference.get_submodule(owner), leaf, getattr(theirs, leaf))
-    return reference
-
-
-def plan_model(run: Run, arch: Architecture) -> Model:
-    """The empty model, with what is frozen marked. The run learns which weights it can leave to its base."""
-    model = empty_model(arch)
-    start = run.start.weights if run.start else {}
-    new = {name for name, _ in model.named_parameters() if name not in start and not name.endswith("_proj.bias")}
-    new |= {"score.weight"}
-    if run.config.adapter.freeze_decoder and not (start or run.resumed):
-        raise UserError("freeze_decoder would freeze random weights; set init_from=RUN_OR_HUB_ID")
-    adapters.freeze(
-        model,
-        run.config.adapter,
-        new | ({"embed_tokens.weight", "lm_head.weight"} if run.config.data.add_tokens else set()),
-        bool(start),
-    )
-    borrowed = {name for name, p in model.named_parameters() if not p.requires_grad and name in start}
-    if borrowed:
-        run.keep("base")
-    run.borrowed = frozenset(borrowed)
+def frozen_model(
+    arch: Architecture, weights: Weights, device: torch.device, dtype: str, exactly_as: str | None = None
+) -> Model:
+    """A whole model that will not be trained. With `exactly_as`, the name of their source, `weights` must all fit."""
+    with torch.random.fork_rng(devices=[]):  # a layer that draws its initial values must not disturb training
+        model = Model(arch, blank=True).requires_grad_(False).eval()
+    if exactly_as:
+        require_same_names(model, weights, exactly_as)
+    for _, unit in filled_units(model, weights, device, dtype, may_grow=not exactly_as):
+        if unit is not model:
+            halve_frozen(unit, dtype)
     return model
 
 
-def build_model(
-    run: Run, model: Model, resume: Checkpoint | None, device: torch.device, dtype: str, compiled: bool
-) -> None:
-    """Fill the planned model in place: load, adapt, checkpoint activations, compile, shard."""
-    config, start, seed = run.config, run.start, run.config.training.seed
-    weights: Weights = dict(run.encoder)
-    if start:
-        weights |= start.unmerged | start.adapter if config.adapter.continue_adapter else start.weights
-    if resume:
-        saved = resume.tensors("model")
-        weights |= {plain_name(name): partial(saved.__getitem__, name) for name in saved}
-    if config.reward.downscale_weight and model.score is not None and "score.weight" not in weights:
-        fill(model, "score.weight", {}, seed, device, torch.float32)
-        weights["score.weight"] = partial(torch.mul, model.score.weight.detach(), 0.1)
-    mesh = parallel.make_mesh(config.parallel, device) if config.parallel.sharded else None
-    for prefix, unit, names in units(model):
-        for name in names:
-            fill(model, name, weights, seed, device, torch.bfloat16 if dtype == "pure_bfloat16" else torch.float32)
-        if not prefix and model.vision is not None:
-            model.vision.to(device)  # the encoder's buffers
-        if prefix and config.adapter.lora_rank:
-            adapters.add_lora(unit, prefix, config.adapter, weights, seed, device)
-        if prefix and config.parallel.activation_checkpointing:
-            unit.forward = partial(recompute, unit.forward, use_reentrant=False)
-        if prefix and compiled:
-            unit.compile()  # in place, so no name changes; all blocks share one compiled graph
-        if mesh is not None:
-            parallel.shard(unit, config.parallel, mesh)
-        elif prefix:
-            halve_frozen(unit, dtype)
-    if compiled:
-        compile_head()
+def load_model(source: TrainedModel, device: torch.device, dtype: str) -> Model:
+    """For sampling, evaluation and export, or as a teacher."""
+    return frozen_model(source.arch, source.weights, device, dtype, exactly_as=source.name)
 
 
-def unsharded(model: Model, run: Run, device: torch.device, dtype: str) -> Model:
+def unsharded(model: Model, config: TrainerConfig, device: torch.device, dtype: str) -> Model:
     """A model to generate with. Ranks finish at different lengths, which would deadlock FSDP, so it gets a copy."""
-    if not run.config.parallel.sharded:
+    if not config.parallel.sharded:
         return model
 
     def read(tensor: Tensor) -> Tensor:
-        return parallel.whole(tensor.detach()).cpu()
+        return whole(tensor.detach()).cpu()
 
-    weights: Weights = {plain_name(name): partial(read, p) for name, p in model.named_parameters()}
-    adapter = {name: value for name, value in weights.items() if is_adapter(name) and ".pissa_" not in name}
-    return frozen_model(model.arch, merge_adapter(weights, adapter, run.config.adapter.scale), device, dtype)
+    weights: Weights = {plain_name(name): partial(read, tensor) for name, tensor in stored_tensors(model).items()}
+    if config.adapter.lora_rank:
+        from hf.merging import merge_adapter
+
+        adapter = {name: value for name, value in weights.items() if is_adapter(name) and ".pissa_" not in name}
+        weights = merge_adapter(weights, adapter, config.adapter.scale)
+    return frozen_model(model.arch, weights, device, dtype)

@@ -1,31 +1,27 @@
 """Checkpoints: folders of safetensors files that appear whole or not at all, and load on any number of ranks.
 
-checkpoints/step-00000500/manifest.json          format version, the loop's state, each file's size and CRC-32
-                          model-R.safetensors    rank R's rows of each weight, named "NAME@FIRST_ROW"
+checkpoints/step-00000500/manifest.json          format version, the loop's state, each file's size and CRC-32,
+                                                 the optimiser's other state, and the names of the frozen weights
+                          model-R.safetensors    rank R's rows of each weight and buffer, named "NAME@FIRST_ROW"
                           optim-R.safetensors    the same for optimiser state, named "NAME/STATE@FIRST_ROW"
+
+Format 1 is the same without buffers, and without `optimizer` and `frozen` in the manifest.
 """
 
 import json
 import re
 import shutil
 import zlib
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
-from datetime import timedelta
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
+from storage.tensors import Tensors, Weights
+from storage.trained import plain_name
+from utils import UserError, say
 
-from storage.atomic import replacing, sync_to_disk, write_atomically
-from storage.tensors import Tensors
-from trainer_config import TrainerConfig
-from utils import UserError, gather, rank, say
-
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -50,7 +46,8 @@ class State:
         """Losses on other data do not compare, so their history ends. Its best checkpoint is still kept."""
         if data != self.val_data and self.val_losses:
             say("the validation data has changed, so the best checkpoint and any plateau are counted from here")
-            self.earlier_bests += [self.best_step] if self.best_step else []
+            if self.best_step:
+                self.earlier_bests.append(self.best_step)
             self.val_losses = []
         self.val_data = data
 
@@ -61,11 +58,24 @@ class State:
 
 @dataclass
 class Checkpoint:
+    """A saved step whose files have been checked."""
+
     folder: Path
     state: State
+    optimizer: dict[str, Any] = field(default_factory=dict)  # see engine/optimizer_state.py
+    frozen: list[str] | None = None  # the weights that it leaves to the run's base; format 1 does not say
 
     def tensors(self, kind: str) -> Tensors:
         return Tensors(sorted(self.folder.glob(f"{kind}-*.safetensors")))
+
+    def weights(self, base: Weights) -> Weights:
+        """All of the model: what is saved here, and the frozen weights of the `base` that the run began from."""
+        saved = self.tensors("model")
+        frozen = self.frozen
+        if frozen is None:  # all of the base, but for the head that a reward model replaces
+            frozen = [name for name in base if name != "lm_head.weight" or "score.weight" not in saved]
+        weights = {name: base[name] for name in frozen if name in base}
+        return weights | {plain_name(name): partial(saved.__getitem__, name) for name in saved}
 
 
 def fingerprint(file: Path) -> list[int]:
@@ -104,7 +114,7 @@ def open_checkpoint(folder: Path, kinds: tuple[str, ...]) -> Checkpoint | None:
     if damaged:
         say(f"warning: {folder / damaged[0]} is damaged or missing; trying the checkpoint before it")
         return None
-    return Checkpoint(folder, State(**manifest["state"]))
+    return Checkpoint(folder, State(**manifest["state"]), manifest.get("optimizer", {}), manifest.get("frozen"))
 
 
 def find_checkpoint(run: Path, which: str = "last", kinds: tuple[str, ...] = ("model",)) -> Checkpoint:
@@ -124,92 +134,3 @@ def find_checkpoint(run: Path, which: str = "last", kinds: tuple[str, ...] = ("m
 def discard(folder: Path) -> None:
     """Rename first, so that a kill halfway leaves nothing that looks like a checkpoint."""
     shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.tmp")))
-
-
-class Saver:
-    """Copies tensors to host memory, and writes them in a thread while an accelerator trains on.
-
-    A CPU has no core to spare for that, so without `background` it waits, and needs no copy.
-    """
-
-    def __init__(self, run: Path, config: TrainerConfig, resumed_at: int | None, background: bool) -> None:
-        self.run, self.cfg, self.saved_step, self.background = run, config.training, resumed_at, background
-        self.thread = ThreadPoolExecutor(1)
-        self.pending: Future[None] | None = None
-        timeout = timedelta(seconds=config.parallel.timeout)
-        self.group = (
-            dist.new_group(timeout=timeout, backend="gloo") if dist.is_initialized() else None
-        )  # the thread's own
-
-    def save(self, state: State, shards: dict[str, dict[str, Tensor]]) -> None:
-        """Saving a step a second time only updates its `state`."""
-        self.wait()
-        fresh = shards if state.step != self.saved_step else {}
-        copies = {
-            kind: {
-                name: tensor.detach().to("cpu", copy=self.background).contiguous() for name, tensor in tensors.items()
-            }
-            for kind, tensors in fresh.items()
-        }
-        self.saved_step = state.step
-        self.pending = self.thread.submit(self.write, State(**asdict(state)), copies)
-        if not self.background:
-            self.wait()
-
-    def wait(self) -> None:
-        pending, self.pending = self.pending, None
-        if pending:
-            pending.result()
-
-    def check(self) -> None:
-        """Raise a finished save's failure now, not at the next save."""
-        if self.pending and self.pending.done():
-            self.wait()
-
-    def write(self, state: State, shards: dict[str, dict[str, Tensor]]) -> None:
-        final = self.run / "checkpoints" / f"step-{state.step:08d}"
-        scratch, failure = final.with_name(f".{final.name}.tmp"), None
-        files: dict[str, list[int]] = {}
-        try:
-            for kind, tensors in shards.items():
-                scratch.mkdir(parents=True, exist_ok=True)
-                if tensors:
-                    file = scratch / f"{kind}-{rank()}.safetensors"
-                    save_file(tensors, file)
-                    sync_to_disk(file)
-                    files[file.name] = fingerprint(file)
-                    tensors.clear()
-        except (OSError, SafetensorError) as error:
-            failure = str(error)
-        reports = gather((files, failure), self.group)
-        failure = next((problem for _, problem in reports if problem), None)
-        if rank() == 0:
-            try:
-                if not failure:
-                    files = {name: mark for written, _ in reports for name, mark in written.items()}
-                    self.commit(state, scratch if shards else final, final, files)
-            except (OSError, SafetensorError) as error:
-                failure = str(error)
-            shutil.rmtree(scratch, ignore_errors=True)
-        if failure := gather(failure, self.group)[0]:
-            raise UserError(f"could not save {final} ({failure}); earlier checkpoints are whole: make room and resume")
-
-    def commit(self, state: State, folder: Path, final: Path, files: dict[str, list[int]]) -> None:
-        files = files or json.loads((final / "manifest.json").read_bytes())["files"]
-        if not all((folder / name).exists() for name in files):
-            raise OSError("the ranks see different folders: put out_dir on a shared file system")
-        manifest = {"format": FORMAT, "state": asdict(state), "files": files}
-        write_atomically(folder / "manifest.json", json.dumps(manifest | {"crc": manifest_crc(manifest)}))
-        sync_to_disk(folder)
-        folder.rename(final)
-        sync_to_disk(final.parent)
-        if self.cfg.save_weights and state.best_step == state.step:
-            with replacing(self.run / "best.safetensors") as path:
-                save_file(dict(Checkpoint(final, state).tensors("model")), path)
-        steps, limit = saved_steps(self.run), self.cfg.save_total_limit
-        evaluated = {step for step, _ in state.val_losses if self.cfg.always_save_checkpoint}
-        if self.cfg.always_save_checkpoint and state.earlier_bests:  # the history before that change is gone
-            evaluated |= {step for step in steps if step < min(evaluated, default=state.step)}
-        wanted = sorted({*list(steps)[-(limit or 2) :], *(evaluated & steps.keys())})
-        for step in steps.keys() - {*wanted[-(limit or 0) :], state.best_step, *state.earlier_bests}:
-            discard(steps[step])

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from layers.head import product_weight
+from layers.head import Logits, sampling_head
 from model import Model
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How tokens are drawn, and when a completion ends."""
+
     max_new_tokens: int
     n_ids: int  # the tokenizer's size: a model may have more rows than that
     temperature: float = 1.0  # 0: always the likeliest token
@@ -60,20 +62,22 @@ def generate(
 
     Each row draws from its own seed, so its text does not depend on the rest of the batch.
     """
-    head, context = product_weight(model.head_weight), model.arch.block_size
+    device, context = next(model.parameters()).device, model.arch.block_size
+    head: Logits | None = None
     texts, rows = [list(prompt) for prompt in prompts], list(range(len(prompts)))
     generators = [random.Random(seed) for seed in seeds]
     window = context
     cache, seen = model.new_cache(), 0
     for _ in range(sampling.max_new_tokens):
         if seen in (0, context):  # read the prompt; once the context is full, read its newer half again
-            ids, positions = left_pad([texts[row][-window:] for row in rows], head.device)
+            ids, positions = left_pad([texts[row][-window:] for row in rows], device)
             padded = len({len(texts[row][-window:]) for row in rows}) > 1
             cache, seen, window = model.new_cache(), 0, max(1, context // 2)
         hidden, _ = model.features(ids, positions if padded else None, cache, images)
-        logits = (hidden[:, -1].to(head.dtype) @ head.T)[:, : model.arch.vocab_size].float()
+        head = head or sampling_head(model.logits, hidden)
+        logits = head(hidden[:, -1]).float()
         seen, images = seen + ids.shape[1], None
-        ids = choose(logits, sampling, torch.tensor([[generators[row].random()] for row in rows], device=head.device))
+        ids = choose(logits, sampling, torch.tensor([[generators[row].random()] for row in rows], device=device))
         logprobs = (logits / (sampling.temperature or 1)).log_softmax(-1).gather(1, ids)
         step = list(zip(rows, ids[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True))
         yield step

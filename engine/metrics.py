@@ -1,126 +1,74 @@
-"""Where numbers go: metrics.jsonl always, the progress bar, the run's plot, and wandb when asked."""
+"""Where numbers go: metrics.jsonl always, the terminal, the run's plot, and wandb when asked."""
 
 import importlib.util
 import json
 import math
-import os
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from tqdm import tqdm
 
 from engine.plot import draw, read_metrics
-from engine.run import Run
+from engine.sharding import whole
 from storage.atomic import write_atomically
-from utils import gather, rank, say
+from trainer_config import TrainerConfig
+from utils import rank, say
 
-Sums = dict[str, tuple[Tensor | float, Tensor | float]]  # name -> (a sum, what it is a sum over)
 PLOT_SECONDS = 60  # at least this long between two drawings
 
 
-class Means:
-    """Sums that stay on the device until they are read. Dividing once, at the end, avoids means of means."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, list[Any]] = defaultdict(lambda: [0.0, 0.0])
-
-    def add(self, sums: Sums, prefix: str = "") -> None:
-        for name, (total, count) in sums.items():
-            pair = self.sums[prefix + name]
-            pair[0], pair[1] = pair[0] + total, pair[1] + count
-
-    def read(self) -> dict[str, float]:
-        """The means over all ranks since the last reading."""
-        everyone = Means()
-        for sums in gather({name: (float(total), float(count)) for name, (total, count) in self.sums.items()}):
-            everyone.add(dict(sums))
-        self.sums.clear()
-        return {name: total / count for name, (total, count) in everyone.sums.items() if count}
+def say_evaluation(step: int, values: Mapping[str, float]) -> None:
+    shown = [f"{name} {value:.4f}" for name, value in values.items() if "/" in name and "expert_" not in name]
+    say(f"step {step}: {', '.join(shown)}")
 
 
 class Log:
-    def __init__(self, run: Run, step: int) -> None:
-        self.run, self.path, self.active = run, run.folder / "metrics.jsonl", rank() == 0 and run.writes
+    """Records the metrics of a launch that goes from `step` to `last_step`. Every rank calls it, and rank 0 writes."""
+
+    def __init__(self, folder: Path, config: TrainerConfig, run_id: str, step: int, last_step: int) -> None:
+        self.folder, self.path = folder, folder / "metrics.jsonl"
+        self.first_step, self.last_step = step, last_step
+        self.plots = config.training.plot and rank() == 0 and importlib.util.find_spec("matplotlib") is not None
+        self.started = self.drawn = time.monotonic()
         self.last: dict[str, Any] = {}  # the file's last line, and where it starts
         self.last_start = 0
         self.wandb: Any = None
-        self.drawn = time.monotonic()
-        cfg = run.config.training
-        hidden = not self.active or not sys.stderr.isatty()
-        self.bar = tqdm(total=cfg.max_iters, initial=step, unit="step", dynamic_ncols=True, leave=False, disable=hidden)
-        self.started, self.first_step = time.monotonic(), step
-        if not self.active:
+        hidden = rank() > 0 or not sys.stderr.isatty()
+        self.bar = tqdm(total=last_step, initial=step, unit="step", dynamic_ncols=True, leave=False, disable=hidden)
+        if rank() > 0:
             return
-        rows = (
-            [row for row in read_metrics(self.path) if row["iter"] <= step]
-            if run.resumed and self.path.exists()
-            else []
-        )
-        lines = [json.dumps(row) + "\n" for row in rows]  # later steps will be made again
+        rows = read_metrics(self.path) if self.path.exists() else []
+        rows = [row for row in rows if row["iter"] <= step]  # later steps will be made again
+        lines = [json.dumps(row) + "\n" for row in rows]
         write_atomically(self.path, "".join(lines))
-        self.last, self.last_start = rows[-1] if rows else {}, sum(map(len, lines[:-1]))
-        if cfg.wandb_log:
-            self.guard("wandb", self.start_wandb)
+        if rows:
+            self.last, self.last_start = rows[-1], sum(map(len, lines[:-1]))
+        if config.training.wandb_log:
+            with self.side_show("wandb"):
+                from engine.wandb_run import start_wandb
 
-    def start_wandb(self) -> None:
-        import wandb
+                self.wandb = start_wandb(folder, config, run_id)
 
-        cfg, mode = self.run.config.training, os.environ.get("WANDB_MODE")
-        options: dict[str, Any] = {
-            "project": cfg.wandb_project, "name": cfg.wandb_run_name or self.run.folder.name, "dir": self.run.folder,
-            "id": self.run.record["id"], "config": self.run.config.model_dump(),
-        }  # fmt: skip
-        logged_in = wandb.login(prompt=False, verify=False)
-        settings = wandb.Settings(init_timeout=30, finish_timeout=30, console="off")
-        if logged_in and mode not in ("offline", "disabled"):
-            self.guard(
-                "wandb's server",
-                lambda: setattr(self, "wandb", wandb.init(**options, resume="allow", settings=settings)),
-            )
-        if self.wandb is None:
-            say(
-                f"wandb is {'not online' if logged_in or mode else 'not logged in'}: "
-                "logging offline, for `wandb sync` later"
-            )
-            self.wandb = wandb.init(**options, mode="disabled" if mode == "disabled" else "offline", settings=settings)
-        self.wandb.define_metric("*", step_metric="iter")  # not wandb's own step, which drops replayed steps
-
-    def guard(self, what: str, action: Callable[[], object]) -> None:
-        """A side show never stops training."""
+    @contextmanager
+    def side_show(self, what: str) -> Iterator[None]:
+        """Its failure never stops training."""
         try:
-            action()
+            yield
         except Exception as error:
             say(f"warning: {what} failed, and training goes on without it ({str(error)[:200]})")
-            self.wandb = None if what == "wandb" else self.wandb
+            if what == "wandb":
+                self.wandb = None
 
-    def write(self, step: int, values: dict[str, float]) -> None:
-        """Record `values`. A step has one line, so a second call for it rewrites that line."""
-        if any(name.startswith("val/") for name in values):
-            say(
-                f"step {step}: "
-                + ", ".join(
-                    f"{name} {value:.4f}" for name, value in values.items() if "/" in name and "expert_" not in name
-                )
-            )
-        elif "train/loss" in values and self.bar.disable:
-            total, pace = (
-                self.run.config.training.max_iters,
-                (time.monotonic() - self.started) / (step - self.first_step),
-            )
-            left = tqdm.format_interval(pace * (total - step))
-            say(
-                f"step {step}/{total}: loss {values['train/loss']:.4f}, "
-                f"{values['tokens_per_s']:,.0f} tokens/s, {left} left"
-            )
-        elif "train/loss" in values:
-            self.bar.set_postfix_str(
-                f"loss {values['train/loss']:.3f}, {values['tokens_per_s']:,.0f} tokens/s", refresh=False
-            )
-        if not self.active:
+    def write(self, step: int, metrics: Mapping[str, float | Tensor]) -> None:
+        """Record numbers, or tensors of one number. A step has one line, which a second call for it adds to."""
+        values = {name: whole(value).item() if isinstance(value, Tensor) else value for name, value in metrics.items()}
+        self.show(step, values)
+        if rank() > 0:
             return
         row = {"iter": step} | {name: value for name, value in values.items() if math.isfinite(value)}
         if self.last.get("iter") == step:
@@ -129,20 +77,35 @@ class Log:
             self.last, self.last_start = row, self.path.stat().st_size
         with self.path.open("r+b") as file:
             file.seek(self.last_start)
-            file.write(json.dumps(self.last).encode() + b"\n")
+            file.write(json.dumps(self.last, default=float).encode() + b"\n")
             file.truncate()
         if self.wandb:
-            self.guard("wandb", lambda: self.wandb.log(row))
+            with self.side_show("wandb"):
+                self.wandb.log(row)
         if "val/loss" in values and time.monotonic() - self.drawn > PLOT_SECONDS:
             self.plot()
 
+    def show(self, step: int, values: dict[str, float]) -> None:
+        if "val/loss" in values:
+            say_evaluation(step, values)
+        elif "train/loss" in values and "tokens_per_s" in values:
+            loss, speed = values["train/loss"], f"{values['tokens_per_s']:,.0f} tokens/s"
+            if self.bar.disable:
+                pace = (time.monotonic() - self.started) / (step - self.first_step)
+                left = tqdm.format_interval(pace * (self.last_step - step))
+                say(f"step {step}/{self.last_step}: loss {loss:.4f}, {speed}, {left} left")
+            else:
+                self.bar.set_postfix_str(f"loss {loss:.3f}, {speed}", refresh=False)
+
     def plot(self) -> None:
-        if self.active and self.run.config.training.plot and importlib.util.find_spec("matplotlib"):
-            self.guard("the plot", lambda: draw([self.run.folder], self.run.folder / "metrics.png"))
+        if self.plots:
+            with self.side_show("the plot"):
+                draw([self.folder], self.folder / "metrics.png")
         self.drawn = time.monotonic()
 
     def close(self) -> None:
         self.bar.close()
         self.plot()
         if self.wandb:
-            self.guard("wandb", self.wandb.finish)
+            with self.side_show("wandb"):
+                self.wandb.finish()

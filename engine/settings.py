@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from trainer_config import RopeScaling, Section, SourceConfig, TrainerConfig
+from trainer_config import OPTIMIZER_NAMES, SCHEDULE_NAMES, RopeScaling, Section, SourceConfig, TrainerConfig
 from utils import HOME, UserError, load_config, parse_yaml, say
 
 Settings = dict[str, Any]  # "section.key" -> value
@@ -46,16 +46,16 @@ def full_key(name: str) -> str:
 
 def split_arguments(argv: list[str]) -> tuple[list[str], dict[str, str]]:
     """The arguments that are not `key=value`, and those that are."""
-    plain, pairs = [], {}
+    plain = []
+    pairs: dict[str, str] = {}
     for argument in argv:
         name, equals, value = argument.removeprefix("--").partition("=")
         if not equals and argument.startswith("-"):
             raise UserError(f"{argument} has no value; write {name}=VALUE")
         if not equals:
             plain.append(argument)
-        elif name.strip() in pairs:
-            raise UserError(f"{name} is given twice; remove one")
         else:
+            pairs.pop(name.strip(), None)  # the last one wins, also over another spelling of the key
             pairs[name.strip()] = value
     return plain, pairs
 
@@ -75,8 +75,6 @@ def read_overrides(pairs: dict[str, str]) -> Settings:
     settings: Settings = {}
     for name, text in pairs.items():
         key = full_key(name)
-        if key in settings:
-            raise UserError(f"{key} is given twice; remove one")
         settings[key] = typed(key, text, FIELDS.get(key))
     return settings
 
@@ -172,26 +170,37 @@ def make_config(settings: Settings, origins: dict[str, str] | None = None) -> Tr
     return validate(TrainerConfig, nested, origins)
 
 
+def only(settings: Settings, *keys: str) -> TrainerConfig:
+    """The default config, but for these keys: for reading a few before the rest can be settled."""
+    return make_config({key: settings[key] for key in keys if key in settings})
+
+
 def flatten(config: TrainerConfig) -> Settings:
     return {f"{name}.{key}": value for name, section in config.model_dump().items() for key, value in section.items()}
 
 
-def check_effect(config: TrainerConfig, recipe: Settings, overrides: Settings) -> None:
-    """An override that would do nothing is refused. In a recipe, which overrides may outdate, it is pointed out."""
+def check_effect(config: TrainerConfig, recipe: Settings, overrides: Settings, idle: dict[str, str]) -> None:
+    """An override that would do nothing is refused. In a recipe, which overrides may outdate, it is pointed out.
+
+    `idle` holds the patterns of the keys that the objective does not read, each with what would read them.
+    """
     cfg, model, adapter = config.training, config.model, config.adapter
-    text, decays = cfg.objective in ("pretrain", "distill"), cfg.lr_schedule if cfg.decay_lr else None
-    needs = [
-        *((rf"{own}\..*", cfg.objective == own, f"objective={own}") for own in ("dpo", "reward", "grpo", "distill")),
-        ("long_documents|mask_documents|text_field", text, "objective=pretrain or distill"),
-        ("chat_template|pack|show_example", cfg.objective != "pretrain", "an objective that reads conversations"),
-        ("mask_prompt|critical_.*", cfg.objective not in ("pretrain", "dpo", "reward", "grpo"), "objective=sft"),
-        ("muon_lr", cfg.optimizer == "muon", "optimizer=muon"),
-        ("momentum", cfg.optimizer in ("muon", "sgd"), "optimizer=muon or sgd"),
-        ("beta1|beta2", cfg.optimizer in ("adamw", "muon", "lion"), "optimizer=adamw, muon or lion"),
-        ("decay_fraction", decays == "warmup_stable_decay", "lr_schedule=warmup_stable_decay"),
-        ("restart_.*", decays == "cosine_with_restarts", "lr_schedule=cosine_with_restarts"),
-        ("polynomial_power", decays == "polynomial", "lr_schedule=polynomial"),
-        ("plateau_.*", decays == "reduce_lr_on_plateau", "lr_schedule=reduce_lr_on_plateau"),
+
+    def optimizer_is(*names: str) -> bool:
+        return cfg.optimizer in names or cfg.optimizer not in OPTIMIZER_NAMES  # a user's own may read any key
+
+    def schedule_is(name: str) -> bool:
+        return cfg.decay_lr and (cfg.lr_schedule == name or cfg.lr_schedule not in SCHEDULE_NAMES)
+
+    needs: list[tuple[str, object, str]] = [(pattern, False, need) for pattern, need in idle.items()]
+    needs += [
+        ("muon_lr", optimizer_is("muon"), "optimizer=muon"),
+        ("momentum", optimizer_is("muon", "sgd"), "optimizer=muon or sgd"),
+        ("beta1|beta2", optimizer_is("adamw", "muon", "lion"), "optimizer=adamw, muon or lion"),
+        ("decay_fraction", schedule_is("warmup_stable_decay"), "lr_schedule=warmup_stable_decay"),
+        ("restart_.*", schedule_is("cosine_with_restarts"), "lr_schedule=cosine_with_restarts"),
+        ("polynomial_power", schedule_is("polynomial"), "lr_schedule=polynomial"),
+        ("plateau_.*", schedule_is("reduce_lr_on_plateau"), "lr_schedule=reduce_lr_on_plateau"),
         ("layer_groups", cfg.layer_sharing, "layer_sharing=true"),
         ("experts_per_token|aux_loss_coef", model.n_expert, "n_expert"),
         ("image_size|freeze_decoder|freeze_encoder", model.vision_encoder, "vision_encoder"),
@@ -229,8 +238,8 @@ def reference_page() -> str:
     for name, section in SECTIONS.items():
         lines += ["", f"## {name}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, field in section.model_fields.items():
-            choices = [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
-            meaning = field.description + f" ({', '.join(choices)})" * bool(choices)
+            choices = field.examples or [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
+            meaning = f"{field.description} ({', '.join(choices)})" if choices else field.description
             lines.append(f"| `{key}` | `{show(field.default)}` | " + meaning.replace("|", "\\|") + " |")
     return "\n".join(lines) + "\n"
 
@@ -239,12 +248,3 @@ def exit_with_help(argv: list[str], text: str) -> None:
     if {"-h", "--help"} & set(argv):
         say(text)
         raise SystemExit(0)
-
-
-def parse_options(kind: type[Options], argv: list[str], usage: str | None) -> Options:
-    """The arguments of sample.py or a tool."""
-    exit_with_help(argv, f"{usage}\n{describe(kind)}")
-    plain, pairs = split_arguments(argv)
-    if plain:
-        raise UserError(f"{plain[0]} is not key=value; --help lists the keys")
-    return validate(kind, {name: typed(name, text, kind.model_fields.get(name)) for name, text in pairs.items()})

@@ -7,14 +7,15 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-from engine.source import Source, adapted_layers, is_adapter, plain_adapter
+from hf.merging import adapted_layers, plain_adapter
 from hf.pretrained import gpt2_name
 from storage.download import hub_id
 from storage.tensors import Tensors
+from storage.trained import TrainedModel, is_adapter
 from utils import UserError, require
 
 
-def save_adapter(source: Source, folder: Path, dtype: torch.dtype) -> str:
+def save_adapter(source: TrainedModel, folder: Path, dtype: torch.dtype) -> str:
     """Adapters trained one upon another (DPO after SFT) add up to one of a higher rank. Returns how to load it."""
     if not (source.adapter and source.config):
         raise UserError(f"{source.name} has no adapter; drop adapter=true")

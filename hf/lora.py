@@ -1,4 +1,4 @@
-"""Training only part of a model: freezing, and LoRA through peft, on a base that may be quantised."""
+"""LoRA through peft, on a base that may be quantised."""
 
 import logging
 import warnings
@@ -8,43 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from model import Model
 from storage.tensors import Weights
+from storage.trained import is_adapter
 from trainer_config import AdapterConfig
 from utils import UserError, require, seed_from
 
 
 def projections(module: nn.Module) -> list[str]:
     return sorted({name.rpartition(".")[2] for name, _ in module.named_modules() if name.endswith("_proj")})
-
-
-def freeze(model: Model, cfg: AdapterConfig, new: set[str], pretrained: bool) -> None:
-    """Mark what trains. Weights that the starting model lacks (`new`) train whatever else is frozen."""
-    names = [name for name, _ in model.named_parameters()]
-    for module in cfg.train_modules:
-        if not any(f".{module}." in f".{name}." for name in names):
-            tied = " (a tied head is embed_tokens)" * (module == "lm_head")
-            raise UserError(f"train_modules: the model has no {module}{tied}; try mlp, self_attn, norm or layers.0")
-    if unknown := set(cfg.target_modules) - set(projections(model.layers)):
-        raise UserError(f"target_modules: no {min(unknown)} here; choose from {', '.join(projections(model.layers))}")
-    if cfg.lora_rank and cfg.train_last_blocks:
-        raise UserError("train_last_blocks and lora_rank are two ways to train less; keep one")
-    last = [f"layers.{index}" for index in range(len(model.layers))][
-        len(model.layers) - min(cfg.train_last_blocks, len(model.layers)) :
-    ]
-    everything = not (cfg.lora_rank or cfg.train_modules or cfg.train_last_blocks)
-    for name, p in model.named_parameters():
-        chosen = everything or any(f".{module}." in f".{name}." for module in [*cfg.train_modules, *last])
-        if name.startswith("vision.encoder."):  # parts that never see a gradient would stall DDP
-            unused = any(
-                part in name for part in ("mask_token", "pooler", ".head.", "post_layernorm")
-            ) or name.startswith("vision.encoder.layernorm")
-            p.requires_grad = not (cfg.freeze_encoder or unused)
-        else:
-            fresh = pretrained and name in new and not (cfg.freeze_decoder and name.startswith(("embed", "lm_head")))
-            p.requires_grad = name.startswith("vision.") or fresh or (chosen and not cfg.freeze_decoder)
-        if p.requires_grad and (cfg.quantize or cfg.pissa) and "_proj." in name and name.startswith("layers."):
-            raise UserError(f"train_modules covers {name}, which quantize and pissa need frozen; drop it")
 
 
 def lora_forward(layer: Any, x: Tensor) -> Tensor:
@@ -73,8 +44,9 @@ def add_lora(
     )
     if cfg.pissa and cfg.lora_rank > narrowest:
         raise UserError(f"pissa needs lora_rank={narrowest} or less for this model")
-    torch.manual_seed(seed_from(seed, prefix))
-    peft.inject_adapter_in_model(config, block)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed_from(seed, prefix))
+        peft.inject_adapter_in_model(config, block)
     for layer in block.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
             layer.forward = partial(lora_forward, layer)
@@ -82,7 +54,7 @@ def add_lora(
                 layer.pissa_A = nn.Parameter(layer.lora_A.default.weight.detach().clone(), requires_grad=False)
                 layer.pissa_B = nn.Parameter(layer.lora_B.default.weight.detach().clone(), requires_grad=False)
     for name, p in block.named_parameters():
-        if prefix + name in saved and (".lora_" in name or ".pissa_" in name):
+        if prefix + name in saved and is_adapter(name):
             p.data.copy_(saved[prefix + name]())
     for p in training:
         p.requires_grad = True

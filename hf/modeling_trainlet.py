@@ -13,10 +13,14 @@ from model import Model
 
 
 class TrainletConfig(PretrainedConfig):
+    """Its `trainlet` and `derived` hold the fields and the properties of an Architecture."""
+
     model_type = "trainlet"
 
 
 class TrainletCache:
+    """The model's own cache, with the methods that `generate` calls."""
+
     is_compileable = False
 
     def __init__(self, layers: list[dict[str, Tensor]]) -> None:
@@ -30,6 +34,8 @@ class TrainletCache:
 
 
 class TrainletModel(PreTrainedModel):
+    """The decoder, without a head."""
+
     config_class = TrainletConfig
     base_model_prefix = "model"
     _supports_sdpa = True
@@ -38,7 +44,11 @@ class TrainletModel(PreTrainedModel):
         super().__init__(config)
         arch: Any = SimpleNamespace(**config.trainlet, **config.derived)
         arch.rope_scaling = arch.rope_scaling and SimpleNamespace(**arch.rope_scaling)
-        self.model = Model(arch)
+        with torch.device("cpu"):  # not transformers' meta device, on which no `__init__` can compute anything
+            self.model = Model(arch, blank=True).to(torch.get_default_dtype())
+        for module in self.model.modules():  # the export holds every buffer, and transformers loads only these
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                module.register_buffer(name, buffer, persistent=True)
         self.post_init()
 
     def get_input_embeddings(self) -> torch.nn.Embedding:
@@ -52,6 +62,8 @@ class TrainletModel(PreTrainedModel):
 
 
 class TrainletForCausalLM(TrainletModel, GenerationMixin):
+    """What AutoModelForCausalLM loads."""
+
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
         return False  # ours also holds the token shifts
@@ -67,7 +79,7 @@ class TrainletForCausalLM(TrainletModel, GenerationMixin):
         **unused: Any,
     ) -> CausalLMOutputWithPast:
         cache = past_key_values or (TrainletCache(self.model.new_cache()) if use_cache else None)
-        logits = F.linear(self.hidden(input_ids, attention_mask, cache, pixel_values), self.model.head_weight)
+        logits = self.model.logits(self.hidden(input_ids, attention_mask, cache, pixel_values))
         loss = (
             None if labels is None else F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
         )
@@ -75,6 +87,8 @@ class TrainletForCausalLM(TrainletModel, GenerationMixin):
 
 
 class TrainletForSequenceClassification(TrainletModel):
+    """A reward model: the score at the last token that is no padding."""
+
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **unused: Any
     ) -> SequenceClassifierOutput:

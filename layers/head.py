@@ -3,17 +3,56 @@
 Those logits are the largest thing in a small model's step: 128 x 256 tokens x 50,257 ids take 6.6 GB in float32.
 The gradient of cross-entropy with respect to them is just softmax minus one-hot, so each chunk's share of the
 gradients is made while the chunk is at hand.
+
+That holds while `Model.logits` is one matrix product. If it does anything more, it is called as it stands, and
+autograd does the rest: still a chunk at a time, but slower.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+Logits = Callable[[Tensor], Tensor]  # a model's `logits`
 
 # Logits per chunk: on a CPU they should stay in the cache, and on a GPU fill the machine.
 CPU_CHUNK, GPU_CHUNK = 1 << 22, 1 << 28
+
+
+class DoesMore(BaseException):
+    """Ends a `Probe`. It is no Exception, so that the function under test cannot catch it by accident."""
+
+
+class Probe(TorchFunctionMode):
+    """Follows a function's calls into torch without making them, and allows only F.linear(hidden, weight)."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        super().__init__()
+        self.hidden = hidden
+        self.product = torch.empty(0)  # stands for the result
+        self.weight: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tensor:
+        if func is not F.linear or kwargs or args[0] is not self.hidden or self.weight is not None:
+            raise DoesMore
+        if len(args) > 2 and args[2] is not None:  # a bias
+            raise DoesMore
+        self.weight = args[1]
+        return self.product
+
+
+def plain_weight(logits: Logits, hidden: Tensor) -> Tensor | None:
+    """The matrix, if all that `logits` does is multiply by one. Trying values would miss a cap not yet reached."""
+    try:
+        with Probe(hidden) as probe:
+            return probe.weight if logits(hidden) is probe.product else None
+    except DoesMore:
+        return None
 
 
 def softmax_(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,10 +75,14 @@ def compile_head() -> None:
     kernels["softmax"] = torch.compile(softmax_)
 
 
+def chunk_rows(x: Tensor, n_ids: int) -> int:
+    if x.is_cpu:
+        return max(CPU_CHUNK // n_ids // 128 * 128, x.shape[1], 128)
+    return max(GPU_CHUNK // n_ids, 1)
+
+
 def chunked_logits(x: Tensor, weight: Tensor, n_ids: int) -> Iterator[tuple[slice, Tensor]]:
-    size = (
-        max(CPU_CHUNK // n_ids // 128 * 128, x.shape[1], 128) if x.device.type == "cpu" else max(GPU_CHUNK // n_ids, 1)
-    )
+    size = chunk_rows(x, n_ids)
     buffer = x.new_empty(min(size, len(x)), len(weight))
     for start in range(0, len(x), size):
         logits = torch.mm(x[start : start + size], weight.T, out=buffer[: len(x) - start])
@@ -48,14 +91,12 @@ def chunked_logits(x: Tensor, weight: Tensor, n_ids: int) -> Iterator[tuple[slic
         yield slice(start, start + size), logits
 
 
-def product_weight(weight: Any) -> Tensor:
+def product_weight(weight: Tensor) -> Tensor:
     """The head in autocast's type, with the vocabulary padded to the multiple of 64 that tensor cores want."""
     device, n_ids = weight.device.type, len(weight)
     casting, padding = torch.is_autocast_enabled(device), -n_ids % 64 if weight.is_cuda else 0
     if not casting:
         return F.pad(weight.detach(), (0, 0, 0, padding)) if padding else weight.detach()
-    if hasattr(weight, "frozen_product"):
-        return weight.frozen_product
     # Softmax ignores what all ids share. Left in, it would use up the few digits: GPT-2's logits are near -100.
     values = weight.detach()
     shared = values[:: n_ids // 512 + 1].mean(0)
@@ -63,8 +104,6 @@ def product_weight(weight: Any) -> Tensor:
     size = n_ids if weight.is_cuda else 1024
     for part, out in zip(values.split(size), product[:n_ids].split(size), strict=True):
         torch.sub(part, shared, out=out)
-    if not weight.requires_grad:
-        weight.frozen_product = product
     return product
 
 
@@ -73,7 +112,7 @@ def product_inputs(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return x.to(weight.dtype), weight
 
 
-def sweep(
+def losses_and_gradients(
     x: Tensor,
     weight: Tensor,
     n_ids: int,
@@ -118,7 +157,7 @@ class SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, weights: Tensor, *options: Any) -> Tensor:
-        losses, *ctx.grads = sweep(*product_inputs(x, weight), len(weight), targets, weights, *options)
+        losses, *ctx.grads = losses_and_gradients(*product_inputs(x, weight), len(weight), targets, weights, *options)
         return (losses * weights).sum()
 
     @staticmethod
@@ -135,31 +174,89 @@ class LogProbs(torch.autograd.Function):
         ctx.n_ids = len(weight)
         x, weight = product_inputs(x, weight)
         ctx.save_for_backward(x, weight, targets)
-        return -sweep(x, weight, ctx.n_ids, targets, targets, (False, False))[0]
+        return -losses_and_gradients(x, weight, ctx.n_ids, targets, targets, (False, False))[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, targets = ctx.saved_tensors
-        return *sweep(x, weight, ctx.n_ids, targets, -upstream, ctx.needs_input_grad[:2])[1:], None
+        return *losses_and_gradients(x, weight, ctx.n_ids, targets, -upstream, ctx.needs_input_grad[:2])[1:], None
+
+
+def unfused_losses(
+    logits: Logits,
+    n_ids: int,
+    x: Tensor,
+    targets: Tensor,
+    temperature: float = 1.0,
+    teacher: tuple[Tensor, Logits] | None = None,
+    kd_coef: float = 0.0,
+) -> Tensor:
+    """Each row's loss (N,) through any `logits`. Of several chunks, each is computed again in the backward pass."""
+
+    def losses(rows: slice) -> Tensor:
+        logprobs = (logits(x[rows]).float() / temperature).log_softmax(-1)
+        cross_entropy = F.nll_loss(logprobs, targets[rows], reduction="none")
+        if teacher is None:
+            return cross_entropy
+        with torch.no_grad():
+            soft = teacher[1](teacher[0][rows])[:, : logprobs.shape[1]].float().log_softmax(-1)
+        kl = F.kl_div(logprobs, soft, reduction="none", log_target=True).sum(-1)
+        return (1 - kd_coef) * cross_entropy + kd_coef * kl
+
+    size = chunk_rows(x, n_ids)
+    if len(x) <= size:
+        return losses(slice(None))
+    chunks = [slice(start, start + size) for start in range(0, len(x), size)]
+    return torch.cat([checkpoint(losses, rows, use_reentrant=False) for rows in chunks])
 
 
 def head_loss(
+    logits: Logits,
+    n_ids: int,
     x: Tensor,
-    weight: Tensor,
     targets: Tensor,
     weights: Tensor | None = None,
-    teacher: tuple[Tensor, Tensor] | None = None,
+    teacher: tuple[Tensor, Logits | Tensor] | None = None,
     kd_coef: float = 0.0,
 ) -> Tensor:
-    """The weighted sum of the cross-entropies of x (N, C) through weight (V, C).
+    """The weighted sum of the cross-entropies of `logits(x)`, for x (N, C).
 
-    A `teacher` is its own hidden states and head; `kd_coef` of each row's loss is then the KL from it.
+    A `teacher` is its own hidden states, and its `logits` or head; `kd_coef` of each row's loss is then the KL from it.
     """
     weights = torch.ones(len(x), device=x.device) if weights is None else weights
+    weight = plain_weight(logits, x)
+    fused_teacher = unfused_teacher = None
+    if teacher is not None:
+        hidden, head = teacher
+        head = partial(project, head) if isinstance(head, Tensor) else head
+        unfused_teacher = (hidden, head)
+        their_weight = plain_weight(head, hidden)
+        if weight is None or their_weight is None:
+            weight = None
+        else:
+            fused_teacher = product_inputs(hidden, their_weight[: len(weight)])
+    if weight is None:
+        return (unfused_losses(logits, n_ids, x, targets, 1.0, unfused_teacher, kd_coef) * weights).sum()
     wanted = tuple(torch.is_grad_enabled() and t.requires_grad for t in (x, weight))
-    return SummedLoss.apply(x, weight, targets, weights, wanted, teacher and product_inputs(*teacher), kd_coef)
+    return SummedLoss.apply(x, weight, targets, weights, wanted, fused_teacher, kd_coef)
 
 
-def head_logprobs(x: Tensor, weight: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+def project(weight: Tensor, x: Tensor) -> Tensor:
+    return F.linear(x, weight)
+
+
+def head_logprobs(logits: Logits, n_ids: int, x: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
     """The log-probability (N,) of each target."""
+    weight = plain_weight(logits, x)
+    if weight is None:
+        return -unfused_losses(logits, n_ids, x, targets, temperature)
     return LogProbs.apply(x / temperature, weight, targets)
+
+
+def sampling_head(logits: Logits, hidden: Tensor) -> Logits:
+    """`logits`, for many calls on states like `hidden`: a plain head is cast only once. All ids may shift alike."""
+    weight = plain_weight(logits, hidden)
+    if weight is None:
+        return logits
+    product = product_weight(weight)
+    return lambda x: (x.to(product.dtype) @ product.T)[:, : len(weight)]

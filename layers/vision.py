@@ -1,5 +1,7 @@
 """Images as tokens: a pretrained encoder's patches, projected to the decoder's width as in LLaVA."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,7 +10,9 @@ from trainer_config import Architecture
 
 
 class Vision(nn.Module):
-    def __init__(self, arch: Architecture) -> None:
+    """The image encoder, and the two layers that turn its patches into the decoder's inputs."""
+
+    def __init__(self, arch: Architecture, linear: Callable[..., nn.Linear]) -> None:
         from transformers import AutoConfig, AutoModel
 
         super().__init__()
@@ -17,8 +21,8 @@ class Vision(nn.Module):
         self.patches = arch.patches
         with torch.device("cpu"):  # some encoders have buffers that only their constructor can fill
             self.encoder = AutoModel.from_config(config, dtype=torch.float32)
-        self.linear_1 = nn.Linear(config.hidden_size, arch.n_embd)
-        self.linear_2 = nn.Linear(arch.n_embd, arch.n_embd)
+        self.linear_1 = linear(config.hidden_size, arch.n_embd, bias=True)
+        self.linear_2 = linear(arch.n_embd, arch.n_embd, bias=True)
 
     def forward(self, x: Tensor, pixels: Tensor, slots: Tensor) -> Tensor:
         """Put the patches of `pixels` (images, 3, size, size) at the flat positions `slots` of x (B, T, C).

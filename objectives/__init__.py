@@ -1,22 +1,30 @@
-"""What is optimised. docs/design.md shows how to add an objective."""
+"""What is optimised. docs/hacking.md shows how to add an objective."""
 
-import torch
+import pkgutil
+from collections import UserDict
+from typing import Any
 
-from engine.run import Run
 from objectives.base import Objective
-from objectives.grpo import Grpo
-from objectives.lm import Distill, LanguageModel
-from objectives.preference import Dpo, Reward
+from objectives.lm import LanguageModel
 
-OBJECTIVES: dict[str, type[Objective]] = {
-    "pretrain": LanguageModel,
-    "sft": LanguageModel,
-    "distill": Distill,
-    "dpo": Dpo,
-    "reward": Reward,
-    "grpo": Grpo,
-}
+__all__ = ["OBJECTIVES", "Objective"]
 
 
-def build_objective(run: Run, device: torch.device, dtype: str) -> Objective:
-    return OBJECTIVES[run.config.training.objective](run, device, dtype)
+class ImportedOnUse(UserDict[str, Any]):
+    """A dict of classes, in which "module:Class" may stand for one, so that a run imports only its own."""
+
+    def __getitem__(self, name: str) -> type[Objective]:
+        kind = self.data[name]
+        return pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
+
+
+OBJECTIVES = ImportedOnUse(
+    {
+        "pretrain": LanguageModel,
+        "sft": LanguageModel,
+        "distill": "objectives.distill:Distill",
+        "dpo": "objectives.dpo:Dpo",
+        "reward": "objectives.reward_model:Reward",
+        "grpo": "objectives.grpo:Grpo",
+    }
+)

@@ -1,46 +1,63 @@
 """GRPO: sample a group of completions for each prompt, and move toward those that score above their group."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data.batch import Batch, Example, collate
+from data.batch import Example, collate
 from data.examples import Converter, example_dataset
-from data.order import Dataset, my_share
-from engine.build import reference_model, unsharded
+from data.order import Batch, Dataset, my_share
+from engine.build import unsharded
 from engine.checkpoint import State
+from engine.compiling import eagerly
 from engine.generate import Sampling, complete
-from engine.hardware import eagerly
-from engine.metrics import Sums
+from engine.hardware import autocast
+from engine.means import Sums
 from model import Model
 from objectives.base import Objective
 from objectives.judge import logprobs
-from objectives.rewards import load_reward
-from utils import UserError, autocast, gather, say, seed_from
+from objectives.reference import reference_model
+from objectives.reward_functions import load_reward
+from trainer_config import TrainerConfig
+from utils import UserError, gather, say, seed_from
 
 Completion = dict[str, Any]  # plain values, so that a rollout can be saved with the loop's state
 
 
 class Grpo(Objective):
+    """Group relative policy optimisation (Shao et al., 2024). A step's sequences are the model's own completions."""
+
+    section = "grpo"
+    defaults = {"training.dropout": 0.0}  # it compares forward passes, which dropout would blur
+    weighs_tokens = False
+
+    @classmethod
+    def check_config(cls, config: TrainerConfig) -> None:
+        super().check_config(config)
+        if config.training.rows_per_step % config.grpo.group_size:
+            raise UserError("batch_size x gradient_accumulation_steps must be a multiple of group_size")
+        if config.grpo.max_new_tokens >= config.training.block_size:
+            raise UserError("max_new_tokens must be below block_size")
+
     def load_data(self) -> Dataset:
         cfg = self.config.grpo
         if any(not 0 <= token < self.tokenizer.size for token in cfg.suppress_tokens):
             raise UserError(f"suppress_tokens must be ids below {self.tokenizer.size}; drop the others")
-        self.run.keep("base")
-        self.reward = load_reward(self.run, self.device, self.dtype)
+        self.base = self.run.keep("base")
+        self.reward = load_reward(cfg.reward_fn, self.run.keep, self.device, self.dtype)
         converter = Converter(self.config, self.tokenizer)
         self.stop_ids = converter.chat.stop_ids
         data = example_dataset(self.config, self.sources, converter, converter.prompt)
-        data.repeats = cfg.group_size * cfg.grpo_steps
-        return data
+        return replace(data, repeats=cfg.group_size * cfg.grpo_steps)
 
     def attach(self, model: Model) -> None:
         super().attach(model)
-        self.reference = (
-            reference_model(self.run, model, self.device, self.dtype) if self.config.grpo.kl_weight else None
-        )
+        self.reference = None
+        if self.config.grpo.kl_weight:
+            self.reference = reference_model(model, self.base, self.config, self.device, self.dtype)
 
     def sample(self, model: Model, rows: list[Any], seeds: list[int], temperature: float) -> list[Completion]:
         if not rows:
@@ -67,13 +84,12 @@ class Grpo(Objective):
     def rollout(self, first_prompt: int) -> list[Completion]:
         """Ranks share the sampling, and each ends up with every completion."""
         cfg, group = self.config.training, self.config.grpo.group_size
-        model, mine = unsharded(self.model.eval(), self.run, self.device, self.dtype), []
+        model = unsharded(self.model.eval(), self.config, self.device, self.dtype)
+        mine = []
         with autocast(self.device, self.dtype), eagerly():
             for part in my_share(range(first_prompt * group, first_prompt * group + cfg.rows_per_step), cfg.batch_size):
-                rows, seeds = (
-                    [self.data.row(number // group) for number in part],
-                    [seed_from(cfg.seed, number) for number in part],
-                )
+                rows = [self.data.row(number // group) for number in part]
+                seeds = [seed_from(cfg.seed, number) for number in part]
                 mine += self.sample(model, rows, seeds, self.config.grpo.temperature)
         self.model.train()
         completions = [completion for part in gather(mine) for completion in part]
@@ -108,7 +124,7 @@ class Grpo(Objective):
             )
             for row in rows
         ]
-        batch = collate(examples, self.config.training.block_size * self.config.data.pack)
+        batch = collate(examples, self.pack_to)
         batch.count = len(rows)
         batch.extra["old"] = torch.tensor([value for row in rows for value in row["logprobs"]] or [0.0])
         batch.extra["advantage"] = torch.tensor([row["advantage"] for row in rows for _ in row["tokens"]] or [0.0])
@@ -143,10 +159,10 @@ class Grpo(Objective):
 
     def evaluate(self, step: int) -> dict[str, float]:
         self.seen: list[dict[str, Any]] = []
-        self.sampler = unsharded(self.model, self.run, self.device, self.dtype)
+        self.sampler = unsharded(self.model, self.config, self.device, self.dtype)
         results = super().evaluate(step)
         del self.sampler
         seen = [row for rows in gather(self.seen) for row in rows]
-        self.write_rows("samples", step, seen)
+        self.run.write_rows("samples", step, seen)
         say(f"{seen[0]['prompt'][-200:]!r} -> {seen[0]['completion']!r}, reward {seen[0]['reward']:g}")
         return results

@@ -1,32 +1,30 @@
-"""Next-token prediction: pretraining on text, SFT on conversations, and distillation on either."""
+"""Next-token prediction: pretraining on text, and SFT on conversations."""
 
 import math
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from data.batch import Batch, collate
-from data.chat import holds_conversations
-from data.examples import Converter, example_dataset
-from data.images import load_pixels
-from data.order import Dataset
-from data.text import text_batch, text_dataset
+from data.batch import collate
+from data.order import Batch, Dataset
+from data.stream import text_batch
+from data.text import text_dataset
 from data.tokenizer import IMAGE
-from data.vocabulary import model_tokenizer
-from engine.build import load_model
-from engine.metrics import Sums
-from model import Model
+from engine.means import Sums
 from objectives.base import Objective
-from utils import UserError
 
 
 class LanguageModel(Objective):
+    """Cross-entropy on every token of a text, or on the assistant's tokens of a conversation."""
+
+    sees_images = True
+
     def load_data(self) -> Dataset:
-        self.chat = holds_conversations(self.config, self.sources)
         if not self.chat:
             return text_dataset(self.config, self.sources, self.tokenizer)
+        from data.examples import Converter, example_dataset
+
         converter = Converter(self.config, self.tokenizer, self.arch.patches)
         return example_dataset(self.config, self.sources, converter, converter.conversation)
 
@@ -34,16 +32,11 @@ class LanguageModel(Objective):
         if not self.chat:
             return text_batch(rows, self.tokenizer, self.config.data.mask_documents)
         examples = [example for (example,), _ in rows]
-        batch = collate(examples, self.config.training.block_size * self.config.data.pack)
+        batch = collate(examples, self.pack_to)
         if self.arch.vision:
-            slots = (batch.inputs["ids"].flatten() == self.tokenizer.added[IMAGE]).nonzero()[:, 0]
-            slots = slots[
-                batch.extra["sequence"][slots].argsort(stable=True)
-            ]  # in the examples' order, as the images are
-            batch.inputs["images"] = (
-                load_pixels([path for example in examples for path in example.images], self.arch),
-                slots,
-            )
+            from data.images import batch_images
+
+            batch.inputs["images"] = batch_images(examples, batch, self.tokenizer.added[IMAGE], self.arch)
         return batch
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
@@ -57,33 +50,3 @@ class LanguageModel(Objective):
         n_bytes = float((lengths * np.asarray(batch.inputs.get("weights", 1))).sum())
         sums = LanguageModel.loss(self, self.model, batch.to(self.device))[1]
         return sums | {"bpb": (sums["loss"][0] / math.log(2), n_bytes)}
-
-
-class Distill(LanguageModel):
-    def load_data(self) -> Dataset:
-        name = self.config.distill.teacher or ""
-        self.source = self.run.keep("teacher", name)
-        theirs = model_tokenizer(self.source.name, self.source.folder, self.config.outputs.cache_dir)
-        if (
-            not theirs.same_vocabulary(self.tokenizer)
-            or self.source.arch.vocab_size < self.arch.vocab_size
-            or self.source.arch.reward_head
-        ):
-            raise UserError(
-                f"teacher={name} has another vocabulary than the student; "
-                f"train from scratch with tokenizer={self.source.folder if self.source.config else name}"
-            )
-        if self.source.arch.positions == "learned" and self.source.arch.block_size < self.config.training.block_size:
-            raise UserError(f"teacher={name} knows {self.source.arch.block_size} positions; lower block_size")
-        return super().load_data()
-
-    def attach(self, model: Model) -> None:
-        super().attach(model)
-        self.teacher = load_model(self.source, self.device, self.dtype)
-
-    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
-        with torch.no_grad():
-            hidden = self.teacher.features(batch.inputs["ids"], batch.inputs.get("positions"))[0].flatten(0, 1)
-        teacher = (hidden[batch.inputs.get("select", slice(None))], self.teacher.head_weight[: self.arch.vocab_size])
-        loss, routings = model(**batch.inputs, teacher=teacher, kd_coef=self.config.distill.kd_coef)
-        return self.balanced(loss, routings, batch, {})

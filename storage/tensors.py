@@ -17,12 +17,14 @@ class Tensors(Mapping[str, Tensor]):
 
     def __init__(self, files: list[Path]) -> None:
         self.parts: dict[str, list[tuple[int, Path, str]]] = {}
+        self.dtypes: dict[str, str] = {}  # as safetensors spells them
         for file in files:
             try:
                 with safe_open(file, "pt") as opened:
                     for key in opened.keys():  # noqa: SIM118 (it is no dict)
                         name, _, first_row = key.partition("@")
                         self.parts.setdefault(name, []).append((int(first_row or 0), file, key))
+                        self.dtypes[name] = opened.get_slice(key).get_dtype()
             except SafetensorError as error:
                 raise UserError(f"{file} is damaged ({error}); fetch or copy it again") from None
 

@@ -12,7 +12,7 @@ from data.examples import show_example
 from data.files import cache_folder
 from data.tokenizer import Tokenizer, load_tokenizer
 from engine.launch import open_run
-from objectives import build_objective
+from objectives import OBJECTIVES
 from utils import UserError
 
 from helpers import CPU, train, write_rows
@@ -86,7 +86,7 @@ def test_pairs_with_one_prompt_are_held_out_together():
         for n in range(200)
     ]
     write_rows("p.jsonl", rows)
-    data = build_objective(open_run(["objective=reward", "train=p.jsonl"]), CPU, "float32").data
+    data = OBJECTIVES["reward"](open_run(["objective=reward", "train=p.jsonl"], OBJECTIVES), CPU, "float32").data
     trained, held = ({pair[1].ids.tobytes() for pair, _ in split[""]} for split in (data.train, data.val))
     assert len(held) == 5 and not held & trained
 

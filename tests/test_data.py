@@ -18,7 +18,8 @@ import transformers
 from data import readers, tokens
 from data.files import cache_folder, data_sources
 from data.order import shuffled
-from data.text import text_batch, text_dataset
+from data.stream import text_batch
+from data.text import text_dataset
 from data.tokenizer import Tokenizer, load_tokenizer
 from data.vocabulary import run_tokenizer
 from engine.settings import make_config
@@ -46,7 +47,7 @@ def dataset(block_size=8, **settings):
         {"training.block_size": block_size, "data.tokenizer": "byte"} | {f"data.{k}": v for k, v in settings.items()}
     )
     sources = data_sources(config)
-    return text_dataset(config, sources, run_tokenizer(config, sources, None, False))
+    return text_dataset(config, sources, run_tokenizer(config, sources, None, resumed=False, chat=False))
 
 
 def test_every_format_gives_the_same_tokens_however_it_is_saved(monkeypatch):

@@ -4,10 +4,10 @@ import torch.nn.functional as F
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from engine.generate import Sampling, choose, complete
+from engine.hardware import autocast
 from layers import head
-from layers.attention import attend, document_mask
-from layers.experts import balance
-from utils import autocast
+from model import attend, document_mask
+from objectives.balance import balance
 
 from helpers import CPU, random_model
 
@@ -69,7 +69,8 @@ def test_sampling_follows_its_distribution(options, expected):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2), ("float16", 3e-3)])
 @pytest.mark.parametrize("use", ["sum", "per_token", "teacher"])
-def test_the_chunked_head_equals_the_plain_one(use, dtype, tolerance, monkeypatch):
+@pytest.mark.parametrize("fused", [True, False])
+def test_the_chunked_head_equals_the_plain_one(fused, use, dtype, tolerance, monkeypatch):
     monkeypatch.setattr(head, "CPU_CHUNK", 1)
     x, weight = torch.randn(300, 16, requires_grad=True), (torch.randn(50, 16) / 2 + 3).requires_grad_()
     targets, weights, teacher = torch.randint(50, (300,)), torch.rand(300), (torch.randn(300, 8), torch.randn(50, 8))
@@ -78,11 +79,16 @@ def test_the_chunked_head_equals_the_plain_one(use, dtype, tolerance, monkeypatc
     if use == "teacher":
         soft = (teacher[0] @ teacher[1].T).softmax(-1)
         losses = 0.6 * losses + 0.4 * (soft * (soft.log() - logprobs)).sum(-1)
+
+    def logits(hidden):
+        return F.linear(hidden, weight) if fused else F.linear(hidden, weight - 3)  # softmax ignores a shared shift
+
+    assert (head.plain_weight(logits, x) is weight) == fused
     with autocast(CPU, dtype):
         if use == "per_token":
-            ours = -(head.head_logprobs(x, weight, targets, 0.7) * weights).sum()
+            ours = -(head.head_logprobs(logits, 50, x, targets, 0.7) * weights).sum()
         else:
-            ours = head.head_loss(x, weight, targets, weights, *(teacher, 0.4) if use == "teacher" else ())
+            ours = head.head_loss(logits, 50, x, targets, weights, *(teacher, 0.4) if use == "teacher" else ())
     results = [(loss, *torch.autograd.grad(3 * loss, (x, weight))) for loss in (ours, (losses * weights).sum())]
     for mine, plain in zip(*results, strict=True):
         assert (mine - plain).norm() / plain.norm() < tolerance

@@ -10,12 +10,13 @@ import torch.nn.functional as F
 import transformers
 import trl
 
-from engine.build import build_model, plan_model
+import objectives
+from engine.build import build_model
 from engine.checkpoint import State
 from engine.launch import open_run
-from objectives import build_objective
+from model import Model
 from objectives.judge import logprobs
-from objectives.rewards import matches
+from objectives.reward_functions import matches
 from tools import evaluate, export
 from utils import UserError
 
@@ -36,10 +37,10 @@ def base(workspace):
 
 
 def set_up(arguments):
-    run = open_run([*arguments.split(), "batch_size=6", "gradient_accumulation_steps=1"])
-    objective = build_objective(run, CPU, "float32")
-    model = plan_model(run, objective.arch)
-    build_model(run, model, None, CPU, "float32", compiled=False)
+    run = open_run([*arguments.split(), "batch_size=6", "gradient_accumulation_steps=1"], objectives.OBJECTIVES)
+    objective = objectives.OBJECTIVES[run.config.training.objective](run, CPU, "float32")
+    model = Model(objective.arch, blank=True)
+    build_model(model, run.config, run.start, None, CPU, "float32")
     objective.attach(model)
     return objective, model
 

@@ -4,9 +4,8 @@ import pytest
 import torch
 import transformers
 
-from engine.optim import build_optimizer
-from engine.schedule import learning_rate
-from engine.settings import make_config
+from engine.plan import in_steps
+from train import learning_rate, make_optimizer, parameter_groups
 from trainer_config import TrainingConfig
 
 from helpers import assert_same_run, random_model, train
@@ -39,9 +38,8 @@ def test_each_optimiser_follows_its_reference(name):
     copies = {key: p.detach().clone().requires_grad_() for key, p in model.named_parameters()}
     start = {key: p.detach().clone() for key, p in copies.items()}
     settings = {"optimizer": name, "learning_rate": 0.01, "weight_decay": 0.1, "muon_lr": 0.01}
-    ours = build_optimizer(
-        model, make_config({f"training.{key}": value for key, value in settings.items()}), "bfloat16"
-    )
+    cfg = TrainingConfig(**settings, dtype="bfloat16")
+    ours = make_optimizer(parameter_groups(model, cfg), cfg)
     hidden = [key for key in copies if name == "muon" and "_proj" in key]
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for key, p in copies.items() if key not in hidden]
     theirs = [REFERENCES.get(name, REFERENCES["adamw"])(groups)]
@@ -83,6 +81,7 @@ def test_each_schedule_equals_that_of_transformers_after_warm_up(name, ours, the
     cfg = TrainingConfig(
         **{"min_lr": 0} | ours, lr_schedule=name, learning_rate=1, warmup_ratio=0.1, max_iters=100, lr_decay_iters=None
     )
+    cfg = in_steps(cfg, 100)
     reference = transformers.get_scheduler(name, torch.optim.SGD([torch.zeros(1)], 1.0), 10, 100, theirs).lr_lambdas[0]
     assert [learning_rate(cfg, step, []) for step in range(10, 100)] == pytest.approx(
         [reference(step) for step in range(10, 100)]

@@ -13,10 +13,13 @@ from helpers import ROOT, call, metrics, python
 LEVELS = [
     {"utils"},
     {"trainer_config"},
-    {"layers"},
+    {"layers", "storage"},
     {"model"},
-    {"engine", "data"},
+    {"data"},
+    {"hf"},
+    {"engine"},
     {"objectives"},
+    {"bench"},
     {"train", "sample", "tools"},
 ]
 

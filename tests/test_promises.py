@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 import sample
+from engine.checkpoint import FORMAT
 from tools import export
 
 from helpers import CPU, ROOT, call, metrics, python, random_model, train
@@ -19,8 +20,10 @@ STORED = ROOT / "tests/stored"
 
 
 @pytest.mark.parametrize("name", ["run", "lora"])
-def test_a_stored_run_samples_exports_and_resumes_as_it_did(name, capsys):
-    shutil.copytree(STORED / "format-1", "stored")
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_stored_run_samples_exports_and_resumes_as_it_did(version, name, capsys):
+    shutil.copytree(STORED / f"format-{version}", "stored")
+    shutil.copy(STORED / "format-1/text.tokens", "stored")
     expected = json.loads(Path("stored/expected.json").read_bytes())[name]
     folder = Path("stored", name).resolve()
 

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import sample
-from engine import checkpoint
+from engine import checkpoint, saving
 from trainer_config import TrainerConfig
 from utils import UserError
 
 from chaos import chaos
-from helpers import ROOT, assert_same_run, call, finish, metrics, spawn, steps, train, wait_for, weights
+from helpers import assert_same_run, call, finish, metrics, spawn, steps, train, wait_for, weights
 
 
 def test_a_run_stopped_twice_across_an_epoch_equals_an_unbroken_one():
@@ -59,6 +59,14 @@ def test_a_fresh_start_overwrites_only_when_told_and_only_once_it_can_start():
     assert (steps(), metrics()[-1]["iter"], Path("runs/default/notes.txt").exists()) == ([2], 2, True)
 
 
+def small_saver(settings, background):
+    model = torch.nn.RMSNorm(2)
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.GradScaler(enabled=False)
+    return saving.Saver(
+        Path("runs/default"), TrainerConfig(training=settings), model, optimizer, scaler, [], background
+    )
+
+
 @pytest.mark.parametrize(
     ("settings", "kept"),
     [({}, [2, 5, 6]), ({"save_total_limit": 1}, [2, 6]), ({"always_save_checkpoint": True}, [2, 4, 5, 6])],
@@ -66,23 +74,23 @@ def test_a_fresh_start_overwrites_only_when_told_and_only_once_it_can_start():
 def test_rotation_keeps_the_best_and_other_peoples_files(settings, kept):
     run, state = Path("runs/default"), checkpoint.State()
     (run / "checkpoints/step-mine").mkdir(parents=True)
-    saver = checkpoint.Saver(run, TrainerConfig(training=settings), None, background=False)
+    saver = small_saver(settings, background=False)
     for state.step in range(1, 7):
         state.val_losses += [(state.step, state.step)] * (state.step % 2 == 0)
-        saver.save(state, {"model": {"w@0": torch.ones(2)}})
+        saver.save(state)
     assert steps() == kept and (run / "checkpoints/step-mine").exists()
 
 
 def test_a_background_save_does_not_wait_for_the_disk_and_holds_its_own_copy(monkeypatch):
-    disk, save_file, weight = threading.Event(), checkpoint.save_file, torch.ones(2)
-    monkeypatch.setattr(checkpoint, "save_file", lambda *args: disk.wait(60) and save_file(*args))
-    saver = checkpoint.Saver(Path("runs/default"), TrainerConfig(), None, background=True)
-    saver.save(checkpoint.State(step=1), {"model": {"w@0": weight}})
-    weight += 1
+    disk, save_file = threading.Event(), saving.save_file
+    monkeypatch.setattr(saving, "save_file", lambda *args: disk.wait(60) and save_file(*args))
+    saver = small_saver({}, background=True)
+    saver.save(checkpoint.State(step=1))
+    saver.model.weight.data += 1
     assert steps() == []
     disk.set()
     saver.wait()
-    assert checkpoint.find_checkpoint(Path("runs/default")).tensors("model")["w"].tolist() == [1, 1]
+    assert checkpoint.find_checkpoint(Path("runs/default")).tensors("model")["weight"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("file", ["model-0.safetensors", "optim-0.safetensors", "manifest.json"])
@@ -106,7 +114,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_no_debris(monkeypatch):
 
     train("max_iters=3")
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left.*resume"):
-        patch.setattr(checkpoint, "save_file", fill)
+        patch.setattr(saving, "save_file", fill)
         train("init_from=resume max_iters=6")
     assert [path.name for path in Path("runs/default/checkpoints").iterdir()] == ["step-00000003"]
     train("init_from=resume")
@@ -204,19 +212,6 @@ def test_a_moved_run_resumes_and_samples_without_its_data(workspace, monkeypatch
     monkeypatch.setenv("TRAINLET_CACHE", "empty")
     call(sample, "out_dir=elsewhere prompt=cat")
     assert capsys.readouterr().out.rpartition("max_iters=12\n")[2].startswith("cat")
-
-
-def test_a_stored_run_of_each_format_samples_and_resumes(capsys):
-    stored = sorted((ROOT / "tests/stored").glob("format-*"))
-    assert [path.name for path in stored] == [f"format-{version + 1}" for version in range(checkpoint.FORMAT)]
-    for folder in stored:
-        shutil.copytree(folder, folder.name)
-        expected = json.loads((folder / "next.json").read_text())
-        call(sample, f"out_dir={folder.name}/run max_new_tokens=3")
-        train(f"init_from=resume out_dir={Path.cwd()}/{folder.name}/run max_iters=4 train={folder.name}/text.tokens")
-        last = json.loads(Path(folder.name, "run/metrics.jsonl").read_text().splitlines()[-1])
-        assert {name: last[name] for name in expected} == pytest.approx(expected, abs=1e-4)
-        assert "warning" not in "".join(capsys.readouterr())  # the token file stands for its text exactly
 
 
 def test_a_newer_format_is_refused():

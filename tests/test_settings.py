@@ -5,6 +5,7 @@ import pytest
 
 from engine.launch import open_run
 from engine.settings import FIELDS, flatten, make_config, merge, read_recipe
+from objectives import OBJECTIVES
 from trainer_config import TrainerConfig
 from utils import UserError
 
@@ -12,7 +13,7 @@ from helpers import ROOT, finish, metrics, spawn, train
 
 
 def config(*arguments):
-    return open_run(list(arguments)).config
+    return open_run(list(arguments), OBJECTIVES).config
 
 
 def test_defaults_are_those_that_existing_files_rely_on():
@@ -65,7 +66,13 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(text, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("seed=1 training.seed=2", "given twice"),
+        ("optimizer=adam", "training.optimizer is 'adam', but should be one of adamw, muon"),
+        ("lr_schedule=cos", "training.lr_schedule is 'cos', but should be one of cosine, "),
+        ("objective=ppo", "training.objective is 'ppo', but should be one of pretrain, sft"),
+        ("objective=distill", "needs teacher"),
+        ("objective=dpo train=null", "needs data.train"),
+        ("objective=grpo group_size=4", "multiple of group_size"),
+        ("vision_encoder=some/model", "needs objective=sft"),
         ("--compile", "has no value"),
         ("compile=maybe", "training.compile"),
         ("device=gpu", "training.device"),
@@ -93,6 +100,18 @@ def test_arguments_stay_text_and_reach_nested_keys():
     cfg = config("--wandb_run_name={a: __import__('os')}", "out_dir=007", "data.sources.a.train=x[1].txt", "n_layer=5")
     assert (cfg.training.wandb_run_name, cfg.training.out_dir) == ("{a: __import__('os')}", "007")
     assert (cfg.data.sources["a"].train, cfg.model.n_layer) == (["x[1].txt"], 5)
+
+
+def test_a_key_given_twice_takes_its_last_value():
+    assert config("seed=1", "seed=2").training.seed == 2
+    assert config("seed=1", "training.seed=2", "--seed=3").training.seed == 3
+
+
+def test_objectives_that_compare_forward_passes_have_no_dropout_unless_it_is_set():
+    Path("c.yaml").write_text("data:\n  train: rows.jsonl")
+    rates = {name: config("c.yaml", f"objective={name}").training.dropout for name in ("sft", "dpo", "reward", "grpo")}
+    assert rates == {"sft": 0.1, "dpo": 0, "reward": 0, "grpo": 0}
+    assert config("c.yaml", "objective=dpo", "dropout=0.2").training.dropout == 0.2
 
 
 def test_help_has_every_key_and_bare_keys_are_unique(capsys):

@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import sample
-from engine import hardware
+from engine import compiling, speed
 from engine.build import load_model
+from engine.hardware import pick_dtype
 from engine.source import open_source
 from objectives.lm import LanguageModel
-from utils import UserError, pick_dtype
+from utils import UserError
 
 from helpers import CPU, ROOT, assert_same_run, call, finish, metrics, spawn, steps, train, weights
 
@@ -108,7 +109,7 @@ def test_a_compiled_run_equals_an_eager_one_and_saves_the_same_names():
 
 def test_without_a_compiler_auto_warns_and_true_fails(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(hardware, "COMPILE_PAYS_AFTER", 0)
+    monkeypatch.setattr(compiling, "COMPILE_PAYS_AFTER", 0)
     with pytest.raises(UserError, match="compile=true needs the compiler"):
         train("compile=true")
     train()
@@ -122,8 +123,8 @@ def test_auto_precision_and_peak_go_by_the_hardware(monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA H100 80GB HBM3")
     assert pick_dtype("auto", CPU) == "float32"
-    assert hardware.peak_flops(torch.device("cuda"), "bfloat16") == 989e12
-    assert 0 < hardware.peak_flops(CPU, "float32") < 312e12
+    assert speed.peak_flops(torch.device("cuda"), "bfloat16") == 989e12
+    assert 0 < speed.peak_flops(CPU, "float32") < 312e12
 
 
 def test_nan_stops_the_run_names_the_step_and_keeps_the_last_good_checkpoint(monkeypatch):

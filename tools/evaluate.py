@@ -17,24 +17,27 @@ import torch
 from data.chat import Chat, read_conversation
 from data.files import cache_folder, data_sources, find_files
 from data.readers import Reader
-from data.text import Windows, text_batch
+from data.stream import Windows, text_batch
 from data.tokenizer import Tokenizer
 from data.tokens import open_stream
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
-from engine.hardware import tune
+from engine.hardware import autocast, pick_device, pick_dtype, tune
 from engine.launch import open_run
-from engine.settings import make_config, parse_options
-from engine.source import DeviceOptions, Source
+from engine.options import DeviceOptions, parse_options
+from engine.settings import make_config
 from model import Model
-from objectives import build_objective
+from objectives import OBJECTIVES
 from objectives.judge import Judge
-from objectives.preference import score_examples
+from objectives.reward_model import score_examples
+from storage.trained import TrainedModel
 from trainer_config import Count, Dtype, EvaluationConfig, Files, key
-from utils import UserError, autocast, pick_device, pick_dtype, run_command
+from utils import UserError, run_command
 
 
 class Options(EvaluationConfig, DeviceOptions):
+    """The keys of this command."""
+
     data: Files = key([], "text or token files to measure the loss on, in consecutive windows")
     text_field: str = key("text", "the field of JSON and Parquet rows that holds the text")
     encoding: str = key("utf-8", "encoding of the files")
@@ -74,14 +77,14 @@ def text_loss(
     }
 
 
-def own_validation(source: Source, model: Model, device: torch.device, dtype: str) -> dict[str, float]:
+def own_validation(source: TrainedModel, model: Model, device: torch.device, dtype: str) -> dict[str, float]:
     """What the run's objective measures, on all of its validation data."""
     if source.config is None:
         raise UserError(f"{source.name} has no validation data of its own; give data=, tasks=, prompts= or score=")
     alone = ["strategy=ddp", "offload=false", "eval_iters=0", "eval_only=true"]
     with redirect_stdout(sys.stderr):
-        run = open_run(["init_from=resume", f"out_dir={source.folder.resolve()}", *alone])
-        objective = build_objective(run, device, dtype)
+        run = open_run(["init_from=resume", f"out_dir={source.folder.resolve()}", *alone], OBJECTIVES)
+        objective = OBJECTIVES[run.config.training.objective](run, device, dtype)
         objective.attach(model)
         results = objective.evaluate(0)
     return results | ({"val/perplexity": math.exp(results["val/loss"])} if "val/bpb" in results else {})
@@ -100,13 +103,14 @@ def main(argv: list[str]) -> None:
     if block_size > source.arch.block_size and source.arch.positions == "learned":
         raise UserError(f"{source.name} knows {source.arch.block_size} positions; lower block_size")
     judge = Judge(options, tokenizer, block_size, options.encoding)
-    if (options.data or judge.has_work) if source.arch.reward_head else options.score:
+    needs_logits = options.data or options.tasks or options.prompts
+    if needs_logits if source.arch.reward_head else options.score:
         raise UserError("score= is for reward models, and data=, tasks= and prompts= are for the others")
     if (options.max_tokens and not options.data) or (options.block_size and not (options.data or judge.questions)):
         raise UserError("max_tokens and block_size do nothing without data=; give that, or drop them")
     tune(device)
     model = load_model(source, device, dtype)
-    if not (options.data or options.score or judge.has_work):
+    if not (needs_logits or options.score):
         return emit(own_validation(source, model, device, dtype))
     with autocast(device, dtype):
         if options.data or judge.questions:

@@ -11,25 +11,42 @@ from typing import Literal
 
 import torch
 
-from data.chat import stop_ids
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
-from engine.settings import parse_options
-from engine.source import ModelOptions
+from engine.options import ModelOptions, parse_options
+from engine.writing import stop_ids
 from hf.export_adapter import save_adapter
-from hf.export_model import save_model
+from hf.export_model import save_model, with_room_for
 from hf.export_tokenizer import convert_tokenizer, save_processor
+from hf.stock import Differs, stock_model
+from storage.trained import TrainedModel
 from trainer_config import key
 from utils import UserError, require, run_command, say
 
 MARK = "vocabulary.json"  # lets trainlet read its own kind of tokenizer back, and tells an export from other folders
+LONG_CONTEXT = 8192  # comparing more than this takes many minutes on a CPU
 
 
 class Options(ModelOptions):
+    """The keys of this command."""
+
     to: str = key(..., "the folder to write")
     adapter: bool = key(False, "write the LoRA adapter alone, for peft to load onto the starting model")
     dtype: Literal["float32", "bfloat16", "float16"] = key("float32", "type of the saved weights")
     overwrite: bool = key(False, "replace an earlier export in that folder")
+    check_tokens: int | None = key(
+        None, "length over which model.py must equal transformers' class; null: the context", ge=1
+    )
+
+
+def tokens_to_check(source: TrainedModel, asked: int | None) -> int:
+    """The whole context. Of a very long one, as much as the run trained on, which is said."""
+    context = source.arch.block_size
+    trained = source.config.training.block_size if source.config else 0
+    length = min(context, asked or max(trained, LONG_CONTEXT))
+    if length < context and not asked:
+        say(f"note: comparing with transformers over {length} of {context} positions; check_tokens sets how many")
+    return length
 
 
 def main(argv: list[str]) -> None:
@@ -40,6 +57,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{options.to} is not empty; choose another folder" + ", or pass overwrite=true" * earlier)
     transformers, tokenizer = require("transformers"), model_tokenizer(source.name, source.folder)
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     converted = convert_tokenizer(tokenizer, source.arch)
     stop = stop_ids(tokenizer)
     ids = {
@@ -47,15 +65,20 @@ def main(argv: list[str]) -> None:
         "eos_token_id": stop[0] if len(stop) == 1 else stop,
         "pad_token_id": converted.pad_token_id,
     }
+    model = with_room_for(load_model(source, torch.device("cpu"), "float32"), converted.pad_token_id)
+    length = tokens_to_check(source, options.check_tokens)
     to.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=to.parent, prefix=".export") as scratch:
         folder = Path(scratch, "model")
         folder.mkdir()
         if options.adapter:
             how = save_adapter(source, folder, getattr(torch, options.dtype))
+            try:
+                stock_model(model, tokenizer, ids, length)
+            except Differs as difference:
+                raise UserError(f"{difference}; so the adapter would not fit it: drop adapter=true") from None
         else:
-            model = load_model(source, torch.device("cpu"), "float32")
-            how = save_model(model, tokenizer, ids, folder, getattr(torch, options.dtype))
+            how = save_model(model, tokenizer, ids, folder, getattr(torch, options.dtype), length)
         if source.arch.vision:
             save_processor(converted, source.arch, folder)
         converted.save_pretrained(folder)

@@ -7,14 +7,15 @@ python -m tools.plot out_dir=RUN,OTHER to=both.png x=seconds
 from pathlib import Path
 from typing import Literal
 
+from engine.options import find_run, parse_options
 from engine.plot import draw
-from engine.settings import parse_options
-from engine.source import find_run
 from trainer_config import Names, Section, key
 from utils import run_command, say
 
 
 class Options(Section):
+    """The keys of this command."""
+
     out_dir: Names = key([], "the runs, separated by commas; none: the one in config.yaml")
     to: str | None = key(
         None, "a .png, .svg or .pdf; null: metrics.png, in the run if it is one", pattern=r"\.(png|svg|pdf)$"

@@ -12,19 +12,22 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from data.chat import holds_conversations
 from data.files import cache_folder, content_hash, data_sources
 from data.readers import Reader, zstd
 from data.tokens import open_stream
 from data.vocabulary import run_tokenizer
 from engine.launch import open_run
-from engine.settings import describe, exit_with_help, parse_options
+from engine.options import parse_options
+from engine.settings import describe, exit_with_help
+from objectives import OBJECTIVES
 from storage.atomic import replacing
 from trainer_config import Count, Section, key
 from utils import UserError, run_command, say
 
 
 class ShardOptions(Section):
+    """The keys for splitting a table."""
+
     shard: str = key(..., "the JSON Lines, JSON or Parquet file to split")
     to: str = key(..., "the folder for the shards")
     rows: Count = key(100_000, "rows per shard", ge=1)
@@ -57,11 +60,11 @@ def main(argv: list[str]) -> None:
     exit_with_help(argv, f"{__doc__}\n{describe(ShardOptions)}")
     if any(argument.removeprefix("--").startswith("shard=") for argument in argv):
         return shard(parse_options(ShardOptions, argv, __doc__))
-    run = open_run(argv, writes=False)
+    run = open_run(argv, OBJECTIVES, writes=False)
     sources = data_sources(run.config)
-    if holds_conversations(run.config, sources):
+    if OBJECTIVES[run.config.training.objective].reads_conversations(run.config, sources):
         raise UserError("conversations are tokenized at each launch; check them with train.py dry_run=true")
-    tokenizer = run_tokenizer(run.config, sources, run.origin, run.resumed)
+    tokenizer = run_tokenizer(run.config, sources, run.origin, run.resumed, chat=False)
     for source in sources.values():
         for files in filter(None, (source.train, source.val)):
             stream = open_stream(files, source, tokenizer)

@@ -40,8 +40,8 @@ def launch_ranks(gpus: str, arguments: list[str]) -> None:
     visible = torch.cuda.device_count()
     ranks = visible if gpus == "all" else int(gpus) if gpus.isdecimal() else 0
     if ranks < 1 or (ranks > visible and "device=cpu" not in arguments):
-        mend = "gpus=all" if visible else "gpus=N device=cpu"
-        sys.exit(f"error: gpus={gpus}, and {visible} GPUs are visible; use {mend}")
+        fix = "gpus=all" if visible else "gpus=N device=cpu"
+        sys.exit(f"error: gpus={gpus}, and {visible} GPUs are visible; use {fix}")
     options = ["--standalone", f"--nproc_per_node={ranks}", "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"]
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # a large model needs over 30 s to save
     try:

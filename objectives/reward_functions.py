@@ -16,8 +16,8 @@ import torch
 from data.chat import Chat
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
-from engine.run import Run
-from objectives.preference import score_examples
+from objectives.reward_model import score_examples
+from storage.trained import TrainedModel
 from utils import UserError
 
 # From completions, and for each its prompt's `row`, `messages` and `where`, to one number each.
@@ -65,15 +65,17 @@ def user_reward(name: str) -> RewardFunction:
     return lambda completions, rows: list(map(reward, completions, rows))
 
 
-def load_reward(run: Run, device: torch.device, dtype: str) -> RewardFunction:
-    name = run.config.grpo.reward_fn
+def load_reward(
+    name: str, keep: Callable[[str, str], TrainedModel], device: torch.device, dtype: str
+) -> RewardFunction:
+    """The reward that `reward_fn` names. `keep` is the run's, and opens a reward model."""
     if name == "answer":
         return lambda texts, rows: [
             float(matches(text, about["row"]["answer"])) for text, about in zip(texts, rows, strict=True)
         ]
     if re.search(r"\.py(:|$)", name):
         return user_reward(name)
-    source = run.keep("reward_model", name)
+    source = keep("reward_model", name)
     if not source.arch.reward_head:
         raise UserError(f"reward_fn={name} is no reward model; train one with objective=reward")
     model, chat = load_model(source, device, dtype), Chat(model_tokenizer(source.name, source.folder))

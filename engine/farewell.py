@@ -1,0 +1,35 @@
+"""The last words of a launch: the commands that use the run, and that go on with it."""
+
+import os
+import shlex
+from pathlib import Path
+
+from trainer_config import TrainerConfig
+from utils import command, say, world_size
+
+
+def train_command() -> str:
+    train = command("train")
+    if world_size() == 1:
+        return train
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    nodes = "--standalone" if ranks == world_size() else f"--nnodes={world_size() // ranks} RENDEZVOUS_FLAGS"
+    script = train.removeprefix("python ") if train.startswith("python ") else f"-m {train}"
+    return f"torchrun {nodes} --nproc_per_node={ranks} {script}"
+
+
+def say_what_next(folder: Path, config: TrainerConfig, step: int, spent: str | None, reward_head: bool) -> None:
+    """`spent` is the budget that ended the run, max_iters or max_minutes, or None if it was interrupted."""
+    usual = config.outputs.pretrained_models == "runs"
+    where = shlex.quote(f"out_dir={config.training.out_dir if usual else folder.resolve()}")
+    more = ""
+    if spent == "max_iters":
+        more = f" max_iters={2 * step}"
+    elif spent == "max_minutes":
+        more = f" max_minutes={2 * (config.training.max_minutes or 0):g}"
+    say(f"saved step {step} in {folder}")
+    if reward_head:
+        say(f"score:   {command('evaluate')} {where} score=FILE")
+    else:
+        say(f"sample:  {command('sample')} {where}")
+    say(f"resume:  {train_command()} init_from=resume {where}{more}")

@@ -1,0 +1,74 @@
+"""How much memory a run will need, and what to try when there is too little."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from model import Model
+from trainer_config import TrainerConfig
+from utils import UserError, world_size
+
+
+def memory_needed(model: Model, config: TrainerConfig, dtype: str) -> dict[str, float]:
+    """A rough count of the bytes on one rank's device."""
+    cfg, arch, strategy, ranks = config.training, model.arch, config.parallel.strategy, world_size()
+    word = 2 if dtype == "pure_bfloat16" else 4  # bytes in a weight
+    half = 4 if dtype == "float32" else 2  # and in an activation
+    total = sum(p.numel() for p in model.parameters())
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    share = 1.0  # of the weights that this device keeps
+    if config.parallel.offload:
+        share = 0.0
+    elif strategy == "hybrid":
+        share = 1 / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    elif config.parallel.sharded:
+        share = 1 / ranks
+    gathered = 1 if strategy == "zero2" else 0
+    moments = {"adamw": 2, "adafactor": 0, "muon": 1.5}.get(cfg.optimizer, 1)
+    tokens = min(cfg.batch_size, math.ceil(cfg.rows_per_step / ranks)) * cfg.block_size
+    mlp = arch.mlp_width * (3 if arch.mlp == "swiglu" else 2) * (arch.experts_per_token if arch.n_expert else 1)
+    block = tokens * (arch.n_embd * (2 * word + 10 * half) + mlp * half)
+    kept = tokens * arch.n_embd * word if config.parallel.activation_checkpointing else block
+    return {
+        "weights": total * word * (share + gathered),
+        "gradients": trained * word * share,
+        "optimiser": trained * word * moments * (1 / ranks if strategy == "zero1" else share),
+        "activations": kept * arch.n_layer + block + arch.vocab_size * arch.n_embd * (4 + 2 * half),
+    }
+
+
+def capacity(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else math.inf
+
+
+def less_memory(config: TrainerConfig, weights_fit: bool = True) -> str:
+    """What is left to try. The smaller batch keeps the size of a step, so it is the same run."""
+    cfg, parallel = config.training, config.parallel
+    ways = []
+    if weights_fit and cfg.batch_size > 1:
+        size = next(size for size in range(cfg.batch_size // 2, 0, -1) if cfg.rows_per_step % size == 0)
+        ways.append(f"batch_size={size} gradient_accumulation_steps={cfg.rows_per_step // size}")
+    if weights_fit and not parallel.activation_checkpointing:
+        ways.append("activation_checkpointing=true")
+    if parallel.strategy != "zero3":
+        ways.append("strategy=zero3 on several GPUs")
+    if parallel.sharded and not parallel.offload:
+        ways.append("offload=true")
+    ways.append("a smaller depth or block_size" if weights_fit else "a smaller depth")
+    return "try " + "; or ".join(ways)
+
+
+@contextmanager
+def explain_out_of_memory(config: TrainerConfig) -> Iterator[None]:
+    """It comes from the machine and not from a bug, so it gets one line."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "out of memory" in str(error) or "can't allocate memory" in str(error):
+            raise UserError(f"out of memory; {less_memory(config)}") from None
+        raise

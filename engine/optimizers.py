@@ -1,0 +1,125 @@
+"""The optimisers besides train.py's AdamW. To add one, write a torch.optim.Optimizer and name it in OPTIMIZERS.
+
+train.py sets each group's `lr` before every step. Whatever else an optimiser keeps is saved and resumed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from engine.sharding import first_row, whole
+from engine.torch_private import local, quick_start
+from trainer_config import TrainingConfig
+
+Groups = list[dict[str, Any]]  # from train.py's parameter_groups
+MUON_BATCH = 1 << 25  # most numbers orthogonalised at once
+
+
+class Lion(torch.optim.Optimizer):
+    """Steps by the sign of a moving mean of the gradient (Chen et al., 2023)."""
+
+    def __init__(self, groups: Groups, lr: float, betas: tuple[float, float]) -> None:
+        super().__init__(groups, {"lr": lr, "betas": betas})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            beta1, beta2 = group["betas"]
+            for p in group["params"]:
+                if p.grad is None:
+                    continue
+                if "exp_avg" not in self.state[p]:
+                    self.state[p]["exp_avg"] = torch.zeros_like(p)
+                weight, grad, mean = local(p), local(p.grad), local(self.state[p]["exp_avg"])
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(mean.lerp(grad, 1 - beta1).sign_(), alpha=group["lr"])
+                mean.lerp_(grad, 1 - beta2)
+
+
+def orthogonalize(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Push the singular values of each matrix in x (N, rows, columns) toward 1.
+
+    Five Newton-Schulz steps, with the coefficients of Jordan et al., "Muon" (2024).
+    """
+    tall = x.shape[1] > x.shape[2]
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
+    x = x.mT if tall else x
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x
+
+
+class Muon(torch.optim.Optimizer):
+    """Orthogonalised Nesterov momentum for the group of hidden matrices, and fused AdamW for the other groups."""
+
+    def __init__(self, groups: Groups, cfg: TrainingConfig) -> None:
+        own_rate = {"lr": cfg.muon_lr, "lr_scale": cfg.muon_lr / cfg.learning_rate}
+        groups = [group | own_rate if group["name"] == "hidden" else group for group in groups]
+        betas = (cfg.beta1, cfg.beta2)
+        super().__init__(groups, {"lr": cfg.learning_rate, "betas": betas, "momentum": cfg.momentum, "fused": True})
+        self.dtype = torch.bfloat16 if "bfloat16" in cfg.dtype else torch.float32
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            params = [p for p in group["params"] if p.grad is not None]
+            if group["name"] == "hidden":
+                self.step_muon(group, params)
+            elif params:
+                self.step_adamw(group, params)
+
+    def step_muon(self, group: dict[str, Any], params: list[Any]) -> None:
+        """Matrices of one shape share their matrix products."""
+        for rows, columns in dict.fromkeys(p.shape for p in params):
+            alike = [p for p in params if p.shape == (rows, columns)]
+            size = max(1, MUON_BATCH // (rows * columns))
+            for start in range(0, len(alike), size):
+                batch = alike[start : start + size]
+                directions = torch.stack([self.nesterov(p, group["momentum"]) for p in batch])
+                for p, update in zip(batch, orthogonalize(directions, self.dtype), strict=True):
+                    weight = local(p)
+                    mine = update[first_row(p) :][: len(weight)].to(weight.device)
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    weight.sub_(mine, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+
+    def nesterov(self, p: Any, momentum: float) -> Tensor:
+        """Update the momentum, and return the whole matrix's direction."""
+        if "momentum_buffer" not in self.state[p]:
+            self.state[p]["momentum_buffer"] = torch.zeros_like(p)
+        mean = self.state[p]["momentum_buffer"].lerp_(p.grad, 1 - momentum)
+        return whole(p.grad.lerp(mean, momentum))
+
+    def step_adamw(self, group: dict[str, Any], params: list[Any]) -> None:
+        for p in params:
+            if not self.state[p]:
+                step = torch.zeros((), device=local(p).device)
+                self.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+        adamw(
+            params=[local(p) for p in params],
+            grads=[local(p.grad) for p in params],
+            exp_avgs=[local(self.state[p]["exp_avg"]) for p in params],
+            exp_avg_sqs=[local(self.state[p]["exp_avg_sq"]) for p in params],
+            max_exp_avg_sqs=[],
+            state_steps=[self.state[p]["step"] for p in params],
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+OPTIMIZERS: dict[str, Callable[[Groups, TrainingConfig], torch.optim.Optimizer]] = {
+    "muon": quick_start(Muon),
+    "lion": lambda groups, cfg: quick_start(Lion)(groups, cfg.learning_rate, (cfg.beta1, cfg.beta2)),
+    "sgd": lambda groups, cfg: torch.optim.SGD(groups, cfg.learning_rate, cfg.momentum),
+    "adagrad": lambda groups, cfg: torch.optim.Adagrad(groups, cfg.learning_rate),
+    "adafactor": lambda groups, cfg: torch.optim.Adafactor(groups, cfg.learning_rate),
+}

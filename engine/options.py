@@ -1,0 +1,62 @@
+"""The command line of sample.py and the tools, and how it names a model."""
+
+from pathlib import Path
+
+from engine.folders import no_run, run_folder
+from engine.settings import (
+    Options,
+    describe,
+    exit_with_help,
+    find_recipe,
+    read_recipe,
+    split_arguments,
+    typed,
+    validate,
+)
+from engine.source import open_run_source, open_source
+from storage.trained import TrainedModel
+from trainer_config import Device, Dtype, OutputsConfig, Section, key
+from utils import UserError
+
+
+class ModelOptions(Section):
+    """How sample.py and the tools name a model."""
+
+    out_dir: str | None = key(None, "the run; null: the one in config.yaml")
+    init_from: str | None = key(None, "in place of a run: gpt2*, a Hub id, or a model folder")
+    checkpoint: str = key("best", "best, last, or a step", pattern=r"^(best|last|\d+)$")
+
+    def open(self) -> TrainedModel:
+        if self.init_from not in (None, "resume") and self.out_dir:
+            raise UserError("out_dir and init_from both name a model; keep one")
+        if self.init_from and self.init_from != "resume":
+            return open_source(self.init_from, runs_root(), self.checkpoint)
+        return open_run_source(find_run(self.out_dir), self.checkpoint)
+
+
+class DeviceOptions(ModelOptions):
+    """A model, and where it is to run."""
+
+    device: Device = key("auto", "auto, cpu, mps, cuda or cuda:N")
+    dtype: Dtype = key("auto", "auto, float32, bfloat16 or float16")
+
+
+def runs_root() -> str:
+    return read_recipe(find_recipe("config.yaml")).get("outputs.pretrained_models") or OutputsConfig().pretrained_models
+
+
+def find_run(out_dir: str | None) -> Path:
+    out_dir = out_dir or read_recipe(find_recipe("config.yaml")).get("training.out_dir") or "default"
+    folder = run_folder(out_dir, runs_root())
+    if not (folder / "run.json").exists():
+        raise no_run(folder, runs_root())
+    return folder
+
+
+def parse_options(kind: type[Options], argv: list[str], usage: str | None) -> Options:
+    """The arguments of sample.py or a tool."""
+    exit_with_help(argv, f"{usage}\n{describe(kind)}")
+    plain, pairs = split_arguments(argv)
+    if plain:
+        raise UserError(f"{plain[0]} is not key=value; --help lists the keys")
+    return validate(kind, {name: typed(name, text, kind.model_fields.get(name)) for name, text in pairs.items()})

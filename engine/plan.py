@@ -1,0 +1,87 @@
+"""What a launch is about to do: how many steps that is, and what it will ask of the machine."""
+
+import math
+
+import torch
+
+from data.order import Dataset
+from engine.build import freeze
+from engine.checkpoint import State
+from engine.memory import capacity, less_memory, memory_needed
+from engine.speed import flops_per_token, peak_flops, working_params
+from model import Model
+from storage.trained import TrainedModel
+from trainer_config import Architecture, TrainerConfig, TrainingConfig
+from utils import say, world_size
+
+
+def plan_run(
+    config: TrainerConfig,
+    arch: Architecture,
+    start: TrainedModel | None,
+    data: Dataset,
+    state: State,
+    device: torch.device,
+    dtype: str,
+) -> TrainingConfig:
+    """Announce the plan. Returns a copy of the training settings with the budget in steps and the dtype chosen."""
+    model = Model(arch, blank=True)
+    freeze(model, config, start)
+    max_iters = count_steps(config.training, model, data, state)
+    cfg = in_steps(config.training, max_iters).model_copy(update={"dtype": dtype})
+    steps_left = max(0, max_iters - state.step)
+    data.report(state.rows + steps_left * cfg.rows_per_step)
+    tokens = steps_left * cfg.rows_per_step * data.tokens_per_row
+    parameters = sum(p.numel() for p in model.parameters())
+    say(
+        f"{arch.arch} {arch.n_layer} x {arch.n_embd}, {parameters:,} parameters; "
+        f"{steps_left:,} steps and {tokens:,.0f} tokens to go; {world_size()} x {device.type}, {dtype}"
+    )
+    memory = memory_needed(model, config, dtype)
+    needed, available = sum(memory.values()), capacity(device)
+    if cfg.dry_run:
+        parts = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in memory.items())
+        say(f"memory per rank: about {needed / 1e9:.2f} GB ({parts})")
+        peak = peak_flops(device, dtype)
+        seconds = tokens * flops_per_token(model, cfg.block_size) / (peak * world_size())
+        span = f"{duration(seconds / 0.5)} to {duration(seconds / 0.15)}"
+        say(f"time: about {span} (50% to 15% of {peak / 1e12:.2f} TFLOP/s per rank)")
+    if needed > available:  # the system may kill a CPU run without a word, so say it now
+        advice = less_memory(config, weights_fit=needed - memory["activations"] < available)
+        say(f"warning: this needs about {needed / 1e9:.0f} GB of {available / 1e9:.0f}; {advice}")
+    return cfg
+
+
+def count_steps(cfg: TrainingConfig, model: Model, data: Dataset, state: State) -> int:
+    """The step at which the budget is spent. Earlier steps may have had another size."""
+    if cfg.epochs:
+        rows = cfg.epochs * (data.rows_per_epoch * data.repeats)
+    elif cfg.max_tokens:
+        rows = cfg.max_tokens / data.tokens_per_row
+    elif cfg.tokens_per_param:
+        rows = cfg.tokens_per_param * working_params(model) / data.tokens_per_row
+    else:
+        return cfg.max_iters
+    rows_left = max(0, math.ceil(rows) - state.rows)
+    return state.step + math.ceil(rows_left / cfg.rows_per_step)
+
+
+def in_steps(cfg: TrainingConfig, max_iters: int) -> TrainingConfig:
+    """A copy in which the schedule has one name, and its warm-up and decay are numbers of steps."""
+    schedule = cfg.lr_schedule if cfg.decay_lr else "constant"
+    warmup = cfg.warmup_iters if cfg.warmup_ratio is None else math.ceil(cfg.warmup_ratio * max_iters)
+    return cfg.model_copy(
+        update={
+            "max_iters": max_iters,
+            "lr_schedule": "cosine" if schedule == "cosine_with_min_lr" else schedule,
+            "warmup_iters": 0 if schedule == "constant" else warmup,
+            "lr_decay_iters": cfg.lr_decay_iters or max_iters,
+        }
+    )
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} seconds"

@@ -1,0 +1,76 @@
+"""The learning-rate schedules besides train.py's cosine. To add one, write a function and name it in SCHEDULES.
+
+Each gives the rate of the update that follows `step` finished ones, once the warm-up is over.
+"""
+
+import math
+from collections.abc import Callable
+
+from trainer_config import TrainingConfig
+
+History = list[tuple[int, float]]  # the step and the validation loss of each evaluation so far
+
+
+def progress(cfg: TrainingConfig, step: int) -> float:
+    """0 at the end of the warm-up, and 1 from lr_decay_iters on."""
+    end = cfg.lr_decay_iters or cfg.max_iters
+    return min(1.0, (step - cfg.warmup_iters) / max(1, end - cfg.warmup_iters))
+
+
+def between(cfg: TrainingConfig, height: float) -> float:
+    """min_lr at a height of 0, and learning_rate at 1."""
+    return cfg.min_lr + (cfg.learning_rate - cfg.min_lr) * height
+
+
+def constant(cfg: TrainingConfig, step: int, history: History) -> float:
+    return cfg.learning_rate
+
+
+def linear(cfg: TrainingConfig, step: int, history: History) -> float:
+    return between(cfg, 1 - progress(cfg, step))
+
+
+def polynomial(cfg: TrainingConfig, step: int, history: History) -> float:
+    return between(cfg, (1 - progress(cfg, step)) ** cfg.polynomial_power)
+
+
+def inverse_sqrt(cfg: TrainingConfig, step: int, history: History) -> float:
+    timescale = cfg.warmup_iters or 10_000
+    return max(cfg.min_lr, cfg.learning_rate * math.sqrt(timescale / (step - cfg.warmup_iters + timescale)))
+
+
+def warmup_stable_decay(cfg: TrainingConfig, step: int, history: History) -> float:
+    end = cfg.lr_decay_iters or cfg.max_iters
+    return between(cfg, min(1.0, max(0, end - step) / (cfg.decay_fraction * end)))
+
+
+def cosine_with_restarts(cfg: TrainingConfig, step: int, history: History) -> float:
+    into, period = float(step - cfg.warmup_iters), float(cfg.restart_period)
+    while into >= period and cfg.restart_period_mul > 1:
+        into -= period
+        period *= cfg.restart_period_mul
+    return between(cfg, (1 + math.cos(math.pi * (into % period) / period)) / 2)
+
+
+def reduce_lr_on_plateau(cfg: TrainingConfig, step: int, history: History) -> float:
+    best, waited, plateaus = math.inf, 0, 0
+    for _, loss in history:
+        if loss < best - 1e-4 * abs(loss):
+            best, waited = loss, 0
+        elif waited < cfg.plateau_patience:
+            waited += 1
+        else:
+            plateaus, waited = plateaus + 1, 0
+    return max(cfg.min_lr, cfg.learning_rate * cfg.plateau_factor**plateaus)
+
+
+SCHEDULES: dict[str, Callable[[TrainingConfig, int, History], float]] = {
+    "constant": constant,  # it has no warm-up
+    "constant_with_warmup": constant,
+    "linear": linear,
+    "polynomial": polynomial,
+    "inverse_sqrt": inverse_sqrt,
+    "warmup_stable_decay": warmup_stable_decay,
+    "cosine_with_restarts": cosine_with_restarts,
+    "reduce_lr_on_plateau": reduce_lr_on_plateau,
+}

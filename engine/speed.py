@@ -1,0 +1,61 @@
+"""The arithmetic that a model needs for each token, and how much of the machine's peak a run reaches."""
+
+import math
+import time
+from typing import Any
+
+import torch
+
+from engine.checkpoint import State
+from model import Model
+from utils import world_size
+
+# Dense half-precision TFLOP/s, from NVIDIA's data sheets. Other devices are measured.
+KNOWN_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
+
+
+def peak_flops(device: torch.device, dtype: str) -> float:
+    if device.type == "cuda" and dtype != "float32":
+        for name, teraflops in KNOWN_PEAKS.items():
+            if name in torch.cuda.get_device_name(device):
+                return teraflops * 1e12
+    size = 768 if device.type == "cpu" else 4096
+    best = math.inf
+    x = torch.ones(size, size, device=device, dtype=getattr(torch, dtype.removeprefix("pure_")))
+    for _ in range(4):
+        start = time.perf_counter()
+        (x @ x)[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best
+
+
+def working_params(model: Model) -> int:
+    """The weights that one token is multiplied by: shared blocks count each time, and idle experts do not."""
+    arch = model.arch
+    total = 0 if arch.reward_head else arch.vocab_size * arch.n_embd
+    for index in model.order:
+        block: Any = model.layers[index]
+        total += sum(p.numel() for p in block.parameters())
+        if block.routed:
+            idle = arch.n_expert - arch.experts_per_token
+            total -= idle * sum(p.numel() for p in block.mlp.experts[0].parameters())
+    return total
+
+
+def flops_per_token(model: Model, block_size: int) -> int:
+    """Forward and backward, counted as in the PaLM paper's appendix B."""
+    arch = model.arch
+    return 6 * working_params(model) + 12 * arch.n_layer * arch.n_head * arch.head_width * block_size
+
+
+class Speedometer:
+    """Progress, and the speed since the last reading."""
+
+    def __init__(self, model: Model, block_size: int, device: torch.device, dtype: str, state: State) -> None:
+        self.full_speed = peak_flops(device, dtype) * world_size() / flops_per_token(model, block_size)
+        self.tokens, self.seconds = state.tokens, state.seconds
+
+    def read(self, state: State) -> dict[str, float]:
+        speed = (state.tokens - self.tokens) / (state.seconds - self.seconds)
+        self.tokens, self.seconds = state.tokens, state.seconds
+        return {"tokens": state.tokens, "seconds": state.seconds, "tokens_per_s": speed, "mfu": speed / self.full_speed}

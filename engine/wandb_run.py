@@ -1,0 +1,35 @@
+"""Starting Weights & Biases: online if that works, and else offline."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from trainer_config import TrainerConfig
+from utils import say
+
+
+def start_wandb(folder: Path, config: TrainerConfig, run_id: str) -> Any:
+    cfg, mode = config.training, os.environ.get("WANDB_MODE")
+    options: dict[str, Any] = {
+        "project": cfg.wandb_project,
+        "name": cfg.wandb_run_name or folder.name,
+        "dir": folder,
+        "id": run_id,
+        "config": config.model_dump(),
+    }
+    logged_in = wandb.login(prompt=False, verify=False)
+    settings = wandb.Settings(init_timeout=30, finish_timeout=30, console="off")
+    run = None
+    if logged_in and mode not in ("offline", "disabled"):
+        try:
+            run = wandb.init(**options, resume="allow", settings=settings)
+        except Exception as error:  # the client's errors share no base class
+            say(f"warning: wandb's server failed, and training goes on without it ({str(error)[:200]})")
+    if run is None:
+        why = "not online" if logged_in or mode else "not logged in"
+        say(f"wandb is {why}: logging offline, for `wandb sync` later")
+        run = wandb.init(**options, mode="disabled" if mode == "disabled" else "offline", settings=settings)
+    run.define_metric("*", step_metric="iter")  # not wandb's own step, which drops replayed steps
+    return run

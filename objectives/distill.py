@@ -1,0 +1,63 @@
+"""Distillation: next-token prediction that also follows a teacher's probabilities."""
+
+import torch
+from torch import Tensor, nn
+
+from data.files import ROW_SUFFIXES, DataSource, kind
+from data.order import Batch, Dataset
+from data.readers import Reader
+from data.vocabulary import model_tokenizer
+from engine.build import load_model
+from engine.means import Sums
+from model import Model
+from objectives.lm import LanguageModel
+from trainer_config import TrainerConfig
+from utils import UserError
+
+
+class Distill(LanguageModel):
+    """On text or on conversations, with `kd_coef` of the loss given to the KL from the teacher."""
+
+    reads = "either"
+    section = "distill"
+    sees_images = False
+
+    @classmethod
+    def check_config(cls, config: TrainerConfig) -> None:
+        super().check_config(config)
+        if not config.distill.teacher:
+            raise UserError("objective=distill needs teacher=RUN_OR_HUB_ID")
+
+    @classmethod
+    def reads_conversations(cls, config: TrainerConfig, sources: dict[str, DataSource]) -> bool:
+        """It goes by the first row."""
+        source = next(iter(sources.values()))
+        if kind(source.train[0]) not in ROW_SUFFIXES:
+            return False
+        _, row = next(Reader(source.encoding, source.skip_bad_rows).rows(source.train[0]), ("", None))
+        return isinstance(row, dict) and source.text_field not in row
+
+    def load_data(self) -> Dataset:
+        name = self.config.distill.teacher or ""
+        self.source = self.run.keep("teacher", name)
+        arch = self.source.arch
+        theirs = model_tokenizer(self.source.name, self.source.folder, self.config.outputs.cache_dir)
+        if not theirs.same_vocabulary(self.tokenizer) or arch.vocab_size < self.arch.vocab_size or arch.reward_head:
+            raise UserError(
+                f"teacher={name} has another vocabulary than the student; "
+                f"train from scratch with tokenizer={self.source.folder if self.source.config else name}"
+            )
+        if arch.positions == "learned" and arch.block_size < self.config.training.block_size:
+            raise UserError(f"teacher={name} knows {arch.block_size} positions; lower block_size")
+        return super().load_data()
+
+    def attach(self, model: Model) -> None:
+        super().attach(model)
+        self.teacher = load_model(self.source, self.device, self.dtype)
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
+        with torch.no_grad():
+            hidden = self.teacher.features(batch.inputs["ids"], batch.inputs.get("positions"))[0].flatten(0, 1)
+        teacher = (hidden[batch.inputs.get("select", slice(None))], self.teacher.logits)
+        loss, routings = model(**batch.inputs, teacher=teacher, kd_coef=self.config.distill.kd_coef)
+        return self.balanced(loss, routings, batch, {})

@@ -1,0 +1,78 @@
+"""Reward models: one score for a whole conversation, trained to rank the chosen answer first."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from data.batch import Example, collate, per_example
+from data.order import Batch
+from engine.means import Sums
+from model import Model
+from objectives.pairs import Pairs, pair_sums
+from utils import UserError, gather
+
+
+def last_token(example: Example) -> Example:
+    """Collating takes the last id as a target only. Here it is an input, and its position is the one read."""
+    return Example(np.append(example.ids, 0), np.append(np.zeros(len(example.ids)), 1))
+
+
+def scores(model: nn.Module, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+    """A reward model's score for each example that `last_token` prepared."""
+    values, routings = model(
+        batch.inputs["ids"], positions=batch.inputs.get("positions"), select=batch.inputs["select"]
+    )
+    return per_example(values[:, 0].float(), batch), routings
+
+
+def score_examples(model: Model, examples: list[Example]) -> list[float]:
+    context, device = model.arch.block_size, next(model.parameters()).device
+    if (longest := max(len(example.ids) for example in examples)) > context:
+        if model.arch.positions == "learned":
+            raise UserError(f"a text of {longest} tokens exceeds the reward model's {context} positions; shorten it")
+        warnings.warn(f"the reward model was trained on {context} positions, and is scoring longer text", stacklevel=1)
+    batch = collate([last_token(example) for example in examples])
+    return scores(model, batch.to(device))[0].tolist()
+
+
+class Reward(Pairs):
+    """The Bradley-Terry loss on the scores at each side's last token."""
+
+    section = "reward"
+    reward_head = True
+    reads_last_token = True
+
+    def attach(self, model: Model) -> None:
+        super().attach(model)
+        start = self.run.start
+        head_is_new = not self.run.resumed and not (start and start.arch.reward_head)
+        if self.config.reward.downscale_weight and head_is_new and model.score is not None:
+            with torch.no_grad():
+                model.score.weight.mul_(0.1)
+
+    def prepare(self, example: Example) -> Example:
+        return last_token(example)
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
+        values, routings = scores(model, batch)
+        self.margins = values[0::2] - values[1::2]
+        return self.balanced(-F.logsigmoid(self.margins).sum(), routings, batch, pair_sums(self.margins))
+
+    def score(self, rows: list[Any]) -> Sums:
+        sums = super().score(rows)
+        self.seen += [
+            {"row": about["where"], "margin": margin}
+            for (_, about), margin in zip(rows, self.margins.tolist(), strict=True)
+        ]
+        return sums
+
+    def evaluate(self, step: int) -> dict[str, float]:
+        self.seen: list[dict[str, Any]] = []
+        results = super().evaluate(step)
+        if self.config.reward.save_delta_scores:
+            self.run.write_rows("margins", step, [row for rows in gather(self.seen) for row in rows])
+        return results

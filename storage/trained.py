@@ -1,0 +1,46 @@
+"""A trained model as it lies on disk. engine/source.py finds one, and engine/build.py makes a Model of it."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from storage.tensors import Weights
+from trainer_config import AdapterConfig, Architecture, TrainerConfig
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """A run's checkpoint or a Hugging Face model: its shape, and a way to read each of its weights."""
+
+    name: str
+    folder: Path  # holds the tokenizer too
+    arch: Architecture
+    weights: Weights  # any adapter is merged in as each is read. Nothing stored changes, so it is never added twice.
+    unmerged: Weights  # without the adapter
+    adapter: Weights = field(default_factory=dict)
+    config: TrainerConfig | None = None  # a run's
+    checkpoint: Path | None = None
+    base: "TrainedModel | None" = None  # where a run's frozen weights come from
+
+    def starting_weights(self, cfg: AdapterConfig) -> Weights:
+        """For a run that starts from this model: its adapter stays apart only if it is to be trained further."""
+        return self.unmerged | self.adapter if cfg.continue_adapter else self.weights
+
+
+def plain_name(name: str) -> str:
+    """A weight's name without the level that peft wraps around an adapted layer."""
+    return name.replace(".base_layer.", ".")
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name or ".pissa_" in name
+
+
+def describe_files(folder: Path) -> dict[str, list[Any]]:
+    """Enough to notice replaced weights without reading them all: each file's size and last bytes."""
+    marks = {}
+    for file in sorted(folder.glob("*.safetensors")):
+        with file.open("rb") as stream:
+            marks[file.name] = [stream.seek(-32, os.SEEK_END), stream.read().hex()]
+    return marks
