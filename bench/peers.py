@@ -50,6 +50,8 @@ def trainer_loss(out_dir: str, val: str) -> Result:
 
 def step_printer() -> Any:
     class Printer(require("transformers").TrainerCallback):  # type: ignore[misc]
+        """Prints Trainer's progress in the words of nanoGPT's."""
+
         clock = time.perf_counter()
 
         def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **rest: Any) -> None:
@@ -196,6 +198,8 @@ def trl(
     marks: list[float] = []
 
     class Clock(transformers.TrainerCallback):  # type: ignore[name-defined]
+        """Notes when each step ends."""
+
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             marks.append(time.perf_counter())
 

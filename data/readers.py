@@ -35,7 +35,7 @@ class Reader:
 
     def bad(self, where: str, why: object) -> None:
         if not self.skip_bad_rows:
-            raise UserError(f"{where}: {why}; mend the row, or set skip_bad_rows=true")
+            raise UserError(f"{where}: {why}; fix the row, or set skip_bad_rows=true")
         self.skipped, self.first_skipped = self.skipped + 1, self.first_skipped or f"{where}: {why}"
 
     def report(self) -> None:
@@ -163,7 +163,7 @@ def json_values(text: IO[str], file: Path) -> Iterator[tuple[int, str, Any]]:
             if buffer[start:].strip() == ("]" if in_array else ""):
                 return
             line += buffer.count("\n", at, error.pos)
-            raise UserError(f"{file}, line {line}: not JSON, or cut short ({error.msg}); mend it") from None
+            raise UserError(f"{file}, line {line}: not JSON, or cut short ({error.msg}); fix it") from None
         yield line + buffer.count("\n", at, start), buffer[start:end], row
         line, at = line + buffer.count("\n", at, end), end
 

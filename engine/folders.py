@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from engine.settings import FIELDS, Settings
 from trainer_config import Architecture, ModelConfig
-from utils import UserError
+from utils import UserError, warn
 
 RUN_FORMAT = 1
 
@@ -32,5 +33,16 @@ def read_record(run: Path) -> dict[str, Any]:
     # A switch that was added since is off for this run, whatever its preset says today.
     switches = {f"model.{name}": field.default for name, field in ModelConfig.model_fields.items()}
     record["settings"] = switches | record["settings"]
-    record["architecture"] = Architecture.as_stored(record["architecture"])
-    return record
+    architecture = Architecture.as_stored(record["architecture"])
+    for name in architecture.keys() - Architecture.model_fields.keys():
+        if value := architecture.pop(name):  # a switch that was off may go
+            raise UserError(f"{run} was trained with {name}={value}, a key that trainer_config.py lacks; put it back")
+    return record | {"architecture": architecture}
+
+
+def known_settings(record: dict[str, Any]) -> Settings:
+    """The run's stored settings, without keys that an edit has since taken out of trainer_config.py."""
+    for key, value in record["settings"].items():
+        if key not in FIELDS and value:
+            warn(f"the run had {key}={value}, a key that trainer_config.py lacks")
+    return {key: value for key, value in record["settings"].items() if key in FIELDS}

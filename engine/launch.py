@@ -124,7 +124,7 @@ def launch_again(
     record = read_record(folder)
     stored = resume.stored_settings(record)
     path, recipe = resume.read_recipe_again(record, folder, named_recipe, place.outputs.pretrained_models)
-    given, origins = resume.edited_settings(record, folder, path, recipe, overrides)
+    given, origins = resume.edited_settings(record, stored, folder, path, recipe, overrides)
     where = {"training.out_dir": place.training.out_dir, "outputs.pretrained_models": place.outputs.pretrained_models}
     where["training.init_from"] = stored["training.init_from"]
     config = checked_config(given | where, objectives, origins)

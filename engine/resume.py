@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from engine.folders import run_folder
+from engine.folders import known_settings, run_folder
 from engine.settings import Settings, flatten, merge, read_recipe, show
 from trainer_config import TrainerConfig
 from utils import UserError, parse_yaml, say
@@ -32,7 +32,7 @@ PATH_KEYS = (
 
 
 def stored_settings(record: dict[str, Any]) -> Settings:
-    return {key: value for key, value in record["settings"].items() if key not in THIS_LAUNCH_ONLY}
+    return {key: value for key, value in known_settings(record).items() if key not in THIS_LAUNCH_ONLY}
 
 
 def read_recipe_again(record: dict[str, Any], folder: Path, named: Path | None, root: str) -> tuple[str, Settings]:
@@ -50,16 +50,18 @@ def read_recipe_again(record: dict[str, Any], folder: Path, named: Path | None, 
 
 
 def edited_settings(
-    record: dict[str, Any], folder: Path, path: str, recipe: Settings, overrides: Settings
+    record: dict[str, Any], stored: Settings, folder: Path, path: str, recipe: Settings, overrides: Settings
 ) -> tuple[Settings, dict[str, str]]:
     """Stored settings, under edits to the run's config.yaml, edits to the recipe, and `overrides`.
 
     Also returns, for error messages, the file that each edit to the recipe came from.
     """
-    stored, old = stored_settings(record), record["recipe_values"]
+    old = record["recipe_values"]
     edits = {key: value for key, value in recipe.items() if key not in old or old[key] != value}
     removed = old.keys() - recipe.keys() - set(record["overridden"]) if path == record["recipe"] else set()
-    own = read_recipe(folder / "config.yaml") if (folder / "config.yaml").exists() else {}
+    own = (
+        read_recipe(folder / "config.yaml", also_known=record["settings"]) if (folder / "config.yaml").exists() else {}
+    )
     as_written = parse_yaml(yaml.safe_dump(record["settings"]), "")
     by_hand = {key: value for key, value in own.items() if value != as_written.get(key)}
     layers = [{key: value for key, value in stored.items() if key not in removed}]

@@ -4,6 +4,7 @@ import difflib
 import json
 import math
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -89,7 +90,7 @@ def find_recipe(name: str) -> Path:
     raise UserError(f"{name} is neither a recipe file nor key=value")
 
 
-def read_recipe(path: Path) -> Settings:
+def read_recipe(path: Path, also_known: Collection[str] = ()) -> Settings:
     settings = {}
     for section, values in load_config(path).items():
         if section not in SECTIONS:
@@ -97,7 +98,7 @@ def read_recipe(path: Path) -> Settings:
         if not isinstance(values, dict | None):
             raise UserError(f"{path}: {section} must hold indented `key: value` lines")
         for name, value in (values or {}).items():
-            if f"{section}.{name}" not in FIELDS:
+            if f"{section}.{name}" not in [*FIELDS, *also_known]:
                 raise UserError(f"{path}: unknown key {section}.{name}; {did_you_mean(name, list(FIELDS))}")
             settings[f"{section}.{name}"] = value
     return settings

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from engine.checkpoint import find_checkpoint
-from engine.folders import read_record, run_folder
+from engine.folders import known_settings, read_record, run_folder
 from engine.settings import make_config
 from storage.trained import TrainedModel, describe_files, is_adapter
 from trainer_config import Architecture
@@ -31,7 +31,7 @@ def open_source(name: str, root: str = ".", checkpoint: str = "best") -> Trained
 def open_run_source(folder: Path, which: str) -> TrainedModel:
     record = read_record(folder)
     arch = Architecture(**record["architecture"])
-    config = make_config(record["settings"])
+    config = make_config(known_settings(record))
     checkpoint = find_checkpoint(folder, which)
     base = open_source(str(folder / "base")) if record["partial"] else None
     stored = checkpoint.weights(base.starting_weights(config.adapter) if base else {})

@@ -18,7 +18,7 @@ MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3", "mlp": "
 OTHER_STOCK_WEIGHT = re.compile(
     r"vision\.(encoder|linear_[12])\..*|layers\.\d+\.mlp\.(gate|experts\.\d+\.\w+_proj)\.weight"
 )
-TOLERANCE = 1e-3  # of a hidden state's length; rounding in float32 stays far below it
+TOLERANCE = 1e-4  # of a hidden state's length. Rounding makes 2e-6 in SmolLM2-135M, over 8,192 tokens.
 
 
 class Differs(Exception):
@@ -166,7 +166,8 @@ def first_difference(model: Model, stock: Any, length: int) -> str | None:
     error = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-12)
     # Among thousands of tokens, rounding may tip a few over to another expert.
     allowed = length // 100 if arch.n_expert else 0
-    wrong = (~(error <= TOLERANCE)).nonzero()[:, 0]
+    tolerance = 10 * TOLERANCE if arch.rope_scaling else TOLERANCE  # stretched angles are rounded differently
+    wrong = (~(error <= tolerance)).nonzero()[:, 0]
     if len(wrong) > allowed:
         return f"their hidden states differ from position {int(wrong[0])} of {length} on"
     if not arch.reward_head and plain_weight(model.logits, ours) is not model.head_weight:

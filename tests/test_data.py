@@ -118,7 +118,7 @@ def test_a_url_and_a_hub_data_set_are_fetched(monkeypatch):
     ],
     ids=range(14),
 )
-def test_bad_data_gets_a_message_with_the_file_and_the_mend(name, content, message):
+def test_bad_data_gets_a_message_with_the_file_and_the_fix(name, content, message):
     Path(name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         dataset(train=name)

@@ -1,14 +1,17 @@
 import ast
+import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 from bench import cases
+from engine.launch import open_run
 from engine.settings import reference_page
+from objectives import OBJECTIVES
 from tools import bench
 
-from helpers import ROOT, call, metrics, python
+from helpers import ROOT, call, metrics, python, source_files, train, train_script
 
 LEVELS = [
     {"utils"},
@@ -40,20 +43,66 @@ def test_imports_point_one_way():
                     assert level[top] < level[name], f"{file} imports {top}"
 
 
-def test_pretraining_imports_no_extra_and_not_the_compiler():
-    code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import train; train.main([]); print(*sys.modules)"
-    loaded = set(
-        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    )
-    assert "model" in loaded and not loaded & {
-        "torch._dynamo",
-        "transformers",
-        "peft",
-        "wandb",
-        "matplotlib",
-        "PIL",
-        "pyarrow",
-    }
+OPT_IN = re.compile(
+    r"torch\._dynamo|torch\.distributed\.(fsdp|tensor|optim)|transformers|tokenizers|peft|huggingface_hub|wandb|PIL"
+    r"|matplotlib|pyarrow|jinja2|hf|bench|tools|storage\.download|data\.(chat|examples|images|tasks)|layers\.(?!head$).*"
+    r"|objectives\.(balance|distill|dpo|grpo|judge|pairs|reference|reward_.*)"
+    r"|engine\.(optimizers|schedules|source|inherit|resume|pinning|wandb_run)"
+)
+
+
+def test_pretraining_imports_nothing_opt_in():
+    arguments = [str(ROOT / "config.yaml"), "max_iters=2", "eval_iters=1", "plot=false", "device=cpu"]
+    code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import train; train.main({arguments}); print(*sys.modules)"
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    loaded = output.splitlines()[-1].split()
+    assert "model" in loaded and not list(filter(OPT_IN.fullmatch, loaded))
+
+
+def test_an_update_runs_code_in_eight_files():
+    steps = []
+
+    def note(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "learning_rate":  # one turn of the loop, from here to here
+            steps.append(set())
+        if event == "call" and steps:
+            steps[-1].add(Path(frame.f_code.co_filename))
+
+    sys.setprofile(note)
+    try:
+        train(f"{ROOT}/config.yaml max_iters=3 eval_iters=1 plot=false sample_tokens=0 device=cpu")
+    finally:
+        sys.setprofile(None)
+    files = {file.relative_to(ROOT).as_posix() for file in steps[1] & set(source_files())}
+    assert files == {
+        "train.py", "model.py", "layers/head.py", "objectives/base.py", "objectives/lm.py", "data/order.py",
+        "data/stream.py", "utils.py",
+    }  # fmt: skip
+
+
+def nodes(kind):
+    for file in source_files():
+        yield from ((file, node) for node in ast.walk(ast.parse(file.read_text("utf-8"))) if isinstance(node, kind))
+
+
+def test_only_objectives_ask_which_objective_is_running():
+    for file, node in nodes(ast.Compare):
+        if file.parent.name not in ("objectives", "bench"):
+            constants = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
+            assert not constants & set(OBJECTIVES), f"{file}, line {node.lineno}"
+
+
+def test_each_class_says_what_it_is_for():
+    assert [f"{file.name}: {node.name}" for file, node in nodes(ast.ClassDef) if not ast.get_docstring(node)] == []
+
+
+def test_training_leaves_the_config_as_it_was():
+    train("out_dir=base")
+    for arguments in ("epochs=0.5 out_dir=new", "init_from=base rope_scaling.type=yarn rope_scaling.factor=2"):
+        with open_run(arguments.split(), OBJECTIVES) as run:
+            before = run.config.model_dump(), dict(run.record)
+            train_script.train(run)
+            assert (run.config.model_dump(), run.record) == before
 
 
 def test_the_config_reference_is_current():
@@ -64,6 +113,7 @@ def test_the_wheel_trains_outside_the_checkout_also_on_ranks(monkeypatch):
     subprocess.run(python(f"-m hatchling build -t wheel -d {Path.cwd()}"), cwd=ROOT, check=True, capture_output=True)
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
         assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"trainlet"}
+        assert not [name for name in wheel.namelist() if "/bench/" in name]
         wheel.extractall("site")
     monkeypatch.setenv("PYTHONPATH", str(Path("site").resolve()))
     Path("utils.py").write_text("raise SystemExit('a file of the user')")

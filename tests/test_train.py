@@ -3,6 +3,7 @@ import json
 import math
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,22 @@ def test_evaluating_changes_nothing_in_training():
     train("dropout=0.2 out_dir=often eval_interval=1")
     train("dropout=0.2 eval_interval=100")
     torch.testing.assert_close(weights("often"), weights(), atol=0, rtol=0)
+
+
+def test_batches_made_ahead_in_a_thread_are_the_same_batches(monkeypatch):
+    """An accelerator's batches are. The resume changes the size of a step, and so where each one starts."""
+    attach, threads = LanguageModel.attach, []
+
+    def with_prefetcher(self, model):
+        self.prefetcher = ThreadPoolExecutor(1, initializer=lambda: threads.append(self))
+        attach(self, model)
+
+    for name in ("default", "ahead"):
+        train(f"out_dir={name} max_iters=4")
+        train(f"out_dir={name} init_from=resume max_iters=20 batch_size=2")
+        monkeypatch.setattr(LanguageModel, "attach", with_prefetcher)
+    assert len(threads) == 2
+    assert_same_run("default", "ahead")
 
 
 def test_eval_only_prints_the_loss_and_writes_nothing(capsys):

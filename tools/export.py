@@ -40,12 +40,12 @@ class Options(ModelOptions):
 
 
 def tokens_to_check(source: TrainedModel, asked: int | None) -> int:
-    """The whole context. Of a very long one, as much as the run trained on, which is said."""
+    """The whole context. Of a very long one, at least as much as the run trained on."""
     context = source.arch.block_size
     trained = source.config.training.block_size if source.config else 0
     length = min(context, asked or max(trained, LONG_CONTEXT))
-    if length < context and not asked:
-        say(f"note: comparing with transformers over {length} of {context} positions; check_tokens sets how many")
+    if length > 1024:  # it takes a while
+        say(f"comparing with transformers over {length} of {context} positions; check_tokens sets how many")
     return length
 
 
