@@ -31,7 +31,7 @@ BLANK = 2.0**100  # the first number of a matrix that has no values yet
 def initial_std(arch: Architecture, role: str, fan_in: int) -> float:
     """A matrix starts as normal noise of this size. Biases start at 0, and norms and shifts at 1."""
     if not arch.zero_init:  # GPT-2's scheme: the residual stream's variance does not grow with depth
-        return 0.02 / (2 * arch.n_layer) ** 0.5 if role == "residual" else 0.02
+        return arch.initializer_range / (2 * arch.n_layer) ** 0.5 if role == "residual" else arch.initializer_range
     if role in ("residual", "head", "ngrams"):
         return 0.0  # every block starts as the identity, and every token as equally likely
     if role == "embedding" and not arch.tie_embeddings:

@@ -23,7 +23,7 @@ from engine.hardware import autocast, pick_device, pick_dtype, tune
 from engine.options import DeviceOptions, parse_options
 from engine.writing import stream_text
 from trainer_config import Files, key
-from utils import UserError
+from utils import UserError, printable
 
 
 class Options(DeviceOptions):
@@ -70,7 +70,7 @@ def main(argv: list[str]) -> None:
         pieces, sampling = [], options.model_dump(include={"temperature", "top_k", "top_p"})
         with torch.inference_mode(), autocast(device, dtype):
             for piece in stream_text(model, tokenizer, ids, options.max_new_tokens, seed, images, **sampling):
-                print(piece, end="", flush=True)
+                print(printable(piece), end="", flush=True)
                 pieces.append(piece)
         print()
         return "".join(pieces)
@@ -88,14 +88,14 @@ def main(argv: list[str]) -> None:
                     {"role": "assistant", "content": write(Chat(tokenizer).prompt(asked), options.seed)},
                 ]
             except UserError as error:  # one odd message should not end the conversation
-                print(f"error: {error}", file=sys.stderr)
+                print(printable(f"error: {error}"), file=sys.stderr)
         return
     text = opening(options.prompt or "")
     ids = Chat(tokenizer).prompt([*messages, {"role": "user", "content": text}]) if chat else tokenizer.prompt_ids(text)
     for index in range(options.num_samples):
         if index:
             print("----")
-        print("" if chat else text, end="")
+        print("" if chat else printable(text), end="")
         write(ids, options.seed + index)
 
 

@@ -28,6 +28,7 @@ from engine.checkpoint import State
 from engine.compiling import should_compile
 from engine.farewell import say_what_next
 from engine.hardware import pick_device, pick_dtype, tune
+from engine.health import check_steps, stop_at, warn_of_new_rate
 from engine.launch import open_run
 from engine.means import Sums, means_of
 from engine.memory import explain_out_of_memory
@@ -46,7 +47,7 @@ from model import Model
 from objectives import OBJECTIVES, Objective
 from objectives.closing_sample import show_sample
 from trainer_config import TrainingConfig
-from utils import UserError, gather, rank, seed_from, sum_over_ranks, world_size
+from utils import gather, rank, seed_from, sum_over_ranks, world_size
 
 
 def train(run: Run) -> None:
@@ -101,14 +102,17 @@ def train(run: Run) -> None:
         optimizer = make_optimizer(parameter_groups(model, cfg), cfg)
     scaler = torch.GradScaler(device.type, enabled=dtype == "float16")  # small gradients would vanish in float16
     frozen = frozen_weights(model, run.start)
-    saver = Saver(run.folder, config, model, optimizer, scaler, frozen, background=device.type != "cpu")
+    saver = Saver(run.folder, config, model, optimizer, scaler, frozen, device.type != "cpu", run.finished_steps(state))
     if checkpoint:
         saver.restore(checkpoint)
 
     # ---- train
-    run.begin(objective.arch, objective.tokenizer.dumps(), objective.data.fingerprint, state.step, bool(frozen))
-    with catch_signals() as signals:
+    run.begin(
+        objective.arch, objective.tokenizer.dumps(), objective.data.fingerprint, state, cfg.max_iters, bool(frozen)
+    )
+    with catch_signals() as signals, saver:
         log = Log(run.folder, config, run.record["id"], state.step, cfg.max_iters)
+        warn_of_new_rate(log.last_update, lambda step: learning_rate(cfg, step, state.val_losses))
         loop(cfg, wrapped.train(), objective, optimizer, scaler, state, saver, log, signals)
         log.close()
     if signal := max(gather(max(signals, default=0))):
@@ -152,6 +156,8 @@ def make_optimizer(groups: list[dict[str, Any]], cfg: TrainingConfig) -> torch.o
 
 def learning_rate(cfg: TrainingConfig, step: int, val_losses: list[tuple[int, float]]) -> float:
     """The rate of the update that follows `step` finished ones: a linear warm-up, then a cosine down to min_lr."""
+    if step < cfg.warmup_iters and cfg.initial_lr is not None:
+        return cfg.initial_lr + (cfg.learning_rate - cfg.initial_lr) * step / cfg.warmup_iters
     if step < cfg.warmup_iters:
         return cfg.learning_rate * (step + 1) / (cfg.warmup_iters + 1)  # never zero: no update is wasted
     if cfg.lr_schedule != "cosine":
@@ -178,20 +184,21 @@ def loop(
     """Evaluate, save and update in turn, until the budget is spent or a signal comes."""
     speedometer = Speedometer(objective.model, cfg.block_size, objective.device, cfg.dtype, state)
     unlogged: list[Sums] = []  # each micro-batch's, since the last line of the log
-    unchecked: dict[int, Tensor] = {}  # by step: a number that is finite if that step went well
+    unchecked: dict[int, tuple[Tensor, Tensor]] = {}  # by step: the loss and the gradient's norm, still on the device
 
     def due(interval: int | None) -> bool:
         return interval is not None and state.step > 0 and state.step % interval == 0
 
     def save() -> None:
-        stop_if_diverged(unchecked)
+        check_steps(unchecked, state, cfg)  # stops at a NaN, and warns of a spike
         saver.save(state)
 
     def evaluate() -> None:
-        stop_if_diverged(unchecked)
+        check_steps(unchecked, state, cfg)
         results = objective.evaluate(state.step)
-        stop_if_diverged({state.step: torch.tensor(results["val/loss"])})
-        state.val_losses.append((state.step, results["val/loss"]))  # this step is now `evaluated`
+        if not math.isfinite(results.get("val/loss", 0)):
+            raise stop_at(state.step, cfg)
+        state.note_evaluation(results.get("val/loss"))
         log.write(state.step, results | {"tokens": state.tokens, "seconds": state.seconds})
 
     if state.step == 0 and cfg.eval_at_start and not state.evaluated:
@@ -213,10 +220,10 @@ def loop(
             group["lr"] = lr * group["lr_scale"]
         loss, grad_norm, sums = update(cfg, model, objective, optimizer, scaler, state)
         unlogged += sums
-        unchecked[state.step] = loss if scaler.is_enabled() else loss + grad_norm  # a scaler skips overflows itself
+        unchecked[state.step] = (loss, grad_norm)
         logging = due(cfg.log_interval) or state.step == cfg.max_iters
         if logging or due(cfg.eval_interval) or due(cfg.save_interval):
-            stop_if_diverged(unchecked)  # this waits for the device, so its queued work is on the clock
+            check_steps(unchecked, state, cfg)  # this waits for the device, so its queued work is on the clock
         state.seconds += time.perf_counter() - started
 
         log.bar.update()
@@ -276,20 +283,7 @@ def update(
     state.step += 1
     state.rows += cfg.batch_size * cfg.gradient_accumulation_steps
     state.tokens += int(tokens)
-    return torch.stack(losses).sum(), grad_norm, sums
-
-
-def stop_if_diverged(unchecked: dict[int, Tensor]) -> None:
-    """Reading a number makes the host wait for the device, so steps are checked in bunches, and before every save."""
-    values = torch.stack(list(unchecked.values())).tolist() if unchecked else []
-    bad = [step for step, value in zip(unchecked, values, strict=True) if not math.isfinite(value)]
-    unchecked.clear()
-    bad = [step for steps in gather(bad) for step in steps]
-    if bad:
-        raise UserError(
-            f"the loss or its gradient is not finite at step {min(bad)}; nothing from then on was saved: "
-            "go on with init_from=resume and a lower learning_rate"
-        )
+    return torch.stack(losses).sum() / count, grad_norm, sums
 
 
 def main(argv: list[str]) -> None:

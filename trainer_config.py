@@ -1,9 +1,10 @@
 """Every setting: its type, its default and one line of help. engine/settings.py fills these from YAML and argv."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 
 def key(default: Any, help: str, **limits: Any) -> Any:
@@ -15,9 +16,9 @@ def whole_number(value: Any) -> Any:
     return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d+", value) else value
 
 
-def refuse_if(wrong: object, message: str) -> None:
-    if wrong:
-        raise ValueError(message)
+def literals(kind: Any) -> list[str]:
+    """The words that a type allows, if it lists them."""
+    return [kind] if isinstance(kind, str) else [word for part in get_args(kind) for word in literals(part)]
 
 
 Count = Annotated[int, BeforeValidator(whole_number)]
@@ -27,6 +28,8 @@ Names = Annotated[
 Files = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "pure_bfloat16"]
+Format = Literal["auto", "text", "lines", "jsonl", "json", "csv", "tsv", "plain_tsv"]
+TokenDtype = Literal["auto", "uint8", "uint16", "uint32", "int32", "int64"]
 # The names that the reference lists. One that you add to OPTIMIZERS, SCHEDULES or OBJECTIVES works without being here.
 OPTIMIZER_NAMES = ["adamw", "muon", "lion", "sgd", "adafactor", "adagrad", "adamw_torch", "adamw_hf"]
 SCHEDULE_NAMES = [
@@ -34,12 +37,51 @@ SCHEDULE_NAMES = [
     "constant_with_warmup", "inverse_sqrt", "reduce_lr_on_plateau", "warmup_stable_decay",
 ]  # fmt: skip
 OBJECTIVE_NAMES = ["pretrain", "sft", "dpo", "reward", "grpo", "distill"]
+# The choices of keys that also take other text, and other spellings of choices.
+WORDS = {
+    "init_from": ["scratch", "resume", "auto"],
+    "tokenizer": ["char", "byte", "bpe", "gpt2"],
+    "chat_template": ["auto", "none"],
+    "checkpoint": ["best", "last"],
+    "device": ["auto", "cpu", "mps", "cuda"],
+}
+SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "pure_bf16": "pure_bfloat16"}
 
 
 class Section(BaseModel):
     """A group of keys. An unknown key is an error, and so is a number that is not finite."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def spelled(cls, name: str, value: Any) -> Any:
+        """A choice may be written in any letter case."""
+        field = cls.model_fields.get(name)
+        if field is None or not isinstance(value, str):
+            return value
+        word = SPELLINGS.get(value.lower(), value.lower())
+        choices = [*literals(field.annotation), *(field.examples or []), *WORDS.get(name, [])]
+        return word if re.sub(r":\d+$", "", word) in choices else value  # as in cuda:1
+
+    @model_validator(mode="before")
+    @classmethod
+    def spell_choices(cls, values: Any) -> Any:
+        return (
+            {name: cls.spelled(name, value) for name, value in values.items()} if isinstance(values, dict) else values
+        )
+
+    def problems(self) -> Iterator[str]:
+        """What is wrong with these keys together."""
+        yield from ()
+
+    @model_validator(mode="after")
+    def check(self, info: ValidationInfo) -> Self:
+        """Given a list as the context, it collects all problems in place of stopping at the first."""
+        for problem in self.problems():
+            if info.context is None:
+                raise ValueError(problem)
+            info.context.append(problem)
+        return self
 
 
 class TrainingConfig(Section):
@@ -48,7 +90,9 @@ class TrainingConfig(Section):
     # intervals
     eval_interval: Count = key(500, "steps between evaluations", ge=1)
     log_interval: Count = key(10, "steps between lines of metrics.jsonl", ge=1)
-    eval_iters: Count = key(150, "most batches per evaluation; 0: the whole validation split", ge=0)
+    eval_tokens: Count | None = key(None, "most tokens per evaluation; 0: all; null: as eval_iters says", ge=0)
+    eval_iters: Count = key(150, "in place of eval_tokens: this many times 16 x block_size tokens; 0: all", ge=0)
+    eval_train: bool = key(False, "also measure the loss on as many training rows, as eval_train/loss")
     eval_only: bool = key(False, "evaluate once and leave; nothing is written")
     eval_at_start: bool = key(True, "also evaluate before the first step")
     save_interval: Count | None = key(None, "also save every this many steps; each evaluation saves anyway", ge=1)
@@ -93,6 +137,7 @@ class TrainingConfig(Section):
     lr_schedule: str = key("cosine", "shape of the learning rate after warm-up", examples=SCHEDULE_NAMES)
     decay_lr: bool = key(True, "false: a constant rate, without warm-up")
     warmup_iters: Count = key(200, "steps of linear warm-up", ge=0)
+    initial_lr: float | None = key(None, "rate of the warm-up's first step; null: one step above zero", ge=0)
     warmup_ratio: float | None = key(None, "in place of warmup_iters: warm-up as a share of the run", ge=0, le=1)
     lr_decay_iters: Count | None = key(5000, "step at which the rate reaches min_lr; null: max_iters", ge=1)
     min_lr: float = key(4e-5, "final learning rate; the other rates fall in proportion", ge=0)
@@ -130,11 +175,13 @@ class TrainingConfig(Section):
             setattr(self, name, defaults[name])
         if self.optimizer in ("adamw_torch", "adamw_hf"):
             self.optimizer = "adamw"
-        refuse_if(
-            self.decay_lr and self.min_lr > self.learning_rate,
-            f"min_lr={self.min_lr} is above learning_rate={self.learning_rate}; lower min_lr",
-        )
         return self
+
+    def problems(self) -> Iterator[str]:
+        if self.decay_lr and "min_lr" in self.model_fields_set and self.min_lr > self.learning_rate:
+            yield f"min_lr={self.min_lr} is above learning_rate={self.learning_rate}; lower min_lr"
+        if (self.initial_lr or 0) > self.learning_rate:
+            yield f"initial_lr={self.initial_lr} is above learning_rate={self.learning_rate}; lower initial_lr"
 
 
 class RopeScaling(Section):
@@ -177,6 +224,7 @@ class ModelConfig(Section):
     tie_embeddings: bool = key(True, "the head and the embedding are one matrix")
     layer_groups: int = key(1, "with layer_sharing: how many distinct blocks there are", ge=1)
     zero_init: bool = key(False, "start output projections at zero and scale the rest by width")
+    initializer_range: float = key(0.02, "without zero_init: the standard deviation of initial weights", gt=0)
     token_shift: bool = key(False, "mix the previous position into each block's inputs")
     ngram: int = key(1, "also embed hashes of the last 2 to this many tokens; 1: off", ge=1, le=8)
     ngram_rows: Count = key(8192, "rows in the table of those hashes", ge=1)
@@ -201,19 +249,23 @@ class ModelConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def apply_preset(cls, values: Any) -> Any:
-        return PRESETS.get(str(values.get("arch")), {}) | values if isinstance(values, dict) else values
-
-    @model_validator(mode="after")
-    def check(self) -> Self:
-        heads, rope = f"n_head={self.n_head}", self.positions == "rope"
-        refuse_if(
-            not self.head_dim and self.n_embd % self.n_head, f"n_embd={self.n_embd} must be a multiple of {heads}"
+        return (
+            PRESETS.get(cls.spelled("arch", str(values.get("arch"))), {}) | values
+            if isinstance(values, dict)
+            else values
         )
-        refuse_if(self.n_head % self.kv_heads, f"{heads} must be a multiple of n_kv_head={self.n_kv_head}")
-        refuse_if(rope and self.head_width % 2, f"rotary positions need n_embd / n_head even, not {self.head_width}")
-        refuse_if(self.rope_scaling and not rope, "rope_scaling needs rotary positions, and this model's are learned")
-        refuse_if(0 < self.n_expert < self.experts_per_token, "experts_per_token is above n_expert; lower it")
-        return self
+
+    def problems(self) -> Iterator[str]:
+        if not self.head_dim and self.n_embd % self.n_head:
+            yield f"n_embd={self.n_embd} must be a multiple of n_head={self.n_head}"
+        elif self.positions == "rope" and self.head_width % 2:
+            yield f"rotary positions need n_embd / n_head even, not {self.head_width}"
+        if self.n_head % self.kv_heads:
+            yield f"n_head={self.n_head} must be a multiple of n_kv_head={self.n_kv_head}"
+        if self.rope_scaling and self.positions != "rope":
+            yield "rope_scaling needs rotary positions, and this model's are learned"
+        if 0 < self.n_expert < self.experts_per_token:
+            yield "experts_per_token is above n_expert; lower it"
 
 
 class Architecture(ModelConfig):
@@ -249,6 +301,8 @@ class SourceConfig(Section):
     share: float | None = Field(default=None, gt=0)  # or: its share of all rows, whatever its size
     text_field: str | None = None
     encoding: str | None = None
+    format: Format | None = None
+    token_dtype: TokenDtype | None = None
 
 
 class DataConfig(Section):
@@ -258,13 +312,14 @@ class DataConfig(Section):
     val: Files = key([], "validation data; none: hold out val_fraction of train")
     dev: Files = key([], "a smaller training set, for train_or_dev=dev")
     sources: dict[str, SourceConfig] = key({}, "in place of train, a mixture: {NAME: {train, val, weight or share}}")
-    val_fraction: float = key(
-        0.1, "share held out when there is no val: a corpus's end, or a sample of rows", gt=0, lt=1
-    )
+    val_fraction: float = key(0.1, "share held out when there is no val; 0: train without validation", ge=0, lt=1)
+    shuffle: bool = key(True, "false: rows come in the order of the files")
     tokenizer: str = key("gpt2", "char, byte, bpe (trained here), a tiktoken encoding, a Hub id, or a folder")
     bpe_vocab_size: Count = key(4096, "vocabulary of tokenizer=bpe", ge=257)
     add_tokens: Names = key([], "new tokens; the embedding and the head grow to hold them")
-    text_field: str = key("text", "the field of JSON and Parquet rows that holds the text")
+    format: Format = key("auto", "how to read the files; auto: by their names; lines: a document on each line")
+    token_dtype: TokenDtype = key("auto", "type of the ids in bare .bin files; auto: by their bytes")
+    text_field: str = key("text", "the field or column of a table that holds the text")
     encoding: str = key("utf-8", "encoding of the data files")
     skip_bad_rows: bool = key(False, "count and skip rows that cannot be read, instead of stopping")
     long_documents: Literal["keep", "truncate", "random", "windows"] = key(
@@ -278,21 +333,19 @@ class DataConfig(Section):
     critical_alpha: float = key(2.0, "weight of critical tokens; the others weigh 1", gt=0)
     show_example: bool = key(False, "print one example with its trained tokens marked")
 
-    @model_validator(mode="after")
-    def check(self) -> Self:
+    def problems(self) -> Iterator[str]:
         sources = self.sources.values()
-        refuse_if(
-            sources and (self.train or self.val or self.dev), "data.sources replaces data.train, val and dev; keep one"
-        )
-        shares = [bool(source.share and not source.weight) for source in sources]
-        refuse_if(any(s.share for s in sources) and not all(shares), "data.sources: give all a share, or all a weight")
-        refuse_if(not all(map(str.isdecimal, self.critical_tokens)), "critical_tokens takes token ids, such as 13,198")
+        if sources and (self.train or self.val or self.dev):
+            yield "data.sources replaces data.train, val and dev; keep one"
+        if any(source.share for source in sources) and any(source.weight or not source.share for source in sources):
+            yield "data.sources: give all a share, or all a weight"
+        if not all(map(str.isdecimal, self.critical_tokens)):
+            yield "critical_tokens takes token ids, such as 13,198"
         for encoding in [self.encoding, *(source.encoding for source in sources if source.encoding)]:
             try:
                 "a".encode(encoding)
             except LookupError:
-                raise ValueError(f"encoding={encoding} is unknown; try utf-8, utf-16 or cp1252") from None
-        return self
+                yield f"encoding={encoding} is unknown; try utf-8, utf-16 or cp1252"
 
 
 class OutputsConfig(Section):
@@ -324,6 +377,9 @@ class EvaluationConfig(Section):
     few_shot: int = key(0, "solved questions shown before each single-choice question", ge=0)
     prompts: Files = key([], "prompts, completed into the run's generations/ at each evaluation")
     generation_tokens: int = key(64, "most tokens in each of those completions", ge=1)
+    generation_temperature: float = key(0.0, "their temperature; 0: always the likeliest token", ge=0)
+    generation_top_k: int = key(0, "sample them among this many likeliest tokens; 0: all", ge=0)
+    generation_top_p: float = key(1.0, "sample them among the likeliest tokens that hold this much", gt=0, le=1)
 
 
 class AdapterConfig(Section):
@@ -389,7 +445,10 @@ class DistillConfig(Section):
 
 
 class TrainerConfig(Section):
-    """The whole of config.yaml. What an objective needs of it is in that objective's `check_config`."""
+    """The whole of config.yaml. What an objective needs of it is in that objective's `check_config`.
+
+    A key may also be given, read and set without its section: `config.batch_size` is `config.training.batch_size`.
+    """
 
     training: TrainingConfig = Field(default_factory=TrainingConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
@@ -403,21 +462,51 @@ class TrainerConfig(Section):
     grpo: GrpoConfig = Field(default_factory=GrpoConfig)
     distill: DistillConfig = Field(default_factory=DistillConfig)
 
-    @model_validator(mode="after")
-    def check(self) -> Self:
-        cfg, model, data, adapter, sharded = self.training, self.model, self.data, self.adapter, self.parallel.sharded
-        strategy = f"strategy={self.parallel.strategy}"
+    def problems(self) -> Iterator[str]:
+        cfg, data, adapter, parallel = self.training, self.data, self.adapter, self.parallel
         has_dev = all(source.dev for source in data.sources.values()) if data.sources else data.dev
-        refuse_if(cfg.train_or_dev == "dev" and not has_dev, "train_or_dev=dev needs data.dev=FILE")
-        refuse_if(cfg.layer_sharing and model.layer_groups > model.n_layer, "layer_groups is above n_layer; lower it")
-        refuse_if(cfg.backend == "nccl" and cfg.device in ("cpu", "mps"), "backend=nccl needs CUDA; use backend=auto")
-        refuse_if(self.parallel.offload and not sharded, "offload needs strategy=zero2, zero3 or hybrid")
-        refuse_if(
-            sharded and cfg.optimizer == "adafactor", f"adafactor needs whole matrices: use zero1, not {strategy}"
-        )
-        refuse_if(sharded and adapter.quantize, f"quantised weights cannot be sharded: use zero1, not {strategy}")
-        refuse_if(adapter.quantize in ("hqq", "eetq"), f"{adapter.quantize} is not offered; use quantize=8bit or 4bit")
-        refuse_if(adapter.quantize and not adapter.lora_rank, "quantised weights cannot be trained; add lora_rank=8")
-        refuse_if(adapter.lora_rank and adapter.freeze_decoder, "freeze_decoder would freeze the adapter; drop one")
-        refuse_if(self.dpo.ipo and self.dpo.label_smoothing, "the IPO loss has no label_smoothing; drop one")
-        return self
+        if cfg.train_or_dev == "dev" and not has_dev:
+            yield "train_or_dev=dev needs data.dev=FILE"
+        if cfg.layer_sharing and self.model.layer_groups > self.model.n_layer:
+            yield "layer_groups is above n_layer; lower it"
+        if cfg.backend == "nccl" and cfg.device in ("cpu", "mps"):
+            yield "backend=nccl needs CUDA; use backend=auto"
+        if parallel.offload and not parallel.sharded:
+            yield "offload needs strategy=zero2, zero3 or hybrid"
+        if parallel.sharded and cfg.optimizer == "adafactor":
+            yield f"adafactor needs whole matrices: use zero1, not strategy={parallel.strategy}"
+        if parallel.sharded and adapter.quantize:
+            yield f"quantised weights cannot be sharded: use zero1, not strategy={parallel.strategy}"
+        if adapter.quantize in ("hqq", "eetq"):
+            yield f"{adapter.quantize} is not offered; use quantize=8bit or 4bit"
+        elif adapter.quantize and not adapter.lora_rank:
+            yield "quantised weights cannot be trained; add lora_rank=8"
+        if adapter.lora_rank and adapter.freeze_decoder:
+            yield "freeze_decoder would freeze the adapter; drop one"
+        if self.dpo.ipo and self.dpo.label_smoothing:
+            yield "the IPO loss has no label_smoothing; drop one"
+
+    @model_validator(mode="before")
+    @classmethod
+    def sort_into_sections(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        nested = {name: value for name, value in values.items() if name not in SECTION_OF}
+        for name in values.keys() & SECTION_OF.keys():
+            nested[SECTION_OF[name]] = dict(nested.get(SECTION_OF[name]) or {}) | {name: values[name]}
+        return nested
+
+    if not TYPE_CHECKING:  # or a type checker would let every misspelt name through
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(getattr(self, SECTION_OF[name]), name) if name in SECTION_OF else super().__getattr__(name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in SECTION_OF:
+                setattr(getattr(self, SECTION_OF[name]), name, value)
+            else:
+                super().__setattr__(name, value)
+
+
+SECTIONS: dict[str, Any] = {name: field.annotation for name, field in TrainerConfig.model_fields.items()}
+SECTION_OF = {key: name for name, section in reversed(SECTIONS.items()) for key in section.model_fields}

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,10 +27,14 @@ gc.enable()
 T = TypeVar("T")
 HOME = Path(__file__).parent  # the checkout, or the installed package
 MAX_CONFIG_BYTES = 1 << 20
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the new line
 
 
 class UserError(ValueError):
-    """Bad input. The message is one line with the cause and the fix, and is shown without a traceback."""
+    """Bad input. Each argument is one line with a cause and its fix, and is shown without a traceback."""
+
+    def __str__(self) -> str:
+        return "\n".join(self.args)
 
 
 def name_list(names: Iterable[str]) -> str:
@@ -50,7 +54,8 @@ def run_command(main: Callable[[list[str]], None]) -> None:
     except (UserError, OSError) as error:
         if rank():
             time.sleep(3)  # rank 0 has usually met the same error, and once is enough
-        sys.exit("error: " + " ".join(str(error).split("\n")))
+        problems = error.args if isinstance(error, UserError) else [str(error)]
+        sys.exit("\n".join("error: " + printable(problem.replace("\n", " ")) for problem in problems))
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -72,7 +77,7 @@ def require(module: str) -> ModuleType:
         raise UserError(f"this needs the package {package}: {sys.executable} -m pip install {package}") from None
 
 
-def load_config(path: str | Path) -> dict[str, Any]:
+def load_config(path: str | Path = "config.yaml") -> dict[str, Any]:
     """Read a YAML file of sections. Scalars stay text, so that each key's own type decides what `4e-4` or `no` is."""
     if Path(path).stat().st_size > MAX_CONFIG_BYTES:
         raise UserError(f"{path} is over 1 MB, so it is no config; to train on it, pass data.train={path}")
@@ -121,20 +126,27 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def say(text: str) -> None:
+def printable(text: str) -> str:
+    """With escapes in place of what would steer the terminal, or what its encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    text = CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(text: str, file: TextIO | None = None) -> None:
     """Print on rank 0 only, above the progress bar if one is showing."""
+    file = file or sys.stdout
     try:
         if rank() == 0:
-            clear_line = "\r\x1b[K" if sys.stdout.isatty() and sys.stderr.isatty() else ""
-            print(clear_line + text, flush=True)
+            clear_line = "\r\x1b[K" if file.isatty() and sys.stderr.isatty() else ""
+            print(clear_line + printable(text), file=file, flush=True)
     except OSError:  # the terminal or the pipe has gone, which is no reason to stop before saving
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
 
 
 def warn(text: str) -> None:
     """On standard error, where it stays out of a tool's results."""
-    if rank() == 0:
-        print(f"warning: {text}", file=sys.stderr, flush=True)
+    say(f"warning: {text}", sys.stderr)
 
 
 def sum_over_ranks(*values: float) -> list[float]:

@@ -172,7 +172,7 @@ class Bench(Race):
         """The same GPT-2 model and AdamW on both sides. The first step, which may compile, is left out."""
 
         def mine(**settings: Any) -> Trial:
-            settings = {"gradient_accumulation_steps": 1, "eval_iters": 1, "eval_at_start": False} | shape | settings
+            settings = {"gradient_accumulation_steps": 1, "eval_tokens": 1, "eval_at_start": False} | shape | settings
             trial, metrics = self.ours("configs/gpt2.yaml", max_iters=steps, log_interval=1, **settings)
             trial.seconds = statistics.median(1 / row["tokens_per_s"] for row in metrics[1:])
             trial.note = {"mfu": statistics.median(row["mfu"] for row in metrics[1:])}
@@ -311,7 +311,7 @@ class Bench(Race):
         def ours() -> Trial:
             trial, metrics = self.ours(
                 f"configs/{objective}.yaml", init_from=model, train=file, val=file, chat_template="none",
-                batch_size=size, max_iters=steps, log_interval=1, eval_iters=1, eval_at_start=False,
+                batch_size=size, max_iters=steps, log_interval=1, eval_tokens=1, eval_at_start=False,
             )  # fmt: skip
             trial.seconds = (metrics[-1]["seconds"] - metrics[1]["seconds"]) / (steps - 2)
             return trial

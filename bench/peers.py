@@ -24,7 +24,7 @@ NATIVE = pick_dtype("auto", torch.device("cpu"))
 
 
 def windows_loss(logits_of: Callable[[torch.Tensor], torch.Tensor], file: str, block_size: int) -> float:
-    """The mean loss over a whole token file, in consecutive windows, as `eval_iters=0` takes it."""
+    """The mean loss over a whole token file, in consecutive windows, as `eval_tokens=0` takes it."""
     ids = torch.from_numpy(np.fromfile(file, np.uint16).astype(np.int64))
     rows = [ids[start : start + block_size + 1] for start in range(0, len(ids) - 1, block_size)]
     batches = [*torch.stack(rows[:-1]).split(64), rows[-1][None]]
@@ -129,8 +129,8 @@ def sample(side: str, tokens: int, checkout: str = "", dtype: str = "float32") -
 
 def tokenize(side: str, file: str, cache: str) -> Result:
     """Ours goes from the file to a token file on disk. Bare tiktoken is handed the text in memory, in pieces."""
-    from data.files import data_sources
     from data.readers import Reader
+    from data.sources import data_sources
     from data.tokenizer import load_tokenizer
     from data.tokens import open_stream, usable_cores
     from engine.settings import make_config

@@ -11,7 +11,7 @@ training:
   gradient_accumulation_steps: 1
   max_iters: 500
   dropout: 0.0
-  eval_iters: 0
+  eval_tokens: 0
 distill:
   teacher: laptop
   kd_coef: 0.7

@@ -28,4 +28,4 @@ training:
   lr_decay_iters: null
   min_lr: 0
   eval_at_start: false
-  eval_iters: 0
+  eval_tokens: 0

@@ -20,4 +20,4 @@ training:
   lr_decay_iters: 600000
   weight_decay: 0.1
   eval_interval: 1000
-  eval_iters: 200
+  eval_tokens: 2457600

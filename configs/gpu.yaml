@@ -11,4 +11,4 @@ training:
   batch_size: 16
   gradient_accumulation_steps: 8
   dropout: 0.0
-  eval_iters: 50
+  eval_tokens: 819200

@@ -12,4 +12,4 @@ training:
   dropout: 0.0
   embedding_lr: 0.02   # a small corpus is seen more than once, and the n-gram table would learn it by heart
   eval_interval: 300
-  eval_iters: 0
+  eval_tokens: 0

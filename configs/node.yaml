@@ -11,6 +11,6 @@ training:
   batch_size: 16
   gradient_accumulation_steps: 16
   dropout: 0.0
-  eval_iters: 64
+  eval_tokens: 2097152
 parallel:
   strategy: zero1   # each rank orthogonalises only its own matrices

@@ -12,7 +12,7 @@ training:
   dropout: 0.0
   warmup_ratio: 0.05
   lr_decay_iters: null
-  eval_iters: 0
+  eval_tokens: 0
 adapter:
   lora_rank: 8
 reward:

@@ -7,6 +7,7 @@ model:
   n_head: 4
   n_embd: 64
   n_hidden: 192
+  tie_embeddings: false
 training:
   out_dir: sllama
   layer_sharing: true

@@ -29,6 +29,14 @@ PLAIN_TEMPLATE = "{% for m in messages %}{{ m.content + (eos_token if m.role == 
 TRANSCRIPT_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 SPLIT, CLOSE = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode reserves for use inside a program
+NEARBY = 4  # messages on each side that may change how a template writes an answer
+LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+LIST_FIELDS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
+# What the readers below look at.
+FIELDS = {
+    *LIST_FIELDS, "instruction", "question", "input", "context", "history", "system", "system_prompt",
+    "output", "response", "answer", "selected", "images", "image",
+}  # fmt: skip
 
 
 def choose_template(data: DataConfig, tokenizer: Tokenizer | None) -> str:
@@ -61,6 +69,17 @@ def as_messages(value: Any, role: str) -> Messages:
             raise BadRow(f"the role {speaker!r} is none of system, user, assistant and tool")
         messages.append({"role": speaker, "content": content} | ({"weight": 0} if message.get("weight") == 0 else {}))
     return messages
+
+
+def with_lists(row: Any) -> Any:
+    """A CSV cell, and often a Parquet one, holds its messages as JSON text."""
+    for name in LIST_FIELDS if isinstance(row, dict) else ():
+        if isinstance(row.get(name), str) and LIST_AS_TEXT.match(row[name]):
+            try:
+                row = row | {name: json.loads(row[name])}
+            except json.JSONDecodeError:
+                raise BadRow(f"{name} holds messages as text that is not JSON (write them with json.dumps)") from None
+    return row
 
 
 def first_of(row: dict[str, Any], *names: str) -> Any:
@@ -103,11 +122,13 @@ def unanswered(messages: Messages) -> Messages:
 
 def read_prompt(row: Any) -> Messages:
     """What the assistant is to answer."""
+    row = with_lists(row)
     is_pair = isinstance(row, dict) and row.get("rejected") is not None
     return unanswered(read_pair(row)[0] if is_pair else with_system(row, read_turns(row)))
 
 
 def read_conversation(row: Any) -> Messages:
+    row = with_lists(row)
     messages = read_turns(row)
     answer = first_of(row, "completion", "output", "response", "answer")
     if answer is None and row.get("rejected") is not None:
@@ -134,6 +155,7 @@ def read_transcript(text: str) -> Messages:
 
 def read_pair(row: Any) -> tuple[Messages, Messages]:
     """The chosen and the rejected conversation. Each side may repeat the prompt, or leave it out."""
+    row = with_lists(row)
     prompt, chosen, rejected = unanswered(read_turns(row)), first_of(row, "chosen", "selected"), row.get("rejected")
     if chosen is None or rejected is None:
         raise BadRow(f"a pair needs chosen (or selected) and rejected, and this has {', '.join(row)}")
@@ -212,27 +234,51 @@ class Chat:
         """The tokens after which the assistant speaks."""
         return self.ids(self.render(messages, prompt=True)).tolist() or [self.tokenizer.end_id]
 
-    def example(self, messages: Messages, last_only: bool = False) -> Example:
-        """The conversation's tokens, with weight 1 on the assistant's (or its last turn's) and on their end token."""
-        text, marked = self.render(messages), self.render(messages, marked=True)
-        if marked.replace(CLOSE, "") != text:  # the template trims answers, which the mark prevented
-            messages = [m | {"content": m["content"].rstrip()} if m["role"] == "assistant" else m for m in messages]
-            marked = self.render(messages, marked=True)
-            text = marked.replace(CLOSE, "")
+    def marked_text(self, messages: Messages) -> tuple[str, dict[int, int]]:
+        """The conversation as text, and for each answer's place among the messages, where in the text it stops."""
+        marked = self.render(messages, marked=True)
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         stops = [mark.start() - count for count, mark in enumerate(re.finditer(CLOSE, marked))]
         if len(stops) != len(turns):
             raise BadRow("the chat template does not write each answer once")
-        ids, answers = self.ids(text), list(zip(turns, [0, *stops], stops, strict=False))
+        return marked.replace(CLOSE, ""), dict(zip(turns, stops, strict=True))
+
+    def answer_length(self, messages: Messages, turn: int, text: str, stops: dict[int, int]) -> int:
+        """An answer is all that follows the prompt which asks for it, be that an empty <think> or a space."""
+        if turn > 4 * NEARBY:  # the first and the nearest turns tell as much, and keep the time linear
+            head = NEARBY + turn % 2  # an even number is left out, so that the roles still alternate
+            short = messages[:head] + messages[turn - NEARBY : turn + NEARBY]
+            return self.answer_length(short, head + NEARBY, *self.marked_text(short))
+        stop, earliest = stops[turn], max((stops[before] for before in range(turn) if before in stops), default=0)
+        prompt = self.render(messages[:turn], prompt=True) if turn else ""
+        start = len(os.path.commonprefix([prompt, text[: min(stop, len(prompt))]]))
+        if start <= earliest:  # the template rewrote the turns before, so go by the answer's own length
+            start = max(earliest, stop - len(messages[turn]["content"]))
+        return stop - start
+
+    def example(self, messages: Messages, last_only: bool = False) -> Example:
+        """The conversation's tokens, with weight 1 on the assistant's (or its last turn's) and on their end token."""
+        text, stops = self.marked_text(messages)
+        if text != self.render(messages):  # the template trims answers, which the mark prevented
+            messages = [m | {"content": m["content"].rstrip()} if m["role"] == "assistant" else m for m in messages]
+            text, stops = self.marked_text(messages)
+        ids = self.ids(text)
         weights = np.zeros(len(ids), np.float32)
-        for turn, earliest, stop in answers[-1:] if last_only else answers:
-            # An answer is all that follows the prompt which asks for it, be that an empty <think> or a space.
-            prompt = self.render(messages[:turn], prompt=True) if turn else ""
-            start = len(os.path.commonprefix([prompt, text[:stop]]))
-            if start <= earliest:  # the template rewrote the turns before, so go by the answer's own length
-                start = max(earliest, stop - len(messages[turn]["content"]))
-            turn_end, before = self.special.search(text, stop), self.ids(text[:start])[: len(ids)]
-            first = int(np.argmin([*(before == ids[: len(before)]), False]))  # a token may straddle the border
-            last = len(self.ids(text[: turn_end.end() if turn_end else stop]))
+        at, done = (
+            0,
+            0,
+        )  # a place just after a special token, where tokenizing may start afresh: in the text, in the ids
+        for turn in list(stops)[-1:] if last_only else stops:
+            stop = stops[turn]
+            start = stop - self.answer_length(messages, turn, text, stops)
+            if start < at:
+                at, done = 0, 0
+            before = self.ids(text[at:start])[: len(ids) - done]
+            same = before == ids[done : done + len(before)]
+            first = done + (len(same) if same.all() else int(same.argmin()))  # a token may straddle the border
+            turn_end = self.special.search(text, stop)
+            last = done + len(self.ids(text[at : turn_end.end() if turn_end else stop]))
             weights[max(1, first) : last] = messages[turn].get("weight", 1)
+            if turn_end:
+                at, done = turn_end.end(), last
         return Example(ids, weights)

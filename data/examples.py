@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from data.batch import Example
-from data.chat import Chat, first_of, read_conversation, read_pair, read_prompt
-from data.files import DataSource, content_hash, digest
+from data.chat import FIELDS, Chat, first_of, read_conversation, read_pair, read_prompt
+from data.example_cache import Converted, Item, remembered
+from data.files import content_hash, digest
 from data.order import Dataset, Items, Rows
 from data.readers import BadRow, Reader
+from data.sources import DataSource
 from data.tokenizer import IMAGE, Tokenizer
 from trainer_config import TrainerConfig
 from utils import UserError, say, seed_from
 
-Item = tuple[list[Example], dict[str, Any]]  # one example or a pair, and what else an objective needs of the row
+ROWS_PER_REPORT = 50_000  # where there is no terminal for a progress bar
 Convert = Callable[[Any, Path], Item | None]
 
 
@@ -81,53 +84,73 @@ class Converter:
         return [Example(np.array(ids), np.zeros(len(ids), np.float32))], {"row": row, "messages": messages}
 
 
-def read_items(files: list[Path], reader: Reader, convert: Convert, sees: bool) -> list[tuple[int, Item | None]]:
-    """Each row's item, after a number drawn from its prompt: every objective holds out the same rows of a file."""
-    items = []
-    for file in files:
-        for where, row in reader.rows(file):
-            try:
-                prompt, images = read_prompt(row), first_of(row, "images", "image")
-                if images and not sees:
-                    raise UserError("it has images, which need objective=sft and a vision_encoder; set vision_encoder")
-                item = convert(row, file)
-                asked = next((message["content"] for message in prompt if message["role"] == "user"), "")
-                items.append((seed_from(asked, images), item))
-                if item:
-                    item[1]["where"] = where
-            except BadRow as error:
-                reader.bad(where, error)
-            except UserError as error:
-                raise UserError(f"{where}: {error}") from None
-    return items
+def convert_files(files: list[Path], reader: Reader, converter: Converter, convert: Convert) -> Converted:
+    """The number before each item is drawn from its prompt, so every objective holds out the same rows of a file."""
+    items, fields = [], dict[str, None]()
+    converter.notes = Counter()
+    rows = ((file, where, row) for file in files for where, row in reader.rows(file))
+    bar = tqdm(rows, f"reading {files[0].name}", unit=" rows", unit_scale=True, delay=1, leave=False, disable=None)
+    for number, (file, where, row) in enumerate(bar, 1):
+        if bar.disable and number % ROWS_PER_REPORT == 0:
+            say(f"reading {files[0].name}: {number:,} rows so far")
+        try:
+            prompt, images = read_prompt(row), first_of(row, "images", "image")
+            if images and not converter.patches:
+                raise UserError("it has images, which need objective=sft and a vision_encoder; set vision_encoder")
+            item = convert(row, file)
+        except BadRow as error:
+            reader.bad(where, error)
+            continue
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        asked = next((message["content"] for message in prompt if message["role"] == "user"), "")
+        items.append((seed_from(asked, images), item))
+        if item:
+            item[1]["where"] = where
+            if "row" not in item[1]:  # or the objective has all of them
+                fields |= dict.fromkeys(row)
+    return Converted(items, converter.notes, list(fields), reader.skipped, reader.first_skipped)
+
+
+def read_files(files: list[Path], source: DataSource, converter: Converter, convert: Convert, name: str) -> Converted:
+    read = partial(convert_files, files, source.reader(), converter, convert)
+    if name:
+        data, block_size = converter.config.data, converter.config.training.block_size
+        settings = [name, block_size, data.mask_prompt, data.critical_tokens, data.critical_alpha]
+        content = [list(map(str, files)), content_hash(files, source.cache), source.reading(files)]
+        converted = remembered(read, source.cache, [settings, content, converter.tokenizer.dumps()])
+    else:
+        converted = read()
+    Reader(skipped=converted.skipped, first_skipped=converted.first_skipped).report()
+    if unread := [field or "(unnamed)" for field in converted.fields if field not in FIELDS]:
+        say(f"{files[0].name}: not reading the fields {', '.join(unread)[:200]}")
+    return converted
 
 
 def example_dataset(
-    config: TrainerConfig,
-    sources: dict[str, DataSource],
-    converter: Converter,
-    convert: Convert,
+    config: TrainerConfig, sources: dict[str, DataSource], converter: Converter, convert: Convert, cache_as: str = ""
 ) -> Dataset:
+    """With `cache_as`, a name for what `convert` does, the converted rows are kept for the next launch."""
     train: dict[str, Rows] = {}
     val: dict[str, Rows] = {}
     lengths, marks = [], []
     for name, source in sources.items():
-        reader = Reader(source.encoding, source.skip_bad_rows)
-        read = partial(read_items, reader=reader, convert=convert, sees=bool(converter.patches))
-        items, held = read(source.train), defaultdict[str, Items](Items)
+        converted, held = read_files(source.train, source, converter, convert, cache_as), defaultdict[str, Items](Items)
+        counts, items = converted.notes, converted.items
         for file in source.val:  # several files are reported one by one, unless they are one source of a mixture
             label = name or (
                 os.path.relpath(file, os.path.commonpath([f.absolute() for f in source.val])) if source.val[1:] else ""
             )
-            held[label] += [item for _, item in read([file]) if item]
-        if not source.val:
-            items.sort(key=lambda pair: pair[0])
+            converted = read_files([file], source, converter, convert, cache_as)
+            held[label] += [item for _, item in converted.items if item]
+            counts += converted.notes
+        if not source.val and config.data.val_fraction:
+            order = sorted(range(len(items)), key=lambda index: items[index][0])
             count = max(1, round(len(items) * config.data.val_fraction))
-            held[name], items = Items(item for _, item in items[:count] if item), items[count:]
+            held[name] = Items(item for index in order[:count] if (item := items[index][1]))
+            items = [items[index] for index in (order[count:] if config.data.shuffle else sorted(order[count:]))]
         kept = Items(item for _, item in items if item)
-        reader.report()
-        notes = "".join(f"; {count:,} {note}" for note, count in converter.notes.items() if count)
-        converter.notes.clear()
+        notes = "".join(f"; {count:,} {note}" for note, count in counts.items() if count)
         if not kept or not all(held.values()):
             raise UserError(
                 f"{source.train[0]} leaves no rows to {'validate' if kept else 'train'} on{notes}; "
@@ -145,7 +168,9 @@ def example_dataset(
         for example in next(iter(train.values())).get(0, 0)[0]:
             say(f"---- an example; trained tokens are in ⟦ ⟧\n{show_example(example, converter.tokenizer)}")
     held_out = digest([content_hash(source.val or source.train, source.cache) for source in sources.values()])
-    return Dataset(train, val, sources, config.training.seed, float(np.mean(lengths)), digest(marks), held_out)
+    return Dataset(
+        train, val, sources, config.training.seed, float(np.mean(lengths)), digest(marks), held_out, config.data.shuffle
+    )
 
 
 def show_example(example: Example, tokenizer: Tokenizer) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.files import DataSource
+from data.sources import DataSource
 from utils import rank, say, seed_from, world_size
 
 BLOCK = 4096  # places of a shuffle that are worked out at once
@@ -63,6 +63,7 @@ class Dataset:
     tokens_per_row: float
     fingerprint: str
     val_fingerprint: str
+    shuffle: bool = True
     repeats: int = 1  # sequences that the objective makes of one row
 
     def __post_init__(self) -> None:
@@ -85,6 +86,8 @@ class Dataset:
         name, rows = self.parts[source]
         epoch, place = divmod(periods * self.quotas[source] + turn, len(rows))
         seed = epoch_seed(self.seed, name, epoch)
+        if not self.shuffle:  # the first epoch starts at the very start; later ones shift, and so reach the very end
+            return rows.get(place, seed if epoch else 0)
         return rows.get(shuffled(len(rows), seed, place // BLOCK)[place % BLOCK], seed)
 
     def report(self, total_rows: int) -> None:

@@ -1,7 +1,8 @@
-"""Streaming readers for text, JSON Lines, JSON and Parquet, plain or compressed."""
+"""Reading any data file as a stream: of text, of rows or of documents."""
 
 import codecs
-import gzip
+import io
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -10,11 +11,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from data.files import ROW_SUFFIXES, kind
-from utils import UserError, require, say
+from data.formats import (
+    BINARY_TABLE_STARTS,
+    BINARY_TABLES,
+    HEAD,
+    TABLES,
+    first_bytes,
+    format_of,
+    matching,
+    open_bytes,
+    refuse_stranger,
+)
+from utils import UserError, say
 
 PIECE = 1 << 18  # characters read at a time
-MAX_ROW = 1 << 26  # characters in one JSON row
+MAX_ROW = 1 << 26  # characters in one row
 UNREADABLE = re.compile("[\ud800-\udfff]")  # what undecodable bytes are read as
 # Places where tokenizers split anyway, best first: cutting a text there changes none of its tokens.
 SEAMS = [re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\w)")]
@@ -30,6 +41,7 @@ class Reader:
 
     encoding: str = "utf-8"
     skip_bad_rows: bool = False
+    format: str = "auto"
     skipped: int = 0
     first_skipped: str = ""
 
@@ -42,23 +54,38 @@ class Reader:
         if self.skipped:
             say(f"skipped {self.skipped:,} bad rows; the first is {self.first_skipped}")
 
+    def format_of(self, file: Path) -> str:
+        """A binary table is known by its first bytes, whatever its name."""
+        return matching(first_bytes(file), BINARY_TABLE_STARTS) or format_of(file, self.format)
+
     @contextmanager
     def open(self, file: Path) -> Iterator[IO[str]]:
         """The file as text, without a byte-order mark and with plain newlines."""
-        suffix = file.suffix.lower()
-        if suffix in (".bz2", ".xz", ".zip", ".7z", ".tar") or kind(file) in (".bin", ".tar"):
-            raise UserError(f"{file} is packed in a way that trainlet does not read; unpack it first")
-        opener: Any = gzip.open if suffix == ".gz" else zstd().open if suffix.startswith(".zst") else open
         encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
         try:
-            with opener(file, "rt", encoding=encoding, errors="surrogateescape") as text:
+            with open_bytes(file) as stream:
+                self.check_start(file, stream.read(HEAD))
+            with io.TextIOWrapper(open_bytes(file), encoding, errors="surrogateescape") as text:
                 yield text
         except UnicodeError:
             raise UserError(f"{file} is {self.wrong_encoding()}") from None
-        except Exception as error:
-            if isinstance(error, EOFError | gzip.BadGzipFile) or type(error).__name__ in ("error", "ZstdError"):
+        except Exception as error:  # each compression has its own
+            from_codec = type(error).__name__ in ("error", "ZstdError", "LZMAError", "BadGzipFile", "EOFError")
+            if from_codec or (isinstance(error, OSError) and error.errno is None):
                 raise UserError(f"{file} is damaged or cut short ({error}); fetch or compress it again") from None
             raise
+
+    def check_start(self, file: Path, head: bytes) -> None:
+        refuse_stranger(file, head)
+        if table := matching(head, BINARY_TABLE_STARTS):
+            raise UserError(f"{file} is a compressed {table} file; unpack it")
+        if b"\0" in head and not codecs.lookup(self.encoding).name.startswith(("utf-16", "utf-32")):
+            raise self.not_text(file, head)
+
+    def not_text(self, file: Path, head: bytes) -> UserError:
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return UserError(f"{file} is UTF-16; set data.encoding=utf-16, or save it as UTF-8")
+        return UserError(f"{file} is binary, not {self.encoding} text; leave it out, or name its data.encoding")
 
     def wrong_encoding(self) -> str:
         return f"not {self.encoding} text: save it as that, or name its encoding, as in data.encoding=cp1252 or utf-16"
@@ -69,7 +96,8 @@ class Reader:
         with self.open(file) as text:
             while block := text.read(PIECE):
                 if "\0" in block:
-                    raise UserError(f"{file} is binary or UTF-16; leave it out, or set data.encoding=utf-16")
+                    line += block.count("\n", 0, block.index("\0"))
+                    raise UserError(f"{file}, line {line} has a NUL byte, which no text has; remove it")
                 if not block.isascii() and (odd := UNREADABLE.search(block)):
                     line += block.count("\n", 0, odd.start())
                     raise UserError(f"{file}, line {line} is {self.wrong_encoding()}")
@@ -83,21 +111,61 @@ class Reader:
             yield rest
 
     def rows(self, file: Path, columns: list[str] | None = None) -> Iterator[tuple[str, Any]]:
-        """Each row of a table, after the words that say where it is."""
-        if kind(file) not in ROW_SUFFIXES:
-            raise UserError(f"{file} must be a table of rows: name a .jsonl, .json or .parquet file")
-        if kind(file) == ".parquet":
-            yield from parquet_rows(file, columns)
-            return
+        """Each row of a table, after the words that say where it is. With `columns`, others may be left out."""
+        format = self.format_of(file)
+        if format in BINARY_TABLES:
+            from data.tables import binary_rows
+
+            for number, row in enumerate(binary_rows(file, format, columns), 1):
+                yield f"{file}, row {number}", row
+        elif format in ("json", "jsonl"):
+            yield from self.json_rows(file, format)
+        elif format in TABLES:
+            yield from self.separated_rows(file, format)
+        elif format == "lines":
+            yield from self.lines(file)
+        else:
+            refuse_stranger(file, first_bytes(file))
+            raise UserError(f"{file} must be a table of rows: name a .jsonl, .csv or .parquet file, or set data.format")
+
+    def lines(self, file: Path) -> Iterator[tuple[str, str]]:
+        with self.open(file) as text:
+            for number, line in enumerate(iter(lambda: text.readline(MAX_ROW), ""), 1):
+                if len(line) == MAX_ROW:
+                    raise UserError(f"{file}, line {number} is over {MAX_ROW:,} characters; read it with format=text")
+                if not line.isascii() and UNREADABLE.search(line):
+                    self.bad(f"{file}, line {number}", self.wrong_encoding())
+                elif line.strip():
+                    yield f"{file}, line {number}", line.removesuffix("\n")
+
+    def separated_rows(self, file: Path, format: str) -> Iterator[tuple[str, Any]]:
+        from data.tables import separated_rows
+
+        with self.open(file) as text:
+            for line, row in separated_rows(text, file, format, MAX_ROW):
+                if isinstance(row, str):
+                    self.bad(f"{file}, line {line}", row)
+                elif any(not cell.isascii() and UNREADABLE.search(cell) for cell in [*row, *row.values()]):
+                    self.bad(f"{file}, line {line}", self.wrong_encoding())
+                else:
+                    yield f"{file}, line {line}", row
+
+    def json_rows(self, file: Path, format: str) -> Iterator[tuple[str, Any]]:
+        from data.json_rows import json_lines, json_values, rows_within
+
         with self.open(file) as text:
             head = text.readline(PIECE)
-        if "\0" in head:
-            raise UserError(f"{file} is binary or UTF-16; leave it out, or set data.encoding=utf-16")
-        if kind(file) != ".json" and head.strip() == "[":
+        if format == "jsonl" and head.strip() == "[":
             raise UserError(f"{file} is one JSON array, not a row per line; rename it to end in .json")
-        by_line = kind(file) != ".json" or re.fullmatch(r"\{.*\}\s*\n", head)  # as C4's .json files are
+        by_line = format == "jsonl" or re.fullmatch(r"\{.*\}\s*\n", head)  # as C4's .json files are
         with self.open(file) as text:
-            for line, source, row in json_lines(text, file) if by_line else json_values(text, file):
+            values = json_lines(text, file, MAX_ROW) if by_line else json_values(text, file, PIECE, MAX_ROW)
+            first = list(itertools.islice(values, 2))
+            is_alone = format == "json" and len(first) == 1 and not UNREADABLE.search(first[0][1])
+            if is_alone and (table := rows_within(first[0][2])) is not None:
+                yield from ((f"{file}, row {number}", row) for number, row in enumerate(table, 1))
+                return
+            for line, source, row in itertools.chain(first, values):
                 if not source.isascii() and UNREADABLE.search(source):
                     self.bad(f"{file}, line {line}", self.wrong_encoding())
                 elif isinstance(row, json.JSONDecodeError):
@@ -107,7 +175,7 @@ class Reader:
 
     def documents(self, file: Path, field: str) -> Iterator[tuple[str, str | None]]:
         """Where each piece of text is, and the piece; None ends a document. A text file is one document."""
-        if kind(file) not in ROW_SUFFIXES:
+        if self.format_of(file) == "text":
             started = False
             for piece in self.pieces(file):
                 started = True
@@ -118,64 +186,10 @@ class Reader:
         for where, row in self.rows(file, [field]):
             text = row.get(field) if isinstance(row, dict) else row
             if isinstance(row, dict) and field not in row:
-                self.bad(where, f"no field {field}, only {', '.join(list(row)[:8])} (data.text_field chooses one)")
+                fields = ", ".join(str(name)[:30] for name in list(row)[:8])
+                self.bad(where, f"no field {field}, only {fields} (data.text_field chooses one)")
             elif not isinstance(text, str) or (not text.isascii() and UNREADABLE.search(text)):
                 self.bad(where, f"{field} is {ascii(text)[:40]}, which is not text")
             elif text:
                 yield where, text
                 yield where, None
-
-
-def zstd() -> Any:
-    try:
-        from compression import zstd as module  # type: ignore[import-not-found,unused-ignore]
-    except ImportError:  # before Python 3.14
-        return require("backports.zstd")
-    return module
-
-
-def json_lines(text: IO[str], file: Path) -> Iterator[tuple[int, str, Any]]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW), ""), 1):
-        if len(line) == MAX_ROW:
-            raise UserError(f"{file}, line {number} is over {MAX_ROW:,} characters; put one row on each line")
-        if line := line.lstrip("\ufeff").strip():  # files joined with cat keep their byte-order marks
-            try:
-                yield number, line, json.loads(line)
-            except json.JSONDecodeError as error:
-                yield number, line, error
-
-
-def json_values(text: IO[str], file: Path) -> Iterator[tuple[int, str, Any]]:
-    """The items of a JSON array, or values one after another, without holding the file."""
-    decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[\s,]*")
-    buffer, line = text.read(PIECE), 1
-    in_array = buffer.lstrip().startswith("[")
-    at = buffer.index("[") + 1 if in_array else 0
-    line += buffer.count("\n", 0, at)
-    while True:
-        start = gap.match(buffer, at).end()  # type: ignore[union-attr]
-        try:
-            row, end = decode(buffer, start)
-        except json.JSONDecodeError as error:
-            if len(buffer) - at < MAX_ROW and (more := text.read(max(PIECE, len(buffer) - at))):
-                buffer, at = buffer[at:] + more, 0
-                continue
-            if buffer[start:].strip() == ("]" if in_array else ""):
-                return
-            line += buffer.count("\n", at, error.pos)
-            raise UserError(f"{file}, line {line}: not JSON, or cut short ({error.msg}); fix it") from None
-        yield line + buffer.count("\n", at, start), buffer[start:end], row
-        line, at = line + buffer.count("\n", at, end), end
-
-
-def parquet_rows(file: Path, columns: list[str] | None) -> Iterator[tuple[str, Any]]:
-    arrow, number = require("pyarrow"), 0
-    try:
-        table = require("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        known = columns and set(columns) <= set(table.schema_arrow.names)
-        for batch in table.iter_batches(256, columns=columns if known else None):
-            for row in batch.to_pylist():
-                number += 1
-                yield f"{file}, row {number}", row
-    except arrow.ArrowException as error:
-        raise UserError(f"{file} is no sound Parquet file ({error}); fetch or write it again") from None

@@ -11,7 +11,9 @@ import numpy as np
 
 from data.batch import Example
 from data.chat import Chat, read_prompt
-from data.files import ROW_SUFFIXES, cache_folder, find_files, kind
+from data.files import cache_folder
+from data.formats import TABLES, format_of
+from data.listing import find_files
 from data.readers import BadRow, Reader
 from data.tokenizer import Tokenizer
 from trainer_config import EvaluationConfig
@@ -136,10 +138,7 @@ def read_prompts(names: list[str], tokenizer: Tokenizer, encoding: str) -> list[
 
     prompts = []
     for file in named_files(names):
-        if kind(file) in ROW_SUFFIXES:
-            rows = list(Reader(encoding).rows(file))
-        else:
-            lines = "".join(Reader(encoding).pieces(file)).split("\n")
-            rows = [(f"{file}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip()]
+        reader = Reader(encoding)
+        rows = list(reader.rows(file) if format_of(file) in TABLES else reader.lines(file))
         prompts += convert_rows(file, rows, convert)
     return prompts

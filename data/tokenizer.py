@@ -1,6 +1,7 @@
 """Tokenizers behind one interface. Each is described by a `spec`, which a run keeps as vocabulary.json."""
 
 import base64
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ END = "<|endoftext|>"
 IMAGE = "<image>"
 GPT2_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 GPT2_SIZE = 50257
+LONGEST_RUN = 1 << 17  # of white space, that tiktoken is given at once
 Spec = dict[str, Any]
 
 
@@ -70,7 +72,13 @@ class Tiktoken:
         self.size = self.core.n_vocab
 
     def encode(self, text: str) -> np.ndarray:
-        return self.core.encode_to_numpy(text, disallowed_special=())
+        try:
+            return self.core.encode_to_numpy(text, disallowed_special=())
+        except ValueError:  # its pattern gives up on about a million spaces in a row
+            cuts = [at for run in re.finditer(r"\s{999,}", text) for at in range(*run.span(), LONGEST_RUN)[1:]]
+            if not cuts:
+                raise
+            return np.concatenate([self.encode(text[a:b]) for a, b in itertools.pairwise([0, *cuts, len(text)])])
 
     def piece(self, token: int) -> bytes:
         return self.pieces.get(token, b"")
@@ -129,6 +137,7 @@ class Tokenizer:
             except UserError:
                 known = False
             self.spec["added"] = [*self.added] if known else [*self.added, token]
+        vars(self).pop("fingerprint", None)
         self.size = self.base.size + len(self.added)
 
     def encode(self, text: str, specials: bool = False) -> np.ndarray:
@@ -167,7 +176,7 @@ class Tokenizer:
         lengths = [0 if id in special else len(self.base.piece(id)) for id in range(self.base.size)]
         return np.array(lengths + [len(token.encode()) for token in self.added])
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that turn text into the same ids."""
         return digest({key: value for key, value in self.spec.items() if key != "chat_template" and value})

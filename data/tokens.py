@@ -8,20 +8,23 @@ import itertools
 import json
 import os
 import pickletools
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from tqdm import tqdm
 
-from data.files import TOKEN_SUFFIXES, DataSource, content_hash, digest
+from data.files import content_hash, digest
+from data.formats import format_of
 from data.readers import PIECE, Reader
+from data.sources import DataSource
 from data.stream import Stream, TokenFile
 from data.tokenizer import GPT2_SIZE, Spec, Tokenizer
-from storage.atomic import write_atomically
+from storage.atomic import cannot_write, write_atomically
+from storage.locks import locked
 from utils import UserError, say
 
 FORMAT, MAGIC, HEADER = 1, b"trainlet tokens\n", 1024
@@ -47,10 +50,11 @@ def own_tokenizer(path: Path) -> Tokenizer | None:
     return Tokenizer(json.loads(beside.read_bytes()) if path.suffix == ".tokens" else nanogpt_alphabet(beside))
 
 
-def open_token_file(path: Path, tokenizer: Tokenizer) -> TokenFile:
+def open_token_file(path: Path, tokenizer: Tokenizer, asked: str = "auto") -> TokenFile:
+    """`asked` is data.token_dtype."""
     with path.open("rb") as stream:
         head, stat = stream.read(HEADER), path.stat()
-    offset, dtype, length, origin = 0, "<u2", stat.st_size // 2, ""  # nanoGPT's are bare
+    offset, dtype, length, origin = 0, "<u2", 0, ""
     if head.startswith(MAGIC) and len(head) == HEADER:
         header = json.loads(head[len(MAGIC) :])
         if header["format"] > FORMAT:
@@ -65,38 +69,63 @@ def open_token_file(path: Path, tokenizer: Tokenizer) -> TokenFile:
         offset, dtype, length = HEADER, LLMC_TYPES[magic], int.from_bytes(head[8:12], "little")
         if dtype == "<u2" and tokenizer.base.size != GPT2_SIZE:
             raise UserError(f"{path} holds gpt2 tokens, and this run has another tokenizer; give text instead")
-    elif len(head) == HEADER and (halves := np.frombuffer(head, "<u2"))[1::2].max() < 2 < halves.max():
-        dtype, length = "<u4", stat.st_size // 4  # forks of nanoGPT with large vocabularies: each high half is 0 or 1
-    if not offset and (own := own_tokenizer(path)) and own.spec["alphabet"] != tokenizer.spec.get("alphabet"):
-        raise UserError(f"{path} holds the characters of its meta.pkl, not this model's tokens; give text instead")
-    if (
-        stat.st_size != offset + length * np.dtype(dtype).itemsize
-        or not length
-        or (path.suffix == ".tokens" and not offset)
-    ):
+    elif path.suffix != ".tokens":
+        from data.bare_ids import bin_layout, npy_layout
+
+        is_array = head.startswith(b"\x93NUMPY")
+        offset, dtype, length = npy_layout(path) if is_array else bin_layout(path, asked, tokenizer.size)
+    if not length or stat.st_size != offset + length * np.dtype(dtype).itemsize:
         raise UserError(f"{path} is empty, cut short or no token file; delete it and make it again")
+    if not origin:
+        from data.bare_ids import check_range
+
+        check_range(path, (offset, dtype, length), tokenizer.size)
     return TokenFile(path, offset, dtype, length, stat.st_mtime_ns, origin)
 
 
+def check_alphabets(files: list[Path], tokenizer: Tokenizer) -> None:
+    for meta in dict.fromkeys(file.with_name("meta.pkl") for file in files if file.suffix != ".tokens"):
+        if meta.exists() and nanogpt_alphabet(meta)["alphabet"] != tokenizer.spec.get("alphabet"):
+            raise UserError(
+                f"{meta.parent} holds the characters of its meta.pkl, not this model's tokens; give text instead"
+            )
+
+
 def open_stream(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> Stream:
-    ready = [file.suffix in TOKEN_SUFFIXES for file in files]
-    if any(ready) and not all(ready):
-        raise UserError(
-            f"{files[ready.index(True)]} is a token file among texts; make each kind its own data.sources entry"
-        )
-    paths = files if all(ready) else [cached_tokens(files, source, tokenizer)]
-    stream = Stream([open_token_file(path, tokenizer) for path in paths])
+    ready = [file for file in files if format_of(file, source.format) == "tokens"]
+    if ready and len(ready) < len(files):
+        raise UserError(f"{ready[0]} is a token file among texts; make each kind its own data.sources entry")
+    check_alphabets(ready, tokenizer)
+    paths = ready or [cached_tokens(files, source, tokenizer)]
+    stream = Stream([open_token_file(path, tokenizer, source.token_dtype) for path in paths])
     return stream.part(0, len(stream) - 1) if stream.files[-1].origin else stream  # our end token only separates
 
 
 def cached_tokens(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> Path:
-    reading = (source.encoding, source.text_field, source.skip_bad_rows)
-    path = source.cache / f"{digest(FORMAT, content_hash(files, source.cache), tokenizer.fingerprint, reading)}.tokens"
+    name = digest(FORMAT, content_hash(files, source.cache), tokenizer.fingerprint, source.reading(files))
+    path = source.cache / f"{name}.tokens"
     if not path.exists():
-        with FileLock(f"{path}.lock"):  # one rank works, and the others wait here
+        with locked(path.with_suffix(".tokens.lock")):  # one rank works, and the others wait here
             if not path.exists():
-                tokenize(files, source, tokenizer, path)
+                try:
+                    tokenize(files, source, tokenizer, path)
+                except OSError as error:
+                    raise error if error.filename else cannot_write(path, error) from None
     return path
+
+
+def progress_so_far(part: Path, mark: Path, width: int) -> tuple[int, int, int]:
+    """The jobs done, their tokens and those tokens' CRC-32. A mark counts only if `part` holds what it describes."""
+    try:
+        piece, done, count, crc = json.loads(mark.read_bytes())
+        with part.open("rb") as stream:
+            stream.seek(HEADER)
+            left, found = count * width, 0
+            while left and (block := stream.read(min(left, 1 << 20))):
+                left, found = left - len(block), zlib.crc32(block, found)
+    except (FileNotFoundError, ValueError, TypeError):
+        return 0, 0, 0
+    return (done, count, crc) if (piece, left, found) == (PIECE, 0, crc) else (0, 0, 0)
 
 
 def jobs(files: list[Path], reader: Reader, field: str) -> Iterator[Job]:
@@ -129,8 +158,8 @@ def usable_cores() -> int:
 def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: Path) -> None:
     """Encode on every core, with a few pieces in memory. After an interruption, go on from the last mark."""
     part, mark = path.with_suffix(".part"), path.with_suffix(".mark")
-    done, count = json.loads(mark.read_bytes()) if mark.exists() and part.exists() else (0, 0)
-    dtype, reader = "<u2" if tokenizer.size <= 1 << 16 else "<u4", Reader(source.encoding, source.skip_bad_rows)
+    dtype, reader = "<u2" if tokenizer.size <= 1 << 16 else "<u4", source.reader()
+    done, count, crc = progress_so_far(part, mark, np.dtype(dtype).itemsize)
     workers = usable_cores()
     if done:
         say(f"going on with {files[0]} after {count:,} tokens")
@@ -152,12 +181,12 @@ def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: 
             while len(pending) > (0 if job is None else 2 * workers):
                 ids = pending.popleft().result()
                 out.write(ids.data)
-                done, count = done + 1, count + len(ids)
+                done, count, crc = done + 1, count + len(ids), zlib.crc32(ids.data, crc)
                 bar.update(len(ids))
                 if done % JOBS_PER_MARK == 0:
                     out.flush()
                     os.fsync(out.fileno())
-                    write_atomically(mark, json.dumps([done, count]))
+                    write_atomically(mark, json.dumps([PIECE, done, count, crc]))
         count -= len(tokenizer.start_ids)  # no document follows the last
         if count <= 0:
             raise UserError(f"{files[0]} holds no text{f' ({reader.first_skipped})' * bool(reader.skipped)}; give some")

@@ -1,13 +1,17 @@
 """Choosing a run's tokenizer, and making the two kinds that come from the data: `char` and `bpe`."""
 
 import json
+import re
 import string
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from data.files import ROW_SUFFIXES, DataSource, cache_folder, content_hash, digest, find_files, kind
+from data.files import cache_folder, content_hash, digest
+from data.formats import TABLES, format_of
+from data.listing import find_files
 from data.readers import Reader
+from data.sources import DataSource
 from data.tokenizer import END, GPT2_MODELS, IMAGE, Spec, Tokenizer, load_tokenizer, read_tokenizer
 from data.tokens import own_tokenizer
 from storage.atomic import cached
@@ -15,6 +19,7 @@ from trainer_config import DataConfig, TrainerConfig
 from utils import require, say
 
 BPE_SAMPLE = 100_000_000  # characters that a BPE is trained on, at most
+LONG_RUN = re.compile(r"(\S{256}|\s{256})")  # training takes time in the square of a word's length, so these are cut
 
 
 def strings(value: Any) -> Iterator[str]:
@@ -26,7 +31,7 @@ def strings(value: Any) -> Iterator[str]:
 
 
 def texts(source: DataSource, files: list[Path], chat: bool) -> Iterator[str]:
-    reader = Reader(source.encoding, source.skip_bad_rows)
+    reader = source.reader()
     for file in files:
         if chat:
             yield from (text for _, row in reader.rows(file) for text in strings(row))
@@ -47,7 +52,7 @@ def bpe_spec(sources: list[DataSource], chat: bool, size: int) -> Spec:
         for source in sources:
             left = BPE_SAMPLE // len(sources)
             for text in texts(source, source.train, chat):
-                yield text
+                yield from LONG_RUN.split(text)
                 if (left := left - len(text)) < 0:
                     break
 
@@ -83,11 +88,9 @@ def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) 
     template = chat_template(data, None) + string.printable if chat else ""  # what a template or a user may write
     for file in find_files(config.evaluation.tasks + config.evaluation.prompts, cache):
         reader = Reader(data.encoding)
-        judged = strings([row for _, row in reader.rows(file)]) if kind(file) in ROW_SUFFIXES else reader.pieces(file)
+        judged = strings([row for _, row in reader.rows(file)]) if format_of(file) in TABLES else reader.pieces(file)
         template = "".join(sorted({*template, *string.printable, *"".join(judged)}))
-    inputs = [
-        (content_hash(s.train + s.val, cache), len(s.train), s.encoding, s.text_field, s.skip_bad_rows) for s in sources
-    ]
+    inputs = [(content_hash(s.train + s.val, cache), len(s.train), *s.reading(s.train + s.val)) for s in sources]
 
     def make(to: Path) -> None:
         spec = char_spec(sources, chat, template) if name == "char" else bpe_spec(sources, chat, data.bpe_vocab_size)
@@ -111,7 +114,7 @@ def run_tokenizer(
         return inherited
     tokenizer = inherited or new_tokenizer(config, list(sources.values()), chat)
     for source in sources.values():
-        if source.train[0].suffix == ".bin":
+        if source.holds_tokens and source.train[0].suffix != ".tokens":
             say(f"reading {source.train[0]} as {tokenizer.spec['kind']} tokens, of {tokenizer.size:,} ids")
     tokenizer.add(config.data.add_tokens)
     if config.model.vision_encoder:

@@ -5,21 +5,22 @@ checkpoints/step-00000500/manifest.json          format version, the loop's stat
                           model-R.safetensors    rank R's rows of each weight and buffer, named "NAME@FIRST_ROW"
                           optim-R.safetensors    the same for optimiser state, named "NAME/STATE@FIRST_ROW"
 
-Format 1 is the same without buffers, and without `optimizer` and `frozen` in the manifest.
+Format 1 is the same without buffers, and with less in the manifest: no `optimizer`, `frozen` or recent losses.
 """
 
 import json
 import re
-import shutil
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from storage.atomic import write_atomically
 from storage.tensors import Tensors, Weights
 from storage.trained import plain_name
-from utils import UserError, say
+from utils import UserError, say, warn
 
 FORMAT = 2
 
@@ -35,6 +36,9 @@ class State:
     val_losses: list[tuple[int, float]] = field(default_factory=list)  # (step, loss) of every evaluation
     val_data: str = ""  # what they were measured on
     earlier_bests: list[int] = field(default_factory=list)  # by validation data that has since changed
+    evaluated_at: int = -1
+    recent_losses: list[float] = field(default_factory=list)  # see engine/health.py
+    spikes: list[tuple[int, float]] = field(default_factory=list)  # (step, the loss at which it will have healed)
     scaler: dict[str, Any] = field(default_factory=dict)
     objective: dict[str, Any] = field(default_factory=dict)
 
@@ -48,12 +52,18 @@ class State:
             say("the validation data has changed, so the best checkpoint and any plateau are counted from here")
             if self.best_step:
                 self.earlier_bests.append(self.best_step)
-            self.val_losses = []
+            self.val_losses, self.evaluated_at = [], -1
         self.val_data = data
+
+    def note_evaluation(self, val_loss: float | None) -> None:
+        self.evaluated_at = self.step
+        if val_loss is not None:
+            self.val_losses.append((self.step, val_loss))
 
     @property
     def evaluated(self) -> bool:
-        return bool(self.val_losses) and self.val_losses[-1][0] == self.step
+        last_loss_at = self.val_losses[-1][0] if self.val_losses else None  # all that format 1 tells
+        return self.step in (self.evaluated_at, last_loss_at)
 
 
 @dataclass
@@ -61,21 +71,27 @@ class Checkpoint:
     """A saved step whose files have been checked."""
 
     folder: Path
-    state: State
-    optimizer: dict[str, Any] = field(default_factory=dict)  # see engine/optimizer_state.py
-    frozen: list[str] | None = None  # the weights that it leaves to the run's base; format 1 does not say
+    manifest: dict[str, Any]
+
+    @cached_property
+    def state(self) -> State:
+        return State(**self.manifest["state"])
 
     def tensors(self, kind: str) -> Tensors:
-        return Tensors(sorted(self.folder.glob(f"{kind}-*.safetensors")))
+        return Tensors([self.folder / name for name in sorted(self.manifest["files"]) if name.startswith(kind)])
 
-    def weights(self, base: Weights) -> Weights:
-        """All of the model: what is saved here, and the frozen weights of the `base` that the run began from."""
-        saved = self.tensors("model")
-        frozen = self.frozen
-        if frozen is None:  # all of the base, but for the head that a reward model replaces
+    def weights(self, base: Weights, saved: Tensors | None = None) -> Weights:
+        """All of the model: what is `saved` here, and the frozen weights of the `base` that the run began from."""
+        saved = self.tensors("model") if saved is None else saved
+        frozen = self.manifest.get("frozen")
+        if frozen is None:  # format 1: all of the base, but for the head that a reward model replaces
             frozen = [name for name in base if name != "lm_head.weight" or "score.weight" not in saved]
         weights = {name: base[name] for name in frozen if name in base}
         return weights | {plain_name(name): partial(saved.__getitem__, name) for name in saved}
+
+
+class RotatedAway(Exception):
+    """A run that trains on has removed the checkpoint that was being opened."""
 
 
 def fingerprint(file: Path) -> list[int]:
@@ -88,6 +104,10 @@ def fingerprint(file: Path) -> list[int]:
 
 def manifest_crc(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps({**manifest, "crc": None}, sort_keys=True).encode())
+
+
+def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    write_atomically(folder / "manifest.json", json.dumps(manifest | {"crc": manifest_crc(manifest)}))
 
 
 def saved_steps(run: Path) -> dict[int, Path]:
@@ -111,15 +131,25 @@ def open_checkpoint(folder: Path, kinds: tuple[str, ...]) -> Checkpoint | None:
         damaged = [Path(error.filename).name]
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError):
         damaged = ["manifest.json"]
+    if damaged and not folder.exists():
+        raise RotatedAway
     if damaged:
-        say(f"warning: {folder / damaged[0]} is damaged or missing; trying the checkpoint before it")
+        warn(f"{folder / damaged[0]} is damaged or missing; trying the checkpoint before it")
         return None
-    return Checkpoint(folder, State(**manifest["state"]), manifest.get("optimizer", {}), manifest.get("frozen"))
+    return Checkpoint(folder, manifest)
 
 
 def find_checkpoint(run: Path, which: str = "last", kinds: tuple[str, ...] = ("model",)) -> Checkpoint:
     """The newest sound checkpoint (`last`), the one with the lowest validation loss (`best`), or a given step's."""
+    while True:
+        with suppress(RotatedAway):
+            return choose_checkpoint(run, which, kinds)
+
+
+def choose_checkpoint(run: Path, which: str, kinds: tuple[str, ...]) -> Checkpoint:
     steps = saved_steps(run)
+    if not steps:
+        raise UserError(f"{run} has no checkpoint yet; wait for its first, or go on with init_from=resume")
     if which not in ("last", "best"):
         if int(which) not in steps:
             raise UserError(f"{run} has no checkpoint of step {which}; it has {', '.join(map(str, steps))}")
@@ -129,8 +159,3 @@ def find_checkpoint(run: Path, which: str = "last", kinds: tuple[str, ...] = ("m
             best = steps.get(newest.state.best_step or -1, folder)
             return (which == "best" and best != folder and open_checkpoint(best, kinds)) or newest
     raise UserError(f"{run} has no sound checkpoint; restore one, or start again: init_from=scratch overwrite=true")
-
-
-def discard(folder: Path) -> None:
-    """Rename first, so that a kill halfway leaves nothing that looks like a checkpoint."""
-    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.tmp")))

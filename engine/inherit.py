@@ -16,7 +16,8 @@ def open_start(given: Settings, folder: Path, reward_head: bool) -> TrainedModel
     """For a new run in `folder`, whose own model has a `reward_head` or not."""
     name = given["training.init_from"]
     start = open_source(name, given.get("outputs.pretrained_models", "runs"))
-    if start.folder.resolve() == folder.resolve() and not given.get("training.eval_only"):
+    held = any(path.is_relative_to(folder.resolve()) for path in start.folders())
+    if held and not only(given, "training.eval_only").training.eval_only:
         raise UserError(f"{folder} is both init_from and out_dir; use init_from=resume, or another out_dir")
     if start.arch.reward_head and not reward_head:
         raise UserError(f"{name} is a reward model, which writes no text; set objective=reward, or start from another")

@@ -2,22 +2,21 @@
 
 import os
 import uuid
-from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from engine import settings
 from engine.checkpoint import saved_steps
-from engine.folders import RUN_FORMAT, no_run, read_record, run_folder
+from engine.choices import Objectives, unknown_choices
+from engine.effects import check_effect
+from engine.folders import RUN_FORMAT, check_out_dir, is_run, no_run, read_record, run_folder
+from engine.overwriting import settle
 from engine.run import Run
-from engine.settings import Settings, check_effect, make_config, merge, only, read_recipe
+from engine.settings import Settings, make_config, merge, only, peek_recipe, read_recipe
 from storage.trained import TrainedModel
 from trainer_config import TrainerConfig
-from utils import UserError, say
+from utils import UserError, say, warn
 
-Objectives = Mapping[str, Any]  # objectives.OBJECTIVES, whose classes say what each needs of the config
 Launch = tuple[TrainerConfig, dict[str, Any], TrainedModel | None]  # the config, run.json so far, the starting model
 
 
@@ -29,57 +28,55 @@ def open_run(argv: list[str], objectives: Objectives, usage: str | None = None, 
     paths = [settings.find_recipe(name) for name in recipes or ["config.yaml"]]
     if len(paths) > 1:
         raise UserError(f"{paths[0]} and {paths[1]} are both given as the recipe; keep one")
-    recipe, overrides = read_recipe(paths[0]), settings.read_overrides(pairs)
-    place = only(recipe | overrides, "training.out_dir", "outputs.pretrained_models", "training.init_from")
-    root, init_from = place.outputs.pretrained_models, place.training.init_from
-    folder = run_folder(place.training.out_dir, root)
-    if init_from == "resume" and not (folder / "run.json").exists():
-        raise no_run(folder, root)
-    resumed = init_from in ("resume", "auto") and bool(saved_steps(folder))
-    if resumed or init_from == "resume":
-        config, record, start = launch_again(folder, paths[0] if recipes else None, overrides, place, objectives)
-    else:
-        config, record, start = first_launch(folder, paths[0], recipe, overrides, objectives)
+    path, again = paths[0], "resume" in map(str.lower, pairs.values())
+    try:
+        overrides = settings.read_overrides(pairs)
+        place = only(
+            peek_recipe(path) | overrides, "training.out_dir", "outputs.pretrained_models", "training.init_from"
+        )
+        root, init_from = place.outputs.pretrained_models, place.training.init_from
+        folder = run_folder(place.training.out_dir, root)
+        settle(folder)
+        resumed = init_from in ("resume", "auto") and is_run(folder) and bool(saved_steps(folder))
+        again = resumed or init_from == "resume"
+        if again and not ("training.out_dir" in overrides and is_run(folder)):
+            settings.parse_recipe(path)  # it has to say where the run is
+        if again and not is_run(folder):
+            raise no_run(folder, root)
+        if again:
+            asked_by = path if recipes or "training.init_from" not in overrides else None
+            config, record, start = launch_again(folder, asked_by, overrides, place, objectives)
+        else:
+            config, record, start = first_launch(folder, path, read_recipe(path), overrides, objectives)
+    except UserError as error:
+        from engine.diagnosis import with_all_problems
+
+        raise with_all_problems(error, None if again else path, pairs, objectives) from None
     cfg = config.training
     writes = writes and not (cfg.eval_only or cfg.dry_run)
     if cfg.eval_only and not (resumed or start) and saved_steps(folder):
         raise UserError(f"eval_only would score new random weights; add init_from=resume to score {folder}")
     if cfg.overwrite and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         raise UserError("overwrite=true would wipe the run at each of torchrun's restarts; use init_from=auto")
-    if writes and not resumed and saved_steps(folder) and not cfg.overwrite:
-        raise UserError(f"{folder} already holds a run; pass init_from=resume, another out_dir, or overwrite=true")
-    if writes and not (folder / "run.json").exists() and any(folder.glob("[!.]*")):
-        raise UserError(f"{folder} holds files that are not a run; choose another out_dir")
-    run = Run(folder, config, record, resumed, start, writes, FileLock(folder / ".lock"))
-    if (folder / "run.json").exists():
+    if writes and not resumed:
+        check_out_dir(folder, config)
+    run = Run(folder, config, record, resumed, start, writes)
+    if is_run(folder):
         run.claim()
     return run
 
 
-def check_choice(key: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise UserError(f"{key} is {value!r}, but should be one of {', '.join(choices)}")
-
-
 def objective_of(given: Settings, objectives: Objectives) -> Any:
-    name = only(given, "training.objective").training.objective
-    check_choice("training.objective", name, objectives)
-    return objectives[name]
+    cfg = only(given, "training.objective", "training.optimizer", "training.lr_schedule").training
+    if problems := list(unknown_choices(cfg, objectives)):
+        raise UserError(*problems)
+    return objectives[cfg.objective]
 
 
 def checked_config(given: Settings, objectives: Objectives, origins: dict[str, str]) -> TrainerConfig:
     """With the objective's own defaults and checks, and with names that the code knows."""
     objective = objective_of(given, objectives)
     config = make_config(objective.defaults | given, origins)
-    cfg = config.training
-    if cfg.optimizer != "adamw":
-        from engine.optimizers import OPTIMIZERS
-
-        check_choice("training.optimizer", cfg.optimizer, ["adamw", *OPTIMIZERS])
-    if cfg.lr_schedule not in ("cosine", "cosine_with_min_lr"):
-        from engine.schedules import SCHEDULES
-
-        check_choice("training.lr_schedule", cfg.lr_schedule, ["cosine", *SCHEDULES])
     objective.check_config(config)
     return config
 
@@ -98,8 +95,11 @@ def starting_point(
     config = checked_config(given, objectives, origins)
     if config.adapter.lora_rank or config.adapter.continue_adapter:
         raise UserError("an adapter needs a trained model under it; set init_from=RUN_OR_HUB_ID")
-    if config.adapter.freeze_decoder:
-        raise UserError("freeze_decoder would freeze random weights; set init_from=RUN_OR_HUB_ID")
+    for key in ("freeze_decoder", "train_last_blocks"):
+        if getattr(config.adapter, key):
+            raise UserError(f"{key} would freeze random weights; set init_from=RUN_OR_HUB_ID")
+    if config.adapter.train_modules:
+        warn("train_modules leaves all other weights random for good; init_from=RUN_OR_HUB_ID gives trained ones")
     return config, None
 
 
@@ -116,14 +116,15 @@ def first_launch(folder: Path, path: Path, recipe: Settings, overrides: Settings
 
 
 def launch_again(
-    folder: Path, named_recipe: Path | None, overrides: Settings, place: TrainerConfig, objectives: Objectives
+    folder: Path, asked_by: Path | None, overrides: Settings, place: TrainerConfig, objectives: Objectives
 ) -> Launch:
+    """`asked_by` is the recipe, if the command names it or it is what says to resume."""
     from engine import resume
     from engine.source import open_source
 
     record = read_record(folder)
     stored = resume.stored_settings(record)
-    path, recipe = resume.read_recipe_again(record, folder, named_recipe, place.outputs.pretrained_models)
+    path, recipe = resume.recipe_to_follow(record, stored, folder, asked_by, overrides)
     given, origins = resume.edited_settings(record, stored, folder, path, recipe, overrides)
     where = {"training.out_dir": place.training.out_dir, "outputs.pretrained_models": place.outputs.pretrained_models}
     where["training.init_from"] = stored["training.init_from"]

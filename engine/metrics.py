@@ -3,23 +3,25 @@
 import importlib.util
 import json
 import math
+import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from tqdm import tqdm
 
-from engine.plot import draw, read_metrics
+from engine.plot import draw, parse_line
 from engine.sharding import whole
-from storage.atomic import write_atomically
+from storage.atomic import cannot_write
 from trainer_config import TrainerConfig
 from utils import rank, say
 
 PLOT_SECONDS = 60  # at least this long between two drawings
+STEP_OF_LINE = re.compile(rb'\{"iter": (\d+)[,}]')
 
 
 def say_evaluation(step: int, values: Mapping[str, float]) -> None:
@@ -34,25 +36,38 @@ class Log:
         self.folder, self.path = folder, folder / "metrics.jsonl"
         self.first_step, self.last_step = step, last_step
         self.plots = config.training.plot and rank() == 0 and importlib.util.find_spec("matplotlib") is not None
-        self.started = self.drawn = time.monotonic()
+        self.started = time.monotonic()
+        self.next_plot = self.started + PLOT_SECONDS
         self.last: dict[str, Any] = {}  # the file's last line, and where it starts
         self.last_start = 0
+        self.last_update: dict[str, Any] = {}  # the last line with a learning rate that an earlier launch wrote
         self.wandb: Any = None
         hidden = rank() > 0 or not sys.stderr.isatty()
         self.bar = tqdm(total=last_step, initial=step, unit="step", dynamic_ncols=True, leave=False, disable=hidden)
         if rank() > 0:
             return
-        rows = read_metrics(self.path) if self.path.exists() else []
-        rows = [row for row in rows if row["iter"] <= step]  # later steps will be made again
-        lines = [json.dumps(row) + "\n" for row in rows]
-        write_atomically(self.path, "".join(lines))
-        if rows:
-            self.last, self.last_start = rows[-1], sum(map(len, lines[:-1]))
+        self.cut_after(step)
         if config.training.wandb_log:
             with self.side_show("wandb"):
                 from engine.wandb_run import start_wandb
 
                 self.wandb = start_wandb(folder, config, run_id)
+
+    def cut_after(self, step: int) -> None:
+        """Later steps will be made again. A line that a kill tore goes too."""
+        last = last_update = b"{}"
+        end = 0
+        self.path.touch()
+        with self.path.open("r+b") as file:
+            for line in file:
+                found = STEP_OF_LINE.match(line)
+                if not line.endswith(b"\n") or (found and int(found[1]) > step):
+                    break
+                last, self.last_start = line, end
+                last_update = line if b'"lr"' in line else last_update
+                end += len(line)
+            file.truncate(end)
+        self.last, self.last_update = parse_line(last), parse_line(last_update)
 
     @contextmanager
     def side_show(self, what: str) -> Iterator[None]:
@@ -75,18 +90,32 @@ class Log:
             self.last |= row
         else:
             self.last, self.last_start = row, self.path.stat().st_size
-        with self.path.open("r+b") as file:
-            file.seek(self.last_start)
-            file.write(json.dumps(self.last, default=float).encode() + b"\n")
-            file.truncate()
+        self.replace_end(json.dumps(self.last, default=float).encode() + b"\n")
         if self.wandb:
             with self.side_show("wandb"):
                 self.wandb.log(row)
-        if "val/loss" in values and time.monotonic() - self.drawn > PLOT_SECONDS:
+        if "train/loss" not in values and time.monotonic() > self.next_plot:
             self.plot()
 
+    def replace_end(self, line: bytes) -> None:
+        """Write from `last_start` on. If the disk is full, what stood there is put back."""
+        with self.path.open("r+b", buffering=0) as file:
+            file.seek(self.last_start)
+            before = file.read()
+            file.seek(self.last_start)
+            try:
+                while line:
+                    line = line[file.write(line) :]
+            except OSError as error:
+                with suppress(OSError):
+                    file.truncate(self.last_start + len(before))
+                    file.seek(self.last_start)
+                    file.write(before)
+                raise cannot_write(self.path, error) from None
+            file.truncate()
+
     def show(self, step: int, values: dict[str, float]) -> None:
-        if "val/loss" in values:
+        if any(name.startswith(("val/", "task/", "eval_train/")) for name in values):
             say_evaluation(step, values)
         elif "train/loss" in values and "tokens_per_s" in values:
             loss, speed = values["train/loss"], f"{values['tokens_per_s']:,.0f} tokens/s"
@@ -98,10 +127,11 @@ class Log:
                 self.bar.set_postfix_str(f"loss {loss:.3f}, {speed}", refresh=False)
 
     def plot(self) -> None:
+        started = time.monotonic()
         if self.plots:
             with self.side_show("the plot"):
                 draw([self.folder], self.folder / "metrics.png")
-        self.drawn = time.monotonic()
+        self.next_plot = started + max(PLOT_SECONDS, 50 * (time.monotonic() - started))  # a long run takes longer
 
     def close(self) -> None:
         self.bar.close()

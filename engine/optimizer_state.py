@@ -116,7 +116,7 @@ class OptimizerState:
         raise CannotSave(f"keep tensors, numbers, text, lists or dicts, not a {type(value).__name__}")
 
     def load(self, checkpoint: Checkpoint) -> None:
-        saved, values = checkpoint.tensors("optim"), checkpoint.optimizer
+        saved, values = checkpoint.tensors("optim"), checkpoint.manifest.get("optimizer", {})
         saved_weights = checkpoint.tensors("model")
         mine = {self.names[p] for group in self.inner.param_groups for p in group["params"]}
         holders = self.holders()

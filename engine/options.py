@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
-from engine.folders import no_run, run_folder
+from engine.folders import is_run, no_run, run_folder
+from engine.overwriting import settle
 from engine.settings import (
     Options,
     describe,
     exit_with_help,
     find_recipe,
-    read_recipe,
+    parse_recipe,
+    peek_recipe,
     split_arguments,
     typed,
     validate,
@@ -42,13 +44,15 @@ class DeviceOptions(ModelOptions):
 
 
 def runs_root() -> str:
-    return read_recipe(find_recipe("config.yaml")).get("outputs.pretrained_models") or OutputsConfig().pretrained_models
+    return peek_recipe(find_recipe("config.yaml")).get("outputs.pretrained_models") or OutputsConfig().pretrained_models
 
 
 def find_run(out_dir: str | None) -> Path:
-    out_dir = out_dir or read_recipe(find_recipe("config.yaml")).get("training.out_dir") or "default"
+    out_dir = out_dir or parse_recipe(find_recipe("config.yaml"))[0].get("training.out_dir") or "default"
     folder = run_folder(out_dir, runs_root())
-    if not (folder / "run.json").exists():
+    settle(folder)
+    if not is_run(folder):
+        parse_recipe(find_recipe("config.yaml"))  # if it cannot be read, that may be why
         raise no_run(folder, runs_root())
     return folder
 

@@ -1,6 +1,8 @@
 """Pictures of metrics.jsonl."""
 
 import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,35 +10,61 @@ from storage.atomic import replacing
 from utils import require
 
 PANELS = {
-    "loss": ("train/loss", "val/loss"),
+    "loss": ("train/loss", "val/loss", "eval_train/loss"),
     "accuracy": ("train/accuracy", "val/accuracy"),
     "reward": ("train/reward", "val/reward"),
     "learning rate": ("lr",),
     "tokens per second": ("tokens_per_s",),
 }
 STYLES: dict[str, dict[str, Any]] = {"train": {"alpha": 0.4}, "val": {"marker": "o", "markersize": 4}}
+MOST_POINTS = 4000  # of one curve
+
+
+def parse_line(line: bytes) -> dict[str, Any]:
+    try:
+        return json.loads(line)
+    except ValueError:  # a kill tore it
+        return {}
+
+
+def metric_rows(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open("rb") as file:
+        yield from filter(None, map(parse_line, file))
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    rows = []
-    for line in path.read_bytes().splitlines():
-        try:
-            rows.append(json.loads(line))
-        except ValueError:  # a kill tore it
-            continue
-    return rows
+    return list(metric_rows(path))
+
+
+def curves(path: Path, x: str) -> dict[str, list[tuple[float, float]]]:
+    """The points of each quantity that is drawn. Of a long run, evenly spaced ones and the last."""
+    points: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    last: dict[str, tuple[float, float]] = {}
+    seen: Counter[str] = Counter()
+    stride: dict[str, int] = defaultdict(lambda: 1)
+    drawn = {name for names in PANELS.values() for name in names}
+    for row in metric_rows(path):
+        for name in drawn & row.keys() if x in row else ():
+            last[name] = (row[x], row[name])
+            if seen[name] % stride[name] == 0:
+                points[name].append(last[name])
+            seen[name] += 1
+            if len(points[name]) > MOST_POINTS:
+                points[name] = points[name][::2]
+                stride[name] *= 2
+    return {name: kept if kept[-1] == last[name] else [*kept, last[name]] for name, kept in points.items()}
 
 
 def draw(runs: list[Path], to: Path, x: str = "iter") -> None:
     """One panel per quantity and one colour per run. Validation is drawn with dots, over a faint training curve."""
-    rows = [read_metrics(run / "metrics.jsonl") for run in runs]
-    logged = {name for run in rows for row in run for name in row}
+    all_curves = [curves(run / "metrics.jsonl", x) for run in runs]
+    logged = {name for of_run in all_curves for name in of_run}
     panels = {title: names for title, names in PANELS.items() if title == "loss" or logged & set(names)}
     figure = require("matplotlib.figure").Figure(figsize=(4.4 * len(panels), 3.6), layout="constrained")
     for axes, (title, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for index, (run, lines) in enumerate(zip(runs, rows, strict=True)):
+        for index, (run, of_run) in enumerate(zip(runs, all_curves, strict=True)):
             for name in names:
-                if points := [(row[x], row[name]) for row in lines if name in row and x in row]:
+                if points := of_run.get(name):
                     split = name.rpartition("/")[0]
                     style = STYLES.get(split, {})
                     label = f" {run.name} {split}".replace("$", r"\$")  # as text: no formulas, and `_x` is not hidden

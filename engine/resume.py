@@ -1,4 +1,4 @@
-"""The settings of a resumed run: those it stored, under the edits and the arguments given since."""
+"""The settings of a resumed run: those it stored, under the changes that this launch asks for."""
 
 import os
 import re
@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import TypeAdapter, ValidationError
 
 from engine.folders import known_settings, run_folder
-from engine.settings import Settings, flatten, merge, read_recipe, show
-from trainer_config import TrainerConfig
+from engine.settings import FIELDS, RIVALS, Settings, dial, flatten, merge, read_recipe, show, spelled
+from trainer_config import OutputsConfig, TrainerConfig
 from utils import UserError, parse_yaml, say
 
 THIS_LAUNCH_ONLY = ("training.eval_only", "training.dry_run", "training.overwrite", "data.show_example")
@@ -19,6 +20,8 @@ FIXED = re.compile(
     r"|training\.(bias|layer_sharing|block_size|objective|optimizer)"
     r"|data\.(tokenizer|bpe_vocab_size|add_tokens|chat_template)"
 )
+PLACE = ("training.init_from", "training.out_dir", "outputs.pretrained_models")
+ONCE_TEXT = re.compile(r"\.(csv|tsv|jl|jsonlines)(\.gz|\.zstd?)?$", re.IGNORECASE)  # as the first release read them
 SPLITS = ("train", "val", "dev")
 PATH_KEYS = (
     "data.train",
@@ -32,21 +35,64 @@ PATH_KEYS = (
 
 
 def stored_settings(record: dict[str, Any]) -> Settings:
-    return {key: value for key, value in known_settings(record).items() if key not in THIS_LAUNCH_ONLY}
+    stored = {key: value for key, value in known_settings(record).items() if key not in THIS_LAUNCH_ONLY}
+    if "training.eval_tokens" not in stored:  # the first release's: it goes on with the rows that it has always read
+        rows = stored.pop("training.eval_iters") * stored["training.batch_size"]
+        stored["training.eval_tokens"] = rows * stored["training.block_size"]
+        if any(ONCE_TEXT.search(name) for name in stored["data.train"]):
+            stored["data.format"] = "text"
+    return stored
 
 
-def read_recipe_again(record: dict[str, Any], folder: Path, named: Path | None, root: str) -> tuple[str, Settings]:
-    """The path and the values of the run's recipe, or of the one `named` in its place."""
-    is_another = named and named.resolve() != (folder / "config.yaml").resolve()
-    path = named.resolve() if named and is_another else Path(record["recipe"])
-    old = record["recipe_values"]
-    new = read_recipe(path) if path.exists() else old
-    out_dir = new.get("training.out_dir")
-    moved_on = out_dir and out_dir != old.get("training.out_dir") and str(path) == record["recipe"]
-    if moved_on and run_folder(str(out_dir), root).resolve() != folder.resolve():
-        say(f"note: {path} now describes another run, so its edits do not apply to this one")
-        return record["recipe"], old
-    return str(path), new
+def recipe_to_follow(
+    record: dict[str, Any], stored: Settings, folder: Path, asked_by: Path | None, overrides: Settings
+) -> tuple[str, Settings]:
+    """The path and the values of the run's recipe: as they were, unless this launch asks for what has changed.
+
+    A recipe is edited for the next experiment far more often than for an earlier one. So its edits apply only if it
+    asks for this resume, and still describes this run. They never undo the arguments that the run was launched with.
+    """
+    own, old = Path(record["recipe"]), record["recipe_values"]
+    if asked_by and asked_by.resolve() == (folder / "config.yaml").resolve():
+        asked_by = None
+    path = asked_by.resolve() if asked_by else own
+    try:
+        new = read_recipe(path) if path.exists() else old
+    except UserError:
+        if asked_by:
+            raise
+        say(f"note: {path} cannot be read as it stands; the run keeps its own settings")
+        return str(own), old
+    gone = old.keys() - new.keys() if path == own else set()
+    edited = {key for key in new if key not in old or spelled(key, old[key]) != new[key]} | gone
+    edited -= {*PLACE, *overrides}
+    arguments = {key for given in record["overridden"] for key in rivals_of(given)}
+    root = new.get("outputs.pretrained_models") or OutputsConfig().pretrained_models
+    is_this_run = run_folder(new.get("training.out_dir") or "default", root).resolve() == folder.resolve()
+    reshaped = any(FIXED.fullmatch(key) and differs(key, new, stored) for key in edited - arguments)
+    follows = path != own or (asked_by and is_this_run and not reshaped)
+    if kept := sorted(key for key in edited if differs(key, new, stored) and (key in arguments or not follows)):
+        listed = ", ".join(f"{key}={show(new[key])}" if key in new else f"no {key}" for key in kept)
+        say(f"note: {path} now has {listed}; the run keeps its own settings, which key=value arguments change")
+    return (str(path), new) if follows else (str(own), old)
+
+
+def rivals_of(key: str) -> set[str]:
+    """The keys that an argument has decided."""
+    key = ".".join(key.split(".")[:2])
+    if key == "model.depth":
+        return {key, *dial(1)}
+    return next((rivals for rivals in RIVALS if key in rivals), {key})
+
+
+def differs(key: str, recipe: Settings, stored: Settings) -> bool:
+    """Whether the recipe's value, which is still text, is another than the run's."""
+    if key not in recipe:
+        return key in stored and stored[key] != FIELDS[key].default
+    try:
+        return TypeAdapter(FIELDS[key].rebuild_annotation()).validate_python(recipe[key]) != stored.get(key)
+    except ValidationError:
+        return True
 
 
 def edited_settings(
@@ -57,8 +103,10 @@ def edited_settings(
     Also returns, for error messages, the file that each edit to the recipe came from.
     """
     old = record["recipe_values"]
+    arguments = {key for given in record["overridden"] for key in rivals_of(given)}
     edits = {key: value for key, value in recipe.items() if key not in old or old[key] != value}
-    removed = old.keys() - recipe.keys() - set(record["overridden"]) if path == record["recipe"] else set()
+    edits = {key: value for key, value in edits.items() if key not in arguments}
+    removed = old.keys() - recipe.keys() - arguments if path == record["recipe"] else set()
     own = (
         read_recipe(folder / "config.yaml", also_known=record["settings"]) if (folder / "config.yaml").exists() else {}
     )

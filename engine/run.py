@@ -1,23 +1,21 @@
 """The run folder: what is written there, by whom, and which other models it holds on to."""
 
 import json
-import shutil
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import BaseFileLock, Timeout
 
 from engine.architecture import new_architecture
-from engine.checkpoint import Checkpoint, discard, find_checkpoint, saved_steps
-from storage.atomic import write_atomically
+from engine.checkpoint import Checkpoint, State, find_checkpoint, saved_steps
+from engine.overwriting import OWN_NAME, PATIENCE, clear_for_new_run, restore_replaced
+from storage.atomic import clear_scratch, remove, replacing, write_atomically
+from storage.locks import locked
 from storage.trained import TrainedModel
 from trainer_config import Architecture, TrainerConfig
-from utils import UserError, gather, rank, say
-
-OWN_FOLDERS = ("checkpoints", "base", "teacher", "reward_model", "generations", "margins", "samples")
-OWN_FILES = ("metrics.jsonl", "metrics.png", "best.safetensors")
+from utils import UserError, gather, rank, say, warn
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Run:
     resumed: bool
     start: TrainedModel | None  # the model that the run began from, if this launch needs it
     writes: bool
-    lock: BaseFileLock
+    locks: list[ExitStack] = field(default_factory=list)  # the folder's, once it is claimed
     kept: dict[str, TrainedModel] = field(default_factory=dict)  # by role, what `keep` was asked for
 
     @property
@@ -44,7 +42,9 @@ class Run:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.lock.release()
+        if self.locks:
+            with self.locks.pop():
+                restore_replaced(self.folder)
 
     def keep(self, role: str, name: str = "") -> TrainedModel:
         """The model `name`, or else the starting model. Every resume gets the one that the first launch got."""
@@ -57,7 +57,7 @@ class Run:
         source = open_source(name, self.config.outputs.pretrained_models) if name else self.start
         if source is None:
             raise UserError("this objective needs a trained model; set init_from=RUN_OR_HUB_ID")
-        if source.folder.resolve() == self.folder.resolve():
+        if not self.resumed and any(folder.is_relative_to(self.folder.resolve()) for folder in source.folders()):
             raise UserError(f"{self.folder} cannot be both the {role} and out_dir; choose another out_dir")
         self.kept[role] = source
         return source
@@ -73,73 +73,98 @@ class Run:
             return None
         return gather(find_checkpoint(self.folder, "last", ("model", "optim")) if rank() == 0 else None)[0]
 
+    def finished_steps(self, state: State) -> list[int]:
+        """The steps at which the run has met its budget, before that was raised. Their checkpoints are kept."""
+        if not self.resumed:
+            return []
+        before = self.record["settings"]
+        last_step = self.record.get("last_step", before.get("training.max_iters"))
+        spent = state.evaluated if last_step is None else state.step == last_step
+        late = state.seconds >= 60 * (before.get("training.max_minutes") or float("inf"))
+        return sorted({*self.record.get("finished_steps", []), *([state.step] if spent or late else [])})
+
     def claim(self) -> None:
         """The system drops the lock when its process dies, so a killed run leaves none behind."""
-        if rank() == 0 and self.writes and not self.lock.is_locked:
+        if rank() == 0 and self.writes and not self.locks:
             self.folder.mkdir(parents=True, exist_ok=True)
+            lock = ExitStack()
             try:
-                self.lock.acquire(timeout=2)  # a killed predecessor may still be on its way out
-            except Timeout:
+                lock.enter_context(locked(self.folder / ".lock", PATIENCE))
+            except TimeoutError:
                 raise UserError(
                     f"another process is training in {self.folder}; stop it, or choose another out_dir"
                 ) from None
+            self.locks.append(lock)
 
-    def begin(self, arch: Architecture, vocabulary: str, data: str, step: int, partial: bool) -> None:
+    def begin(
+        self, arch: Architecture, vocabulary: str, data: str, state: State, last_step: int, partial: bool
+    ) -> None:
         """Write the folder. This comes last in set-up, so that a launch that fails leaves it as it was.
 
         `data` is the training data's fingerprint. The checkpoints of a `partial` run leave frozen weights to its base.
         """
         if self.record.get("data", data) != data:
             say("warning: the training data differs from what this run has used so far, so the resume is not exact")
+        finished = self.finished_steps(state)
+        if state.step in finished and state.step < last_step:
+            say(f"the run had finished at step {state.step}, so that checkpoint is kept for good")
         if partial:
             self.keep("base")
         sections = resolved(self.config)
         settings = {f"{name}.{key}": value for name in sections for key, value in sections[name].items()}
         record = self.record | {"architecture": arch.model_dump(), "data": data, "settings": settings}
+        record |= {"last_step": last_step, "finished_steps": finished}
         record["partial"] = partial or self.record.get("partial", False)  # older checkpoints may still need the base
         gather(None)  # every rank has read the folder
         if rank() == 0 and self.writes:
             self.claim()
             if not (self.resumed or self.config.training.overwrite) and saved_steps(self.folder):
                 raise UserError(f"another launch has begun a run in {self.folder}; choose another out_dir")
-            self.tidy(step)
-            (self.folder / "config.yaml").unlink(missing_ok=True)  # or a kill here would make the old one look edited
-            write_atomically(self.folder / "run.json", json.dumps(record, indent=1))
-            write_atomically(self.folder / "config.yaml", yaml.safe_dump(sections, sort_keys=False, allow_unicode=True))
-            write_atomically(self.folder / "vocabulary.json", vocabulary)
+            self.tidy(state.step)
+            self.write_settings(
+                json.dumps(record, indent=1), yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
+            )
+            if not self.resumed:
+                write_atomically(self.folder / "vocabulary.json", vocabulary)
             for role, source in self.kept.items():
                 from engine.pinning import pin
 
-                pin(source, self.folder / f".{role}.tmp")
-                (self.folder / f".{role}.tmp").rename(self.folder / role)
+                with replacing(self.folder / role) as scratch:
+                    pin(source, scratch)
         gather(None)
 
+    def write_settings(self, record: str, config: str) -> None:
+        """Both are written before either takes its place, so a full disk changes neither."""
+        files = [("run.json", record), ("config.yaml", config)]
+        # The second is renamed first. A new folder needs run.json first, to be known as a run. A resume needs it last,
+        # or after a kill the old config.yaml would look like an edit that undoes this launch's changes.
+        (last, last_text), (first, first_text) = files if self.resumed else reversed(files)
+        with replacing(self.folder / last) as scratch:
+            scratch.write_text(last_text, "utf-8")
+            write_atomically(self.folder / first, first_text)
+
     def write_rows(self, subfolder: str, step: int, rows: list[dict[str, Any]]) -> None:
-        """What an evaluation produced, as JSON Lines."""
+        """What an evaluation produced, as JSON Lines. The run goes on if they cannot be written."""
         if rows and rank() == 0 and self.writes:
-            (self.folder / subfolder).mkdir(exist_ok=True)
             lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-            write_atomically(self.folder / subfolder / f"step-{step:08d}.jsonl", lines)
+            try:
+                (self.folder / subfolder).mkdir(exist_ok=True)
+                write_atomically(self.folder / subfolder / f"step-{step:08d}.jsonl", lines)
+            except (OSError, UserError) as error:
+                warn(f"the {subfolder} of step {step} are not saved: {error}")
 
     def tidy(self, step: int) -> None:
-        """Remove what a kill left half-written, and on a fresh start the run before."""
-        for path in [
-            *self.folder.glob(".*.tmp"),
-            *self.folder.glob("checkpoints/.*.tmp"),
-            *self.folder.glob(".tmp*"),
-            *self.folder.glob("checkpoints/*/.*.tmp"),
-        ]:
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        """Remove what a kill left half-written, and on a fresh start make way."""
+        for folder in [self.folder, *self.folder.glob("[!.]*/"), *saved_steps(self.folder).values()]:
+            clear_scratch(folder, of=OWN_NAME)
+        for path in list(self.folder.glob("checkpoints/.step-*.tmp")):
+            remove(path)
         if not self.resumed:
-            for name in OWN_FOLDERS:
-                if (self.folder / name).exists():
-                    discard(self.folder / name)
-            for name in OWN_FILES:
-                (self.folder / name).unlink(missing_ok=True)
+            clear_for_new_run(self.folder)
         for later, path in saved_steps(self.folder).items():
             if later > step:  # it failed its check; keep it for a rescue by hand
-                shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
-                path.rename(path.with_suffix(".damaged"))
+                earlier = len(list(path.parent.glob(f"{path.name}.damaged*")))
+                path.rename(path.with_suffix(f".damaged-{earlier}" if earlier else ".damaged"))
 
 
 def resolved(config: TrainerConfig) -> dict[str, dict[str, Any]]:
@@ -150,4 +175,6 @@ def resolved(config: TrainerConfig) -> dict[str, dict[str, Any]]:
         del training["max_iters"]
     if training["warmup_ratio"] is not None:
         del training["warmup_iters"]
+    if training["eval_tokens"] is not None:
+        del training["eval_iters"]
     return sections

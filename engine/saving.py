@@ -1,7 +1,7 @@
 """How a checkpoint reaches the disk, and which older ones then go. engine/checkpoint.py has the format."""
 
 import json
-import shutil
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
 from datetime import timedelta
@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from engine.checkpoint import FORMAT, Checkpoint, State, discard, fingerprint, manifest_crc, saved_steps
+from engine.checkpoint import FORMAT, Checkpoint, State, fingerprint, saved_steps, write_manifest
 from engine.optimizer_state import OptimizerState
+from engine.overwriting import drop_replaced
 from engine.weights import model_shards
-from storage.atomic import replacing, sync_to_disk, write_atomically
+from storage.atomic import discard, remove, sync_to_disk
+from storage.tensors import save_tensors
 from trainer_config import TrainerConfig
 from utils import UserError, gather, rank, say
 
@@ -25,7 +25,7 @@ Shards = dict[str, dict[str, Tensor]]  # for "model" and for "optim", the tensor
 
 
 class Saver:
-    """Saves a model, but for its `frozen` weights, with its optimiser and scaler.
+    """Saves a model, but for its `frozen` weights, with its optimiser and scaler. It never removes the steps in `keep`.
 
     It copies their tensors to host memory, and writes them in a thread while an accelerator trains on.
     A CPU has no core to spare for that, so there it waits, and needs no copy.
@@ -40,9 +40,10 @@ class Saver:
         scaler: torch.GradScaler,
         frozen: list[str],
         background: bool,
+        keep: Collection[int] = (),
     ) -> None:
         self.folder, self.cfg, self.background = folder, config.training, background
-        self.model, self.scaler, self.frozen = model, scaler, frozen
+        self.model, self.scaler, self.frozen, self.keep = model, scaler, frozen, keep
         self.optimizer = OptimizerState(model, optimizer)
         self.saved_step: int | None = None
         self.thread = ThreadPoolExecutor(1)
@@ -50,6 +51,13 @@ class Saver:
         self.group = None  # the thread's own
         if dist.is_initialized():
             self.group = dist.new_group(timeout=timedelta(seconds=config.parallel.timeout), backend="gloo")
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Also after an error, a save that is under way ends before the folder's lock is given up."""
+        self.thread.shutdown()
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Give the optimiser and the scaler their saved state. The model has its weights already."""
@@ -87,11 +95,11 @@ class Saver:
 
     def write(self, state: State, shards: Shards, manifest: dict[str, Any]) -> None:
         final = self.folder / "checkpoints" / f"step-{state.step:08d}"
-        scratch = final.with_name(f".{final.name}.tmp")
+        scratch = scratch_folder(final)
         files, failure = {}, None
         try:
             files = write_shards(shards, scratch)
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             failure = str(error)
         reports = gather((files, failure), self.group)
         failure = next((problem for _, problem in reports if problem), None)
@@ -102,9 +110,11 @@ class Saver:
                     self.commit(state, manifest | {"files": files}, scratch, final)
                 elif not failure:
                     self.commit(state, json.loads((final / "manifest.json").read_bytes()), final, final)
-            except (OSError, SafetensorError) as error:
+            except OSError as error:
                 failure = str(error)
-            shutil.rmtree(scratch, ignore_errors=True)
+            except UserError as error:  # from writing the manifest
+                failure = str(error.__context__)
+            remove(scratch)
         if failure := gather(failure, self.group)[0]:
             raise UserError(f"could not save {final} ({failure}); earlier checkpoints are whole: make room and resume")
 
@@ -112,26 +122,38 @@ class Saver:
         if not all((written / name).exists() for name in manifest["files"]):
             raise OSError("the ranks see different folders: put out_dir on a shared file system")
         manifest = manifest | {"state": asdict(state)}
-        write_atomically(written / "manifest.json", json.dumps(manifest | {"crc": manifest_crc(manifest)}))
+        write_manifest(written, manifest)
         sync_to_disk(written)
         written.rename(final)
         sync_to_disk(final.parent)
-        if self.cfg.save_weights and state.best_step == state.step:
-            with replacing(self.folder / "best.safetensors") as path:
-                save_file(dict(Checkpoint(final, state).tensors("model")), path)
+        if state.step or not self.cfg.max_iters:
+            drop_replaced(self.folder)
         self.prune(state)
+        if self.cfg.save_weights and state.best_step in (state.step, None):
+            scratch = scratch_folder(final)
+            scratch.mkdir()
+            save_tensors(dict(Checkpoint(final, manifest).tensors("model")), scratch / "best.safetensors")
+            sync_to_disk(scratch / "best.safetensors")
+            (scratch / "best.safetensors").replace(self.folder / "best.safetensors")
 
     def prune(self, state: State) -> None:
         steps, limit = saved_steps(self.folder), self.cfg.save_total_limit
         wanted = set(list(steps)[-(limit or 2) :])
         if self.cfg.always_save_checkpoint:
             evaluated = {step for step, _ in state.val_losses}
-            wanted |= evaluated & steps.keys()
+            wanted |= {step for step in steps if step in evaluated or step % self.cfg.eval_interval == 0}
             if state.earlier_bests:  # the history before the validation data changed is gone
                 wanted |= {step for step in steps if step < min(evaluated, default=state.step)}
-        newest = sorted(wanted)[-limit:] if limit else wanted
-        for step in steps.keys() - {*newest, state.best_step, *state.earlier_bests}:
+        kept = {*(sorted(wanted)[-limit:] if limit else wanted), *self.keep, state.best_step, *state.earlier_bests}
+        for spike, _ in state.spikes:  # a step's loss is that of the weights one step earlier
+            kept.add(max((step for step in steps if step < spike - 1), default=None))
+        for step in steps.keys() - kept:
             discard(steps[step])
+
+
+def scratch_folder(final: Path) -> Path:
+    """All ranks write into the same one. The run's lock keeps everyone else out."""
+    return final.with_name(f".{final.name}.tmp")
 
 
 def on_host(tensors: dict[str, Tensor], copy: bool) -> dict[str, Tensor]:
@@ -151,7 +173,7 @@ def write_shards(shards: Shards, folder: Path) -> dict[str, list[int]]:
         folder.mkdir(parents=True, exist_ok=True)
         if tensors:
             file = folder / f"{kind}-{rank()}.safetensors"
-            save_file(tensors, file)
+            save_tensors(tensors, file)
             sync_to_disk(file)
             files[file.name] = fingerprint(file)
             tensors.clear()

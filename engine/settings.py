@@ -10,24 +10,25 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from trainer_config import OPTIMIZER_NAMES, SCHEDULE_NAMES, RopeScaling, Section, SourceConfig, TrainerConfig
+from trainer_config import SECTIONS, RopeScaling, Section, SourceConfig, TrainerConfig
 from utils import HOME, UserError, load_config, parse_yaml, say
 
 Settings = dict[str, Any]  # "section.key" -> value
 Options = TypeVar("Options", bound=Section)
 
-SECTIONS: dict[str, Any] = {name: field.annotation for name, field in TrainerConfig.model_fields.items()}
 FIELDS = {f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()}
 # Ways to say the same thing: setting one unsets those that an earlier layer set.
 RIVALS = [
     {"training.max_iters", "training.epochs", "training.max_tokens", "training.tokens_per_param"},
     {"training.warmup_iters", "training.warmup_ratio"},
+    {"training.eval_iters", "training.eval_tokens"},
     {"data.train", "data.sources"},
 ]
 
 
 def did_you_mean(name: str, known: list[str]) -> str:
     known_as = {"lr": "learning_rate", "computeType": "dtype", "ddpTimeout": "timeout", "max_steps": "max_iters"}
+    known_as |= {"num_sequences": "batch_size", "booster": "compile"}
     name = known_as.get(name.rpartition(".")[2], name)
     bare = {key.rpartition(".")[2]: key for key in reversed(known)}
     close = difflib.get_close_matches(name.rpartition(".")[2], bare, n=1)
@@ -72,11 +73,16 @@ def typed(name: str, text: str, field: Any) -> Any:
     return parse_yaml(text, name) if nested and text[:1] + text[-1:] in ("[]", "{}") else text
 
 
+def spelled(key: str, value: Any) -> Any:
+    section, _, name = key.partition(".")
+    return SECTIONS[section].spelled(name, value)
+
+
 def read_overrides(pairs: dict[str, str]) -> Settings:
     settings: Settings = {}
     for name, text in pairs.items():
         key = full_key(name)
-        settings[key] = typed(key, text, FIELDS.get(key))
+        settings[key] = spelled(key, typed(key, text, FIELDS.get(key)))
     return settings
 
 
@@ -90,18 +96,37 @@ def find_recipe(name: str) -> Path:
     raise UserError(f"{name} is neither a recipe file nor key=value")
 
 
-def read_recipe(path: Path, also_known: Collection[str] = ()) -> Settings:
-    settings = {}
+def parse_recipe(path: Path, also_known: Collection[str] = ()) -> tuple[Settings, list[str]]:
+    """The keys that it sets, and what is wrong with the rest."""
+    settings, problems = {}, []
     for section, values in load_config(path).items():
         if section not in SECTIONS:
-            raise UserError(f"{path}: unknown section {section}; {did_you_mean(section, [*SECTIONS, *FIELDS])}")
-        if not isinstance(values, dict | None):
-            raise UserError(f"{path}: {section} must hold indented `key: value` lines")
-        for name, value in (values or {}).items():
-            if f"{section}.{name}" not in [*FIELDS, *also_known]:
-                raise UserError(f"{path}: unknown key {section}.{name}; {did_you_mean(name, list(FIELDS))}")
-            settings[f"{section}.{name}"] = value
+            problems.append(f"{path}: unknown section {section}; {did_you_mean(section, [*SECTIONS, *FIELDS])}")
+        elif not isinstance(values, dict | None):
+            problems.append(f"{path}: {section} must hold indented `key: value` lines")
+        else:
+            for name, value in (values or {}).items():
+                key = f"{section}.{name}"
+                if key in FIELDS or key in also_known:
+                    settings[key] = spelled(key, value)
+                else:
+                    problems.append(f"{path}: unknown key {key}; {did_you_mean(name, list(FIELDS))}")
+    return settings, problems
+
+
+def read_recipe(path: Path, also_known: Collection[str] = ()) -> Settings:
+    settings, problems = parse_recipe(path, also_known)
+    if problems:
+        raise UserError(*problems)
     return settings
+
+
+def peek_recipe(path: Path) -> Settings:
+    """What can be read of it. A recipe that is halfway through an edit must not bar the way to an earlier run."""
+    try:
+        return {key: value for key, value in parse_recipe(path)[0].items() if value is not None}
+    except UserError:
+        return {}
 
 
 def dial(depth: int) -> Settings:
@@ -136,29 +161,42 @@ def merge(*layers: Settings) -> Settings:
     return merged
 
 
+def explain(error: Any, kind: type[Section], origins: dict[str, str]) -> str:
+    """One of pydantic's errors, as a line that names the key."""
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    key = ".".join(str(part) for part in error["loc"] if re.fullmatch(r"(?!bool$)[\w.-]+", str(part)))
+    origin = origins.get(".".join(key.split(".")[:2]), "")
+    if error["type"] == "missing":
+        return f"{origin}{key} is required"
+    if error["type"] == "extra_forbidden":
+        nested = SourceConfig if key.startswith("data.sources.") else RopeScaling if kind is TrainerConfig else kind
+        return f"{origin}unknown key {key}; {did_you_mean(key, list(nested.model_fields))}"
+    if error["input"] is None:
+        return f"{origin}{key} has no value; give it one, or remove it"
+    if key in FIELDS and error["type"] in ("model_type", "string_pattern_mismatch"):
+        return f"{origin}{key} is {error['input']!r}, but takes: {FIELDS[key].description}"
+    reason = error["msg"].removeprefix("Input ").split(", unable")[0]
+    return f"{origin}{key} is {str(error['input'])[:60]!r}, but {reason[0].lower()}{reason[1:]}"
+
+
+def explain_all(failure: ValidationError, kind: type[Section], origins: dict[str, str]) -> list[str]:
+    """A value that fits neither of two types gets one line, not two."""
+    by_key = {
+        tuple(part for part in error["loc"] if not re.match(r"bool$|literal\[", str(part))): error
+        for error in failure.errors()
+    }
+    return [explain(error, kind, origins) for error in by_key.values()]
+
+
 def validate(kind: type[Options], values: dict[str, Any], origins: dict[str, str] | None = None) -> Options:
     try:
         return kind(**values)
     except ValidationError as failure:
-        error = failure.errors()[-1]
-        if error["type"] == "value_error":
-            raise UserError(str(error["ctx"]["error"])) from None
-        key = ".".join(str(part) for part in error["loc"] if re.fullmatch(r"(?!bool$)[\w.-]+", str(part)))
-        origin = (origins or {}).get(".".join(key.split(".")[:2]), "")
-        if error["type"] == "missing":
-            raise UserError(f"{origin}{key} is required") from None
-        if error["type"] == "extra_forbidden":
-            nested = SourceConfig if key.startswith("data.sources.") else RopeScaling if kind is TrainerConfig else kind
-            raise UserError(f"{origin}unknown key {key}; {did_you_mean(key, list(nested.model_fields))}") from None
-        if error["input"] is None:
-            raise UserError(f"{origin}{key} has no value; give it one, or remove it") from None
-        if key in FIELDS and error["type"] in ("model_type", "string_pattern_mismatch"):
-            raise UserError(f"{origin}{key} is {error['input']!r}, but takes: {FIELDS[key].description}") from None
-        reason = error["msg"].removeprefix("Input ").split(", unable")[0]
-        raise UserError(f"{origin}{key} is {str(error['input'])[:60]!r}, but {reason[0].lower()}{reason[1:]}") from None
+        raise UserError(*explain_all(failure, kind, origins or {})) from None
 
 
-def make_config(settings: Settings, origins: dict[str, str] | None = None) -> TrainerConfig:
+def nest(settings: Settings) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for key, value in json.loads(json.dumps(settings)).items():
         *parents, last = key.split(".")
@@ -168,7 +206,11 @@ def make_config(settings: Settings, origins: dict[str, str] | None = None) -> Tr
                 node[parent] = {}
             node = node[parent]
         node[last] = value
-    return validate(TrainerConfig, nested, origins)
+    return nested
+
+
+def make_config(settings: Settings, origins: dict[str, str] | None = None) -> TrainerConfig:
+    return validate(TrainerConfig, nest(settings), origins)
 
 
 def only(settings: Settings, *keys: str) -> TrainerConfig:
@@ -178,44 +220,6 @@ def only(settings: Settings, *keys: str) -> TrainerConfig:
 
 def flatten(config: TrainerConfig) -> Settings:
     return {f"{name}.{key}": value for name, section in config.model_dump().items() for key, value in section.items()}
-
-
-def check_effect(config: TrainerConfig, recipe: Settings, overrides: Settings, idle: dict[str, str]) -> None:
-    """An override that would do nothing is refused. In a recipe, which overrides may outdate, it is pointed out.
-
-    `idle` holds the patterns of the keys that the objective does not read, each with what would read them.
-    """
-    cfg, model, adapter = config.training, config.model, config.adapter
-
-    def optimizer_is(*names: str) -> bool:
-        return cfg.optimizer in names or cfg.optimizer not in OPTIMIZER_NAMES  # a user's own may read any key
-
-    def schedule_is(name: str) -> bool:
-        return cfg.decay_lr and (cfg.lr_schedule == name or cfg.lr_schedule not in SCHEDULE_NAMES)
-
-    needs: list[tuple[str, object, str]] = [(pattern, False, need) for pattern, need in idle.items()]
-    needs += [
-        ("muon_lr", optimizer_is("muon"), "optimizer=muon"),
-        ("momentum", optimizer_is("muon", "sgd"), "optimizer=muon or sgd"),
-        ("beta1|beta2", optimizer_is("adamw", "muon", "lion"), "optimizer=adamw, muon or lion"),
-        ("decay_fraction", schedule_is("warmup_stable_decay"), "lr_schedule=warmup_stable_decay"),
-        ("restart_.*", schedule_is("cosine_with_restarts"), "lr_schedule=cosine_with_restarts"),
-        ("polynomial_power", schedule_is("polynomial"), "lr_schedule=polynomial"),
-        ("plateau_.*", schedule_is("reduce_lr_on_plateau"), "lr_schedule=reduce_lr_on_plateau"),
-        ("layer_groups", cfg.layer_sharing, "layer_sharing=true"),
-        ("experts_per_token|aux_loss_coef", model.n_expert, "n_expert"),
-        ("image_size|freeze_decoder|freeze_encoder", model.vision_encoder, "vision_encoder"),
-        ("bpe_vocab_size", config.data.tokenizer == "bpe", "tokenizer=bpe"),
-        ("lora_alpha|lora_dropout|target_modules|pissa", adapter.lora_rank, "lora_rank"),
-        ("few_shot", config.evaluation.tasks, "evaluation.tasks"),
-    ]  # fmt: skip
-    for key, value in flatten(config).items():
-        if key in recipe | overrides and value != FIELDS[key].default:
-            for pattern, works, need in needs:
-                if not works and re.fullmatch(rf"(\w+\.)?({pattern})", key):
-                    if key in overrides:
-                        raise UserError(f"{key} does nothing without {need}; set that, or drop it")
-                    say(f"note: {key} does nothing without {need}")
 
 
 def show(value: Any) -> str:

@@ -3,9 +3,11 @@
 import json
 from pathlib import Path
 
-from engine.checkpoint import find_checkpoint
-from engine.folders import known_settings, read_record, run_folder
+from engine.checkpoint import Checkpoint, find_checkpoint
+from engine.folders import is_run, known_settings, read_record, run_folder
+from engine.overwriting import settle
 from engine.settings import make_config
+from storage.tensors import Tensors
 from storage.trained import TrainedModel, describe_files, is_adapter
 from trainer_config import Architecture
 from utils import UserError
@@ -14,7 +16,8 @@ from utils import UserError
 def open_source(name: str, root: str = ".", checkpoint: str = "best") -> TrainedModel:
     """`name` is a run inside `root`, a folder or a Hub id. No weight is read until it is asked for."""
     folder = run_folder(name, root)
-    if (folder / "run.json").exists():
+    settle(folder)
+    if is_run(folder):
         return open_run_source(folder, checkpoint)
     from hf.pretrained import open_pretrained
     from storage.download import hub_folder
@@ -32,13 +35,36 @@ def open_run_source(folder: Path, which: str) -> TrainedModel:
     record = read_record(folder)
     arch = Architecture(**record["architecture"])
     config = make_config(known_settings(record))
-    checkpoint = find_checkpoint(folder, which)
+    checkpoint, saved = hold_checkpoint(folder, which)
     base = open_source(str(folder / "base")) if record["partial"] else None
-    stored = checkpoint.weights(base.starting_weights(config.adapter) if base else {})
+    stored = checkpoint.weights(base.starting_weights(config.adapter) if base else {}, saved)
     adapter = {name: read for name, read in stored.items() if is_adapter(name)}
     weights = unmerged = {name: read for name, read in stored.items() if not is_adapter(name)}
     if adapter:
         from hf.merging import merge_adapter
 
         weights = merge_adapter(unmerged, adapter, config.adapter.scale)
-    return TrainedModel(str(folder), folder, arch, weights, unmerged, adapter, config, checkpoint.folder, base)
+    return TrainedModel(
+        str(folder),
+        folder,
+        arch,
+        weights,
+        unmerged,
+        adapter,
+        config,
+        checkpoint.folder,
+        saved,
+        checkpoint.manifest,
+        base,
+    )
+
+
+def hold_checkpoint(folder: Path, which: str) -> tuple[Checkpoint, Tensors]:
+    """Once its files are open, it does not matter if the run trains on and removes them."""
+    while True:
+        checkpoint = find_checkpoint(folder, which)
+        try:
+            return checkpoint, checkpoint.tensors("model")
+        except (OSError, UserError):
+            if checkpoint.folder.exists():
+                raise

@@ -10,7 +10,6 @@ from torch import Tensor
 from hf.merging import adapted_layers, plain_adapter
 from hf.pretrained import gpt2_name
 from storage.download import hub_id
-from storage.tensors import Tensors
 from storage.trained import TrainedModel, is_adapter
 from utils import UserError, require
 
@@ -25,11 +24,7 @@ def save_adapter(source: TrainedModel, folder: Path, dtype: torch.dtype) -> str:
     run, continued = source, False
     while run.config and run.checkpoint:
         cfg = run.config.adapter
-        others = [
-            name
-            for name in Tensors(sorted(run.checkpoint.glob("model-*")))
-            if not is_adapter(name) and name != "score.weight"
-        ]
+        others = [name for name in run.saved or () if not is_adapter(name) and name != "score.weight"]
         if others or not run.base:
             raise UserError(f"{source.name} differs from any Hub model by more than an adapter; drop adapter=true")
         for layer in [] if continued else adapted_layers(run.adapter):
@@ -46,10 +41,13 @@ def save_adapter(source: TrainedModel, folder: Path, dtype: torch.dtype) -> str:
         a, b = torch.cat([a for a, _ in pairs]), torch.cat([b for _, b in pairs], 1)
         tensors[f"base_model.model.{layer}.lora_A.weight"] = F.pad(a, (0, 0, 0, rank - len(a)))
         tensors[f"base_model.model.{layer}.lora_B.weight"] = F.pad(b, (0, rank - len(a)))
-    base = hub_id(run.name)
+    base, revision = hub_id(run.name), None
+    if "@" in base and not Path(base).is_dir():
+        base, revision = hub_id(base.partition("@")[0]), run.folder.name
     peft.LoraConfig(
         r=rank, lora_alpha=scale * rank, target_modules=sorted({layer.split(".", 3)[3] for layer in factors}),
-        fan_in_fan_out=gpt2, base_model_name_or_path=base, task_type="SEQ_CLS" if arch.reward_head else "CAUSAL_LM",
+        fan_in_fan_out=gpt2, base_model_name_or_path=base, revision=revision,
+        task_type="SEQ_CLS" if arch.reward_head else "CAUSAL_LM",
     ).save_pretrained(folder)  # fmt: skip
     save_file(
         {name: tensor.to(dtype).contiguous() for name, tensor in tensors.items()}, folder / "adapter_model.safetensors"

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from data.files import DataSource, data_sources
 from data.order import Batch, Dataset, my_share
+from data.sources import DataSource, data_sources
 from data.vocabulary import run_tokenizer
 from engine.build import unsharded
 from engine.checkpoint import State
@@ -19,7 +19,7 @@ from engine.run import Run
 from engine.sharding import reshard
 from model import Model
 from objectives.needs import Needs
-from objectives.validation import validate, validation_fingerprint
+from objectives.validation import score_training_rows, validate, validation_fingerprint
 from utils import rank
 
 
@@ -41,6 +41,8 @@ class Objective(Needs, ABC):
             context = run.config.training.block_size
             self.judge = Judge(run.config.evaluation, self.tokenizer, context, run.config.data.encoding)
         self.data = self.load_data()
+        self.check_data(run.config, self.sources, self.data, run.resumed)
+        self.seen: list[dict[str, Any]] = []  # what `score` has noted of this evaluation's validation rows
         self.prefetcher = ThreadPoolExecutor(1) if device.type != "cpu" else None  # a CPU has no idle time to use
         self.ahead: dict[int, Future[list[Batch]]] = {}  # by its first row, the step that is being prepared
 
@@ -95,7 +97,10 @@ class Objective(Needs, ABC):
         """It changes no training state and draws no random numbers."""
         self.model.eval()
         with autocast(self.device, self.dtype), eagerly():
-            results = validate(self.score, self.data, self.config.training)
+            cfg = self.config.training
+            on_training_rows = score_training_rows(self.score, self.data, cfg) if cfg.eval_train else {}
+            self.seen = []
+            results = validate(self.score, self.data, cfg) | on_training_rows
             reshard(self.model)
             if self.judge:
                 model = unsharded(self.model, self.config, self.device, self.dtype)

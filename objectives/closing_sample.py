@@ -6,15 +6,24 @@ from engine.compiling import eagerly
 from engine.hardware import autocast
 from engine.writing import stream_text
 from objectives.base import Objective
-from utils import rank, say
+from utils import rank, say, warn
 
 
 def show_sample(objective: Objective) -> None:
-    """Continue the start of the validation data, or answer its first prompt."""
-    cfg, arch, tokenizer = objective.config.training, objective.arch, objective.tokenizer
+    """The run is saved by now, and does not fail for the sake of this."""
+    cfg, arch = objective.config.training, objective.arch
     if rank() or not cfg.sample_tokens or arch.reward_head or arch.vision or objective.config.parallel.sharded:
         return
-    row = next(iter(objective.data.val.values())).get(0, 0)
+    try:
+        say(f"---- sample\n{write_sample(objective)}\n----")
+    except Exception as error:
+        warn(f"the closing sample failed ({type(error).__name__}: {str(error)[:200]})")
+
+
+def write_sample(objective: Objective) -> str:
+    """Continue the start of the validation data, or answer its first prompt."""
+    cfg, tokenizer = objective.config.training, objective.tokenizer
+    row = next(iter((objective.data.val or objective.data.train).values())).get(0, 0)
     if isinstance(row, np.ndarray):
         prompt = row[:8].tolist()
     else:
@@ -24,4 +33,4 @@ def show_sample(objective: Objective) -> None:
     model = objective.model.eval()
     with autocast(objective.device, objective.dtype), eagerly():
         text = "".join(stream_text(model, tokenizer, prompt, cfg.sample_tokens, cfg.seed, temperature=0.8))
-    say(f"---- sample\n{tokenizer.decode(prompt)}{text}\n----")
+    return tokenizer.decode(prompt) + text

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from data.files import ROW_SUFFIXES, DataSource, kind
+from data.formats import TABLES, format_of
 from data.order import Batch, Dataset
-from data.readers import Reader
+from data.sources import DataSource
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.means import Sums
@@ -32,9 +32,9 @@ class Distill(LanguageModel):
     def reads_conversations(cls, config: TrainerConfig, sources: dict[str, DataSource]) -> bool:
         """It goes by the first row."""
         source = next(iter(sources.values()))
-        if kind(source.train[0]) not in ROW_SUFFIXES:
+        if format_of(source.train[0], source.format) not in TABLES:
             return False
-        _, row = next(Reader(source.encoding, source.skip_bad_rows).rows(source.train[0]), ("", None))
+        _, row = next(source.reader().rows(source.train[0]), ("", None))
         return isinstance(row, dict) and source.text_field not in row
 
     def load_data(self) -> Dataset:

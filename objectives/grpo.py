@@ -158,11 +158,11 @@ class Grpo(Objective):
         return {"loss": (-reward, len(rows)), "reward": (reward, len(rows)), "length": (length, len(rows))}
 
     def evaluate(self, step: int) -> dict[str, float]:
-        self.seen: list[dict[str, Any]] = []
         self.sampler = unsharded(self.model, self.config, self.device, self.dtype)
         results = super().evaluate(step)
         del self.sampler
         seen = [row for rows in gather(self.seen) for row in rows]
         self.run.write_rows("samples", step, seen)
-        say(f"{seen[0]['prompt'][-200:]!r} -> {seen[0]['completion']!r}, reward {seen[0]['reward']:g}")
+        if seen:
+            say(f"{seen[0]['prompt'][-200:]!r} -> {seen[0]['completion']!r}, reward {seen[0]['reward']:g}")
         return results

@@ -31,7 +31,7 @@ class Judge:
     """Holds the tasks and prompts. It reads them at start-up, so that a bad row stops nothing but the launch."""
 
     def __init__(self, cfg: EvaluationConfig, tokenizer: Tokenizer, context: int, encoding: str = "utf-8") -> None:
-        self.tokenizer, self.length = tokenizer, cfg.generation_tokens
+        self.tokenizer, self.cfg = tokenizer, cfg
         self.questions = read_questions(cfg, tokenizer, context, encoding)
         self.prompts = read_prompts(cfg.prompts, tokenizer, encoding)
 
@@ -52,9 +52,14 @@ class Judge:
         return means.read()
 
     def complete_prompts(self, model: Model) -> list[dict[str, Any]]:
-        """Greedily, so that what changes from one evaluation to the next is the model."""
-        rows = []
-        for text, ids in self.prompts:
-            pieces = stream_text(model, self.tokenizer, ids, self.length, seed=0, temperature=0)
+        """With fixed seeds, so that what changes from one evaluation to the next is the model."""
+        cfg, rows = self.cfg, []
+        sampling: dict[str, Any] = {
+            "temperature": cfg.generation_temperature,
+            "top_k": cfg.generation_top_k,
+            "top_p": cfg.generation_top_p,
+        }
+        for seed, (text, ids) in enumerate(self.prompts):
+            pieces = stream_text(model, self.tokenizer, ids, cfg.generation_tokens, seed, **sampling)
             rows.append({"content": text, "completion": "".join(pieces)})
         return rows

@@ -26,7 +26,8 @@ class LanguageModel(Objective):
         from data.examples import Converter, example_dataset
 
         converter = Converter(self.config, self.tokenizer, self.arch.patches)
-        return example_dataset(self.config, self.sources, converter, converter.conversation)
+        cache_as = "" if self.arch.vision else "conversations"  # images are checked at every launch
+        return example_dataset(self.config, self.sources, converter, converter.conversation, cache_as)
 
     def collate(self, rows: list[Any]) -> Batch:
         if not self.chat:

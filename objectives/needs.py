@@ -2,9 +2,10 @@
 
 from typing import Any, ClassVar, Literal
 
-from data.files import DataSource
+from data.order import Dataset
+from data.sources import DataSource, idle_reading_keys
 from trainer_config import TrainerConfig
-from utils import UserError
+from utils import UserError, say
 
 SECTIONS = ("dpo", "reward", "grpo", "distill")  # of the config, each read by one objective
 
@@ -41,6 +42,20 @@ class Needs:
             raise UserError(f"objective={name} needs data.train=FILE; docs/post-training.md shows the rows")
         if config.model.vision_encoder and not (cls.sees_images and kind == "conversations"):
             raise UserError("a model with a vision_encoder needs objective=sft")
+
+    @classmethod
+    def check_data(cls, config: TrainerConfig, sources: dict[str, DataSource], data: Dataset, resumed: bool) -> None:
+        """What can be told of the config only once the files are known."""
+        cfg = config.training
+        if not data.val and cfg.decay_lr and cfg.lr_schedule == "reduce_lr_on_plateau":
+            raise UserError(
+                "reduce_lr_on_plateau follows the validation loss; set val_fraction above 0, or name data.val"
+            )
+        if not data.val and cfg.eval_only and not (cfg.eval_train or config.evaluation.tasks):
+            raise UserError("the run has no validation data to be scored on; name some")
+        if not resumed:
+            for key, need in idle_reading_keys(config.data, sources):
+                say(f"note: {key} does nothing without {need}")
 
     @classmethod
     def idle_keys(cls, config: TrainerConfig) -> dict[str, str]:

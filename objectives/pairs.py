@@ -24,7 +24,8 @@ class Pairs(Objective):
         converter = Converter(self.config, self.tokenizer)
         block_size = self.config.training.block_size
         longest = block_size if self.reads_last_token else block_size + 1
-        return example_dataset(self.config, self.sources, converter, partial(converter.pair, length=longest))
+        convert = partial(converter.pair, length=longest)
+        return example_dataset(self.config, self.sources, converter, convert, cache_as=f"pairs of {longest}")
 
     def prepare(self, example: Example) -> Example:
         return example

@@ -13,7 +13,7 @@ from data.order import Batch
 from engine.means import Sums
 from model import Model
 from objectives.pairs import Pairs, pair_sums
-from utils import UserError, gather
+from utils import UserError, gather, say
 
 
 def last_token(example: Example) -> Example:
@@ -53,6 +53,8 @@ class Reward(Pairs):
         if self.config.reward.downscale_weight and head_is_new and model.score is not None:
             with torch.no_grad():
                 model.score.weight.mul_(0.1)
+        elif self.config.reward.downscale_weight and not self.run.resumed:
+            say("note: reward.downscale_weight does nothing, as the starting model has its score head already")
 
     def prepare(self, example: Example) -> Example:
         return last_token(example)
@@ -71,7 +73,6 @@ class Reward(Pairs):
         return sums
 
     def evaluate(self, step: int) -> dict[str, float]:
-        self.seen: list[dict[str, Any]] = []
         results = super().evaluate(step)
         if self.config.reward.save_delta_scores:
             self.run.write_rows("margins", step, [row for rows in gather(self.seen) for row in rows])

@@ -6,11 +6,15 @@ import shutil
 import sys
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 from urllib.request import urlopen
 
 from storage.atomic import cached
 from utils import UserError
+
+HUB_PATH = re.compile(
+    r"hf://datasets/(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/(convert|pr)/[^/]+|[^/]+))?(?P<inside>/.*)?"
+)
 
 
 def download(url: str, folder: Path) -> Path:
@@ -29,17 +33,21 @@ def download(url: str, folder: Path) -> Path:
 
 
 def hub_dataset(name: str) -> str:
-    """hf://datasets/OWNER/NAME[/PATH_OR_GLOB] as a local pattern."""
+    """hf://datasets/OWNER/NAME[@REVISION][/PATH_OR_GLOB] as a local pattern."""
     from huggingface_hub import snapshot_download
 
-    parts = name.removeprefix("hf://datasets/").split("/", 2)
-    inside = "".join(parts[2:]).rstrip("/")
+    form = "write hf://datasets/OWNER/NAME[@REVISION]/FILES"
+    if not (parts := HUB_PATH.fullmatch(name)):
+        raise UserError(f"{name} names no data set; {form}")
+    repository, inside = parts["repository"], (parts["inside"] or "").strip("/")
+    revision = parts["revision"] and unquote(parts["revision"]).replace("~parquet", "refs/convert/parquet")
+    flat = inside.replace("**/", "*")  # in the Hub's patterns a star crosses folders; the local glob then narrows them
     try:
-        patterns = [inside, f"{inside}/*"] if inside else None
-        folder = snapshot_download("/".join(parts[:2]), repo_type="dataset", allow_patterns=patterns)
+        patterns = [flat, f"{flat}/*"] if inside else None
+        folder = snapshot_download(repository, repo_type="dataset", revision=revision, allow_patterns=patterns)
     except Exception as error:  # the client's errors share no base class
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"cannot fetch {name} ({reason}); write hf://datasets/OWNER/NAME/FILES") from None
+        raise UserError(f"cannot fetch {name} ({reason}); {form}") from None
     return os.path.join(folder, inside)
 
 
@@ -57,7 +65,8 @@ def hub_folder(name: str, revision: str | None = None, weights: bool = True) -> 
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    repository = hub_id(name)
+    repository, _, asked = name.partition("@")
+    repository, revision = hub_id(repository), revision or asked or None
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository) or Path(repository).parent.is_dir():
         raise UserError(f"{name} is no folder here, and no Hub id such as HuggingFaceTB/SmolLM2-135M; check the name")
     wanted = ["*.json", "merges.txt", "*.jinja"]

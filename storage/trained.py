@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from storage.tensors import Weights
+from storage.tensors import Tensors, Weights
 from trainer_config import AdapterConfig, Architecture, TrainerConfig
 
 
@@ -21,7 +21,13 @@ class TrainedModel:
     adapter: Weights = field(default_factory=dict)
     config: TrainerConfig | None = None  # a run's
     checkpoint: Path | None = None
+    saved: Tensors | None = None  # that checkpoint's weights and its manifest, which outlast its folder
+    manifest: dict[str, Any] = field(default_factory=dict)
     base: "TrainedModel | None" = None  # where a run's frozen weights come from
+
+    def folders(self) -> list[Path]:
+        """All that it is read from."""
+        return [self.folder.resolve(), *(self.base.folders() if self.base else [])]
 
     def starting_weights(self, cfg: AdapterConfig) -> Weights:
         """For a run that starts from this model: its adapter stays apart only if it is to be trained further."""

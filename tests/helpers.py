@@ -36,7 +36,7 @@ training:
   warmup_iters: 2
   log_interval: 1
   eval_interval: 3
-  eval_iters: 2
+  eval_tokens: 384
   dtype: float32
   device: cpu
   plot: false

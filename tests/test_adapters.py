@@ -80,6 +80,7 @@ def test_only_the_chosen_parts_train_and_are_saved():
 def test_a_replaced_base_is_noticed():
     start()
     train("init_from=hub lora_rank=2")
-    call(export, "out_dir=default to=hub overwrite=true dtype=float16")
+    call(export, "out_dir=default to=merged dtype=float16")
+    Path("merged/model.safetensors").replace("hub/model.safetensors")
     with pytest.raises(UserError, match="has changed"):
         train("init_from=resume")

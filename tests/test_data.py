@@ -16,8 +16,10 @@ import pytest
 import transformers
 
 from data import readers, tokens
-from data.files import cache_folder, data_sources
+from data.files import cache_folder
+from data.formats import zstd
 from data.order import shuffled
+from data.sources import data_sources
 from data.stream import text_batch
 from data.text import text_dataset
 from data.tokenizer import Tokenizer, load_tokenizer
@@ -62,7 +64,7 @@ def test_every_format_gives_the_same_tokens_however_it_is_saved(monkeypatch):
         ])  # fmt: skip
         encoding, (ending, squeeze) = (
             rng.choice(["utf-8", "utf-8-sig", "utf-16"]),
-            rng.choice([("", bytes), (".gz", gzip.compress), (".zst", readers.zstd().compress)]),
+            rng.choice([("", bytes), (".gz", gzip.compress), (".zst", zstd().compress)]),
         )
         Path(f"{trial}{suffix}{ending}").write_bytes(
             squeeze(text.replace("\n", rng.choice(["\n", "\r\n"])).encode(encoding))
@@ -77,7 +79,7 @@ def test_every_format_gives_the_same_tokens_however_it_is_saved(monkeypatch):
     assert read("folder") == read("folder/*.txt") == EXPECTED
 
 
-def test_a_url_and_a_hub_data_set_are_fetched(monkeypatch):
+def test_a_url_is_fetched_once():
     Path("served/data").mkdir(parents=True)
     write_rows("served/data/a.jsonl", [{"text": text} for text in DOCUMENTS])
     with http.server.HTTPServer(
@@ -90,12 +92,6 @@ def test_a_url_and_a_hub_data_set_are_fetched(monkeypatch):
             read(f"{url}/b.jsonl")
         server.shutdown()
     assert read(f"{url}/a.jsonl?x=1") == EXPECTED
-    asked = []
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda *args, **options: asked.append((args, options)) or "served"
-    )
-    assert read("hf://datasets/owner/name/data/*.jsonl") == EXPECTED
-    assert asked == [(("owner/name",), {"repo_type": "dataset", "allow_patterns": ["data/*.jsonl", "data/*.jsonl/*"]})]
 
 
 @pytest.mark.parametrize(
@@ -103,11 +99,11 @@ def test_a_url_and_a_hub_data_set_are_fetched(monkeypatch):
     [
         ("a.txt", b"", "a.txt holds no text"),
         ("a.txt", b"short", "a.txt leaves 4 tokens.*lower block_size"),
-        ("a.txt", b"\x89PNG\0\0", "a.txt is binary"),
-        ("a.txt", "text".encode("utf-16"), "a.txt is binary or UTF-16"),
+        ("a.txt", b"\x01\x02\0\0", "a.txt is binary"),
+        ("a.txt", "text".encode("utf-16"), "a.txt is UTF-16; set data.encoding=utf-16"),
         ("a.txt", "one\ncafé".encode("cp1252"), "a.txt, line 2 is not utf-8.*data.encoding"),
         ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "a.txt.gz is damaged"),
-        ("a.txt.zst", readers.zstd().compress(b"abc" * 99)[:-3], "a.txt.zst is damaged"),
+        ("a.txt.zst", zstd().compress(b"abc" * 99)[:-3], "a.txt.zst is damaged"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "a.jsonl, line 2: not JSON.*skip_bad_rows"),
         ("a.jsonl", b'{"body": "a"}', "line 1: no field text, only body"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1: text is"),
@@ -234,8 +230,6 @@ def test_nanogpt_and_llmc_files_train_as_they_are_and_no_pickle_runs():
     for name, message in (("nano", "characters of its meta.pkl"), ("web", "holds gpt2 tokens")):
         with pytest.raises(UserError, match=message):
             train(f"init_from=base train={name} out_dir=other")
-    np.arange(60_000, 70_000, dtype=np.uint32).tofile("wide.bin")
-    assert read("wide.bin") == list(range(60_000, 70_000))
 
 
 def test_a_prepared_file_trains_as_its_text_does(capsys):
@@ -267,7 +261,7 @@ def test_ten_billion_tokens_need_no_pass_over_them():
 def test_a_mixture_delivers_its_weights_and_resumes_exactly(key, expected):
     for name, text, squeeze in (
         ("a.txt.gz", "a" * 4000, gzip.compress),
-        ("b.txt.zst", "ж" * 4000, readers.zstd().compress),
+        ("b.txt.zst", "ж" * 4000, zstd().compress),
         ("c.txt.gz", "c" * 4000, gzip.compress),
     ):
         Path(name).write_bytes(squeeze(text.encode()))

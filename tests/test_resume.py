@@ -35,7 +35,7 @@ def test_edits_and_overrides_apply_and_the_rest_is_remembered(capsys):
     shutil.copy("config.yaml", "mine.yaml")
     train("mine.yaml n_layer=1 learning_rate=0.02 weight_decay=0.3")
     Path("mine.yaml").write_text(Path("mine.yaml").read_text().replace("max_iters: 6", "max_iters: 8"))
-    train("init_from=resume weight_decay=0.1")
+    train("mine.yaml init_from=resume weight_decay=0.1")
     shown = capsys.readouterr().out
     assert "training.max_iters: 6 -> 8" in shown and "training.weight_decay: 0.3 -> 0.1" in shown
     assert metrics()[-1]["iter"] == 8 and metrics()[-1]["lr"] == pytest.approx(0.02, rel=0.01)
@@ -82,8 +82,8 @@ def test_rotation_keeps_the_best_and_other_peoples_files(settings, kept):
 
 
 def test_a_background_save_does_not_wait_for_the_disk_and_holds_its_own_copy(monkeypatch):
-    disk, save_file = threading.Event(), saving.save_file
-    monkeypatch.setattr(saving, "save_file", lambda *args: disk.wait(60) and save_file(*args))
+    disk, save_file = threading.Event(), saving.save_tensors
+    monkeypatch.setattr(saving, "save_tensors", lambda *args: disk.wait(60) and save_file(*args))
     saver = small_saver({}, background=True)
     saver.save(checkpoint.State(step=1))
     saver.model.weight.data += 1
@@ -103,7 +103,7 @@ def test_a_damaged_checkpoint_is_noticed_and_the_one_before_is_used(file, harm, 
     content[-8] ^= 1
     path.unlink() if harm == "remove" else path.write_bytes(content if harm == "flip" else content[:-9])
     train("init_from=resume")
-    assert f"{path} is damaged" in capsys.readouterr().out
+    assert f"{path} is damaged" in capsys.readouterr().err
     assert_same_run("whole", "default")
 
 
@@ -114,7 +114,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_no_debris(monkeypatch):
 
     train("max_iters=3")
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left.*resume"):
-        patch.setattr(saving, "save_file", fill)
+        patch.setattr(saving, "save_tensors", fill)
         train("init_from=resume max_iters=6")
     assert [path.name for path in Path("runs/default/checkpoints").iterdir()] == ["step-00000003"]
     train("init_from=resume")

@@ -15,8 +15,10 @@ from typing import Any
 import torch
 
 from data.chat import Chat, read_conversation
-from data.files import cache_folder, data_sources, find_files
+from data.files import cache_folder
+from data.listing import find_files
 from data.readers import Reader
+from data.sources import DataSource
 from data.stream import Windows, text_batch
 from data.tokenizer import Tokenizer
 from data.tokens import open_stream
@@ -25,21 +27,22 @@ from engine.build import load_model
 from engine.hardware import autocast, pick_device, pick_dtype, tune
 from engine.launch import open_run
 from engine.options import DeviceOptions, parse_options
-from engine.settings import make_config
 from model import Model
 from objectives import OBJECTIVES
 from objectives.judge import Judge
 from objectives.reward_model import score_examples
 from storage.trained import TrainedModel
-from trainer_config import Count, Dtype, EvaluationConfig, Files, key
-from utils import UserError, run_command
+from trainer_config import Count, Dtype, EvaluationConfig, Files, Format, SourceConfig, TokenDtype, TrainerConfig, key
+from utils import UserError, printable, run_command
 
 
 class Options(EvaluationConfig, DeviceOptions):
     """The keys of this command."""
 
     data: Files = key([], "text or token files to measure the loss on, in consecutive windows")
-    text_field: str = key("text", "the field of JSON and Parquet rows that holds the text")
+    format: Format = key("auto", "how to read them; auto: by their names; lines: a document on each line")
+    token_dtype: TokenDtype = key("auto", "type of the ids in bare .bin files; auto: by their bytes")
+    text_field: str = key("text", "the field or column of a table that holds the text")
     encoding: str = key("utf-8", "encoding of the files")
     skip_bad_rows: bool = key(False, "count and skip rows of `data` that cannot be read, instead of stopping")
     block_size: int | None = key(None, "window length; null: the model's context, up to 1024", ge=1)
@@ -53,9 +56,9 @@ class Options(EvaluationConfig, DeviceOptions):
 def text_loss(
     model: Model, tokenizer: Tokenizer, options: Options, block_size: int, device: torch.device
 ) -> dict[str, float]:
-    settings = {"data.train": options.data, "data.text_field": options.text_field, "data.encoding": options.encoding}
-    source = data_sources(make_config(settings | {"data.skip_bad_rows": options.skip_bad_rows}))[""]
-    stream = open_stream(find_files(options.data, source.cache), source, tokenizer)
+    reading = options.model_dump(include={"format", "token_dtype", "text_field", "encoding", "skip_bad_rows"})
+    source = DataSource(SourceConfig(train=[]), TrainerConfig(**reading))
+    stream = open_stream(find_files(options.data, source.cache, source.format), source, tokenizer)
     if len(stream) < 2:
         raise UserError(f"{options.data[0]} has one token, so there is nothing to predict; give more text")
     windows = Windows(stream.part(0, min(len(stream), (options.max_tokens or len(stream)) + 1)), block_size, False)
@@ -81,7 +84,7 @@ def own_validation(source: TrainedModel, model: Model, device: torch.device, dty
     """What the run's objective measures, on all of its validation data."""
     if source.config is None:
         raise UserError(f"{source.name} has no validation data of its own; give data=, tasks=, prompts= or score=")
-    alone = ["strategy=ddp", "offload=false", "eval_iters=0", "eval_only=true"]
+    alone = ["strategy=ddp", "offload=false", "eval_tokens=0", "eval_only=true"]
     with redirect_stdout(sys.stderr):
         run = open_run(["init_from=resume", f"out_dir={source.folder.resolve()}", *alone], OBJECTIVES)
         objective = OBJECTIVES[run.config.training.objective](run, device, dtype)
@@ -91,7 +94,8 @@ def own_validation(source: TrainedModel, model: Model, device: torch.device, dty
 
 
 def emit(row: dict[str, Any]) -> None:
-    print(json.dumps(row, ensure_ascii=False), flush=True)
+    line = json.dumps(row, ensure_ascii=False)
+    print(line if printable(line) == line else json.dumps(row), flush=True)
 
 
 @torch.no_grad()

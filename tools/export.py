@@ -4,26 +4,39 @@ python -m tools.export out_dir=RUN to=FOLDER                 the model, with any
 python -m tools.export out_dir=RUN to=FOLDER adapter=true    only the adapter, for peft
 """
 
+import json
+import re
 import shutil
-import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
 import torch
+from safetensors import SafetensorError
 
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
-from engine.options import ModelOptions, parse_options
+from engine.folders import is_run
+from engine.options import ModelOptions, parse_options, runs_root
+from engine.overwriting import ROLES
 from engine.writing import stop_ids
 from hf.export_adapter import save_adapter
 from hf.export_model import save_model, with_room_for
 from hf.export_tokenizer import convert_tokenizer, save_processor
 from hf.stock import Differs, stock_model
+from storage.atomic import cannot_write
+from storage.folder_swap import finish_swap, replacing_folder
 from storage.trained import TrainedModel
 from trainer_config import key
-from utils import UserError, require, run_command, say
+from utils import HOME, UserError, require, run_command, say
 
 MARK = "vocabulary.json"  # lets trainlet read its own kind of tokenizer back, and tells an export from other folders
+KEYSTONES = ("config.json", "adapter_config.json")  # nothing loads a folder that lacks them
+EXPORTED = re.compile(
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.jinja"
+    r"|((adapter|generation|processor|preprocessor)_)?config\.json"
+)
 LONG_CONTEXT = 8192  # comparing more than this takes many minutes on a CPU
 
 
@@ -49,12 +62,45 @@ def tokens_to_check(source: TrainedModel, asked: int | None) -> int:
     return length
 
 
-def main(argv: list[str]) -> None:
-    options = parse_options(Options, argv, __doc__)
-    source, to = options.open(), Path(options.to).expanduser().resolve()
+def check_target(to: Path, source: TrainedModel, options: Options) -> None:
+    """An export must not take the place of anything that a model is read from."""
+    for folder in source.folders():
+        if folder.is_relative_to(to):
+            raise UserError(f"{options.to} holds what {source.name} is read from; choose another folder")
+    for parent in to.parents:
+        if to.relative_to(parent).parts[0] in ("checkpoints", *ROLES) and is_run(parent):
+            raise UserError(f"{options.to} is a part of the run {parent}; choose another folder")
     earlier = (to / MARK).exists() and (to / "tokenizer.json").exists()
     if to.is_file() or (any(to.glob("*")) and not (earlier and options.overwrite)):
         raise UserError(f"{options.to} is not empty; choose another folder" + ", or pass overwrite=true" * earlier)
+    for runs in {Path(runs_root()), source.folder.parent} if earlier else ():
+        for pointer in runs.glob("*/*/**/origin.json"):  # which engine/pinning.py wrote
+            if pointer.parent.name in ROLES and json.loads(pointer.read_bytes()).get("name") == str(to):
+                run = runs / pointer.relative_to(runs).parts[0]
+                raise UserError(f"the run {run} needs the model in {options.to}; choose another folder")
+
+
+def outdated_files(to: Path) -> Callable[[str], bool]:
+    """Whether a name in `to` is that of an earlier export's file."""
+    code = ["modeling_trainlet.py", "model.py", *(file.name for file in HOME.glob("layers/[!_]*.py"))]
+    has_code = (to / code[0]).exists()
+    return lambda name: bool(EXPORTED.fullmatch(name)) or (has_code and name in code)
+
+
+@contextmanager
+def explain_write_failure(to: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise cannot_write(to, OSError(str(error))) from None
+
+
+def main(argv: list[str]) -> None:
+    options = parse_options(Options, argv, __doc__)
+    to = Path(options.to).expanduser().resolve()
+    finish_swap(to)
+    source = options.open()
+    check_target(to, source, options)
     transformers, tokenizer = require("transformers"), model_tokenizer(source.name, source.folder)
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
@@ -67,10 +113,7 @@ def main(argv: list[str]) -> None:
     }
     model = with_room_for(load_model(source, torch.device("cpu"), "float32"), converted.pad_token_id)
     length = tokens_to_check(source, options.check_tokens)
-    to.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=to.parent, prefix=".export") as scratch:
-        folder = Path(scratch, "model")
-        folder.mkdir()
+    with explain_write_failure(to), replacing_folder(to, outdated_files(to), KEYSTONES) as folder:
         if options.adapter:
             how = save_adapter(source, folder, getattr(torch, options.dtype))
             try:
@@ -83,16 +126,9 @@ def main(argv: list[str]) -> None:
             save_processor(converted, source.arch, folder)
         converted.save_pretrained(folder)
         (folder / MARK).write_text(tokenizer.dumps())
-        to.mkdir(exist_ok=True)
-        for stale in [
-            *to.glob("model*.safetensors*"),
-            *to.glob("adapter_*"),
-            to / "config.json",
-            to / "chat_template.jinja",
-        ]:
-            stale.unlink(missing_ok=True)
-        for file in folder.iterdir():
-            shutil.move(file, to / file.name)
+        for file in folder.glob("*.safetensors"):  # which are written for their owner alone
+            if file.stat().st_mode != (folder / MARK).stat().st_mode:
+                shutil.copymode(folder / MARK, file)
     say(f"wrote {source.checkpoint or source.name} to {options.to}; load it with {how.format(repr(options.to))}")
 
 

@@ -10,17 +10,20 @@ import itertools
 import json
 from pathlib import Path
 
+import torch
 from tqdm import tqdm
 
-from data.files import cache_folder, content_hash, data_sources
-from data.readers import Reader, zstd
+from data.files import cache_folder, content_hash
+from data.formats import zstd
+from data.readers import Reader
+from data.sources import data_sources
 from data.tokens import open_stream
 from data.vocabulary import run_tokenizer
 from engine.launch import open_run
 from engine.options import parse_options
 from engine.settings import describe, exit_with_help
 from objectives import OBJECTIVES
-from storage.atomic import replacing
+from storage.atomic import clear_scratch, replacing, write_atomically
 from trainer_config import Count, Section, key
 from utils import UserError, run_command, say
 
@@ -28,7 +31,7 @@ from utils import UserError, run_command, say
 class ShardOptions(Section):
     """The keys for splitting a table."""
 
-    shard: str = key(..., "the JSON Lines, JSON or Parquet file to split")
+    shard: str = key(..., "the table to split: JSON Lines, JSON, CSV, Parquet or Arrow")
     to: str = key(..., "the folder for the shards")
     rows: Count = key(100_000, "rows per shard", ge=1)
     encoding: str = key("utf-8", "the file's encoding")
@@ -41,7 +44,8 @@ def shard(options: ShardOptions) -> None:
     if any(to.glob("[!.]*")) and not (mark.exists() and mark.read_text() == origin):
         raise UserError(f"{to} holds other files than these shards; choose an empty folder")
     to.mkdir(parents=True, exist_ok=True)
-    mark.write_text(origin)
+    write_atomically(mark, origin)
+    clear_scratch(to, of="shard-.*")
     rows = tqdm((row for _, row in reader.rows(file)), unit=" rows", unit_scale=True, disable=None)
     count = 0
     for index, group in itertools.groupby(enumerate(rows), lambda pair: pair[0] // options.rows):
@@ -63,7 +67,8 @@ def main(argv: list[str]) -> None:
     run = open_run(argv, OBJECTIVES, writes=False)
     sources = data_sources(run.config)
     if OBJECTIVES[run.config.training.objective].reads_conversations(run.config, sources):
-        raise UserError("conversations are tokenized at each launch; check them with train.py dry_run=true")
+        OBJECTIVES[run.config.training.objective](run, torch.device("cpu"), "float32")  # which reads its data
+        return
     tokenizer = run_tokenizer(run.config, sources, run.origin, run.resumed, chat=False)
     for source in sources.values():
         for files in filter(None, (source.train, source.val)):

@@ -27,7 +27,9 @@ def init() -> None:
         print(f"kept {target}" if target.exists() else f"wrote {target}")
         if not target.exists():
             target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(source, target)
+            scratch = target.with_name(f".{target.name}.tmp")  # a half-written recipe would be kept the next time
+            shutil.copyfile(source, scratch)
+            scratch.replace(target)
 
 
 def launch_ranks(gpus: str, arguments: list[str]) -> None:

@@ -1,0 +1,28 @@
+"""Zip and tar files, which are unpacked into the cache and then read as a folder."""
+
+import lzma
+import tarfile
+import zipfile
+import zlib
+from pathlib import Path
+
+from data.files import content_hash
+from data.formats import open_bytes
+from storage.atomic import cached
+from utils import UserError
+
+
+def unpacked(archive: Path, cache: Path) -> Path:
+    def unpack(to: Path) -> None:
+        to.mkdir()
+        try:
+            if archive.suffix.lower() in (".zip", ".npz"):
+                with zipfile.ZipFile(archive) as zipped:
+                    zipped.extractall(to)
+            else:
+                with open_bytes(archive) as stream, tarfile.open(fileobj=stream, mode="r|") as tarred:
+                    tarred.extractall(to, filter="data")  # which refuses names and links that lead out of `to`
+        except (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
+            raise UserError(f"{archive} cannot be unpacked ({error}); fetch it again, or unpack it yourself") from None
+
+    return cached(cache / content_hash([archive], cache) / f"{archive.name}.unpacked", unpack)

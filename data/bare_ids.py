@@ -1,0 +1,91 @@
+"""Token files that name no tokenizer: .npy arrays, and .bin files, which do not even say how wide their ids are."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from data.formats import compression, first_bytes, npy_header, refuse_stranger
+from utils import UserError
+
+WIDTHS = {"uint8": 1, "uint16": 2, "uint32": 4, "int32": 4, "int64": 8}
+LARGEST_VOCABULARY = 1 << 20
+SAMPLES, SAMPLE_BYTES = 8, 1 << 12
+ENOUGH = 8  # different ids, for empty upper halves to be no accident
+Layout = tuple[int, str, int]  # where the ids start, their type, and how many there are
+
+
+def sample(path: Path, offset: int) -> bytes:
+    """Pieces from the start to the end, each from a multiple of 8 bytes."""
+    size = path.stat().st_size - offset
+    with path.open("rb") as stream:
+        if size <= SAMPLES * SAMPLE_BYTES:
+            stream.seek(offset)
+            return stream.read()
+        pieces = []
+        for index in range(SAMPLES):
+            stream.seek(offset + (size - SAMPLE_BYTES) * index // (SAMPLES - 1) // 8 * 8)
+            pieces.append(stream.read(SAMPLE_BYTES))
+    return b"".join(pieces)
+
+
+def looks_like_bytes(data: bytes) -> bool:
+    """Whether even and odd bytes are drawn alike from a small alphabet. The two halves of wider ids never are."""
+    values = np.frombuffer(data, np.uint8)
+    even, odd = (np.bincount(values[start::2], minlength=256) / len(values) for start in (0, 1))
+    return len(values) >= 1000 and 1 < int(np.count_nonzero(even + odd)) < 200 and float(np.abs(even - odd).sum()) < 0.1
+
+
+def id_width(path: Path, data: bytes, vocab_size: int) -> int:
+    """Ids of 4 or 8 bytes show in upper halves that are all but empty. Where that proves nothing, the user is asked."""
+    size = path.stat().st_size
+    for width in (8, 4):
+        if size % width or not any(data):
+            continue
+        ids = np.frombuffer(data, f"<u{width}")
+        narrower = np.frombuffer(data, "<u2")
+        fits, narrower_fits = int(ids.max()) < vocab_size, int(narrower.max()) < vocab_size
+        is_clear = len(np.unique(ids)) >= ENOUGH or len(ids) >= 256
+        if fits and narrower_fits and not is_clear:
+            raise UserError(
+                f"{path} may hold uint16 ids or wider ones; set data.token_dtype to uint16, uint32 or int64"
+            )
+        if fits or (int(ids.max()) < LARGEST_VOCABULARY and narrower[::2].max() >= 256 and is_clear):
+            return width
+    if looks_like_bytes(data):
+        raise UserError(
+            f"{path} may hold uint8 ids, or text; set data.token_dtype=uint8 or uint16, or data.format=text"
+        )
+    return 2
+
+
+def bin_layout(path: Path, asked: str, vocab_size: int) -> Layout:
+    if asked == "auto":  # naming the type is the way out for ids that happen to start as another kind of file does
+        refuse_stranger(path, first_bytes(path))
+        if compression(path):
+            raise UserError(f"{path} is compressed, and token files are read in place; unpack it")
+    width = WIDTHS.get(asked) or id_width(path, sample(path, 0), vocab_size)
+    return 0, f"<u{width}", path.stat().st_size // width  # unsigned, so that a negative id is out of range
+
+
+def npy_layout(path: Path) -> Layout:
+    """An array of several dimensions is read row after row."""
+    shape, by_columns, dtype, offset = npy_header(path)
+    if dtype.hasobject:
+        raise UserError(f"{path} is a NumPy array of pickled objects, which are never loaded; save it with dtype=str")
+    if dtype.kind not in "iu":
+        raise UserError(f"{path} is a NumPy array of {dtype}, neither token ids nor strings; leave it out")
+    if by_columns and len(shape) > 1:
+        raise UserError(f"{path} is stored column by column; save numpy.ascontiguousarray of it")
+    return offset, dtype.str.replace("i", "u"), math.prod(shape)
+
+
+def check_range(path: Path, layout: Layout, vocab_size: int) -> None:
+    """Of a sample, so that the wrong tokenizer shows at launch. Each batch is checked again."""
+    offset, dtype, _ = layout
+    highest = int(np.frombuffer(sample(path, offset), dtype).max())
+    if highest >= vocab_size:
+        raise UserError(
+            f"{path}, read as {np.dtype(dtype).name}, holds id {highest}, but the tokenizer has {vocab_size}; "
+            "set data.tokenizer to the one that made it, or data.token_dtype"
+        )

@@ -1,0 +1,123 @@
+"""What a file is: by its name, and where names mislead, by its first bytes."""
+
+import codecs
+import importlib
+import re
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from utils import UserError, require
+
+BY_SUFFIX = {
+    ".jsonl": "jsonl", ".ndjson": "jsonl", ".jl": "jsonl", ".jsonlines": "jsonl", ".json": "json",
+    ".csv": "csv", ".tsv": "tsv",
+    ".parquet": "parquet", ".pq": "parquet", ".parq": "parquet",
+    ".arrow": "arrow", ".feather": "arrow", ".ipc": "arrow",
+    ".bin": "tokens", ".tokens": "tokens", ".npy": "tokens",
+    ".zip": "archive", ".npz": "archive", ".tar": "archive", ".tgz": "archive",
+}  # fmt: skip
+TEXT_TABLES = ("jsonl", "json", "csv", "tsv", "plain_tsv")
+BINARY_TABLES = ("parquet", "arrow", "npy")
+TABLES = TEXT_TABLES + BINARY_TABLES
+COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b\x08",
+    "bz2": rb"BZh[1-9](1AY|\x17rE)",
+    "lzma": rb"\xfd7zXZ\0",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+}
+BINARY_TABLE_STARTS = {"parquet": rb"PAR1[\x00-\x1f]", "arrow": rb"ARROW1\0|\xff{4}..\0\0|FEA1\0", "npy": rb"\x93NUMPY"}
+TO_TEXT, TO_TABLE = "convert it to text", "save its rows as Parquet or JSON Lines"
+# How files start that hold no corpus which trainlet reads, what they are, and what to do.
+STRANGERS = [
+    (rb"%PDF-\d", "a PDF", f"{TO_TEXT}, as with pdftotext"),
+    (rb"PK\x03\x04.*word/", "a Word document (docx)", TO_TEXT),
+    (rb"PK\x03\x04.*xl/", "an Excel workbook (xlsx)", "save it as CSV"),
+    (rb"PK\x03\x04.*application/(epub|vnd\.oasis)", "an e-book or an OpenDocument file", TO_TEXT),
+    (rb"PK\x03\x04.*/data\.pkl", "a torch.save file, which is never unpickled", "save its ids with numpy.save"),
+    (rb"PK\x03\x04.*\[Content_Types\]", "an Office document", TO_TEXT),
+    (rb"PK\x03\x04", "a zip archive", "rename it to end in .zip"),
+    (rb"\xd0\xcf\x11\xe0", "an old Word or Excel file", "save it as text or CSV"),
+    (rb"\{\\rtf1", "an RTF document", TO_TEXT),
+    (rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar(\0|  \0)", "an archive", "unpack it"),
+    (rb"\x89PNG|\xff\xd8\xff[\xe0\xe1\xdb]|GIF8[79]a.{2,9}\0|RIFF....(WEBP|WAVE)", "a picture or a sound", TO_TEXT),
+    (rb"SQLite format 3\0", "an SQLite database", TO_TABLE),
+    (rb"\x89HDF\r\n", "an HDF5 file", TO_TABLE),
+    (rb"\x80[\x04\x05]\x95", "a pickle, which is never unpickled", TO_TABLE),
+    (rb"GGUF.\0\0\0|...\0{5}\{\"", "a model's weights", "name a model with init_from"),
+    (rb"version https://git-lfs", "a Git LFS pointer, not the data", "run `git lfs pull`"),
+]
+HEAD = 1 << 14  # bytes that a file is judged by
+
+
+def kind(file: Path) -> str:
+    """The suffix that is left without the compression's."""
+    return Path(re.sub(r"\.(gz|zst|zstd|bz2|xz)$", "", file.name.lower())).suffix
+
+
+def format_of(file: Path, asked: str = "auto") -> str:
+    """`text`, `lines`, `tokens`, `archive` or one of TABLES. What is `asked` decides for all that is stored as text."""
+    found = BY_SUFFIX.get(kind(file), "text")
+    if kind(file) == ".npy" and npy_header(file)[2].kind in "US":
+        return "npy"
+    if kind(file) == ".bin" and (asked != "auto" or is_text(first_bytes(file))):
+        found = "text"
+    return asked if asked != "auto" and found in ("text", *TEXT_TABLES) else found
+
+
+def matching(head: bytes, starts: dict[str, bytes]) -> str | None:
+    return next((name for name, start in starts.items() if re.match(start, head, re.DOTALL)), None)
+
+
+def compression(file: Path) -> str | None:
+    """By its bytes, as a browser may have unpacked a download without renaming it."""
+    with file.open("rb") as stream:
+        return matching(stream.read(8), COMPRESSIONS)
+
+
+def zstd() -> Any:
+    try:
+        from compression import zstd as module  # type: ignore[import-not-found,unused-ignore]
+    except ImportError:  # before Python 3.14
+        return require("backports.zstd")
+    return module
+
+
+def open_bytes(file: Path) -> IO[bytes]:
+    """Unpacked as they are read."""
+    name = compression(file)
+    if name is None:
+        return file.open("rb")
+    return (zstd() if name == "zstd" else importlib.import_module(name)).open(file, "rb")
+
+
+def first_bytes(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(HEAD)
+
+
+def is_text(head: bytes) -> bool:
+    """Ids of two bytes or more do not pass for UTF-8 for long."""
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+    return len(text) >= 16 and not re.search(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]", text)
+
+
+def refuse_stranger(file: Path, head: bytes) -> None:
+    for start, what, fix in STRANGERS:
+        if re.match(start, head, re.DOTALL):
+            raise UserError(f"{file} is {what}; {fix}, or leave it out")
+
+
+def npy_header(file: Path) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    """The array's shape, whether it lies column by column, its type, and where it starts."""
+    with file.open("rb") as stream:
+        try:
+            is_short = np.lib.format.read_magic(stream) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0
+            return (*read(stream), stream.tell())
+        except ValueError:
+            raise UserError(f"{file} is no plain .npy file; unpack it, or write it again with numpy.save") from None

@@ -1,0 +1,72 @@
+"""The rows of JSON files: a row on each line, an array of rows, or a table as pandas and `datasets` save one."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from utils import UserError
+
+
+def json_lines(text: IO[str], file: Path, longest: int) -> Iterator[tuple[int, str, Any]]:
+    for number, line in enumerate(iter(lambda: text.readline(longest), ""), 1):
+        if len(line) == longest:
+            raise UserError(f"{file}, line {number} is over {longest:,} characters; put one row on each line")
+        if line := line.lstrip("\ufeff").strip():  # files joined with cat keep their byte-order marks
+            try:
+                yield number, line, json.loads(line)
+            except json.JSONDecodeError as error:
+                yield number, line, error
+            except RecursionError:
+                yield number, line, json.JSONDecodeError("nested too deeply", line, 0)
+
+
+def json_values(text: IO[str], file: Path, piece: int, longest: int) -> Iterator[tuple[int, str, Any]]:
+    """The items of a JSON array, or values one after another, without holding the file."""
+    decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[\s,]*")
+    buffer, line = text.read(piece), 1
+    in_array = buffer.lstrip().startswith("[")
+    at = buffer.index("[") + 1 if in_array else 0
+    line += buffer.count("\n", 0, at)
+    while True:
+        start = gap.match(buffer, at).end()  # type: ignore[union-attr]
+        try:
+            row, end = decode(buffer, start)
+        except json.JSONDecodeError as error:
+            if len(buffer) - at < longest and (more := text.read(max(piece, len(buffer) - at))):
+                buffer, at = buffer[at:] + more, 0
+                continue
+            if buffer[start:].strip() == ("]" if in_array else ""):
+                return
+            if len(buffer) - at >= longest:
+                raise UserError(
+                    f"{file}, line {line}: a value of over {longest:,} characters; save it as JSON Lines"
+                ) from None
+            line += buffer.count("\n", at, error.pos)
+            raise UserError(f"{file}, line {line}: not JSON, or cut short ({error.msg}); fix it") from None
+        yield line + buffer.count("\n", at, start), buffer[start:end], row
+        line, at = line + buffer.count("\n", at, end), end
+
+
+def is_numbered(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value) and all(map(str.isdecimal, value))
+
+
+def rows_within(table: Any) -> list[Any] | None:
+    """If a file's only value is a whole table, its rows. The comments name pandas' `orient`."""
+    if not isinstance(table, dict) or not table:
+        return None
+    parts, data = list(table.values()), table.get("data", table.get("rows"))
+    if isinstance(data, list) and isinstance(names := table.get("columns"), list):  # split
+        return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in data]
+    if isinstance(data, list) and all(isinstance(row, dict) for row in data):  # table
+        return data
+    if all(map(is_numbered, parts)):  # columns, its default
+        return [{name: column.get(index) for name, column in table.items()} for index in parts[0]]
+    if is_numbered(table):  # index, or a Series
+        return parts
+    are_columns = all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts)
+    if are_columns and any(isinstance(cell, str | list) for part in parts for cell in part):  # as `to_dict` gives
+        return [dict(zip(table, cells, strict=True)) for cells in zip(*parts, strict=True)]
+    return None

@@ -1,0 +1,117 @@
+"""Which files a setting names. Whatever is in a named folder and is not read, is named at launch."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from data.files import digest
+from data.formats import TABLES, format_of
+from utils import UserError, warn
+
+# What `datasets` writes beside its rows. Its cache files hold the same rows again.
+BOOKKEEPING = re.compile(r"dataset_(infos?|dict)\.json|state\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
+
+
+def holds_visibly(folder: Path, inner: Path) -> bool:
+    """Whether reading `folder` would read what is in `inner`."""
+    folder, inner = folder.resolve(), inner.resolve()
+    return inner.is_relative_to(folder) and not any(map(is_hidden, inner.relative_to(folder).parts))
+
+
+def some_of(paths: list[Path], folder: Path) -> str:
+    names = [os.path.relpath(path, folder) for path in sorted(paths)[:5]]
+    return ", ".join(names) + (", ..." if len(paths) > 5 else "")
+
+
+def walk(folder: Path, seen: set[Path], hidden: list[Path]) -> list[Path]:
+    """The visible files, through links too, but no folder twice."""
+    if folder.resolve() in seen:
+        return []
+    seen.add(folder.resolve())
+    files = []
+    for path in sorted(folder.iterdir()):
+        if is_hidden(path.name) or (path / "run.json").exists() and (path / "vocabulary.json").exists():
+            hidden.append(path)
+        elif path.is_dir():
+            files += walk(path, seen, hidden)
+        elif path.is_file():
+            files.append(path)
+        else:
+            raise UserError(f"{path} is a broken link or no regular file; mend or remove it")
+    return files
+
+
+def bulk(files: list[Path], asked: str) -> list[Path]:
+    """Of token files, tables and texts, the kind that makes up most. Archives count only if there is nothing else."""
+    if any(file.name.startswith("dataset_info") for file in files):
+        files = [file for file in files if not BOOKKEEPING.fullmatch(file.name)]
+    kinds: dict[str, list[Path]] = {"text": [], "table": [], "tokens": [], "archive": []}
+    for file in files:
+        found = format_of(file, asked)
+        kinds["table" if found in TABLES else "text" if found == "lines" else found].append(file)
+    if any(file.name == "train.bin" for file in kinds["tokens"]):  # nanoGPT's, with its input.txt beside it
+        return kinds["tokens"]
+    archives = kinds.pop("archive")
+    sizes = {name: sum(file.stat().st_size for file in alike) for name, alike in kinds.items()}
+    most = max(sizes, key=sizes.__getitem__)
+    mere_notes = 100 * sizes[most] < sum(file.stat().st_size for file in archives)
+    return archives if mere_notes else kinds[most]
+
+
+def folder_files(folder: Path, cache: Path, asked: str) -> list[Path]:
+    if holds_visibly(folder, cache):
+        raise UserError(f"the cache {cache} lies in {folder}, and would be read as data; set cache_dir elsewhere")
+    hidden: list[Path] = []
+    files = walk(folder, set(), hidden)
+    kept = bulk(files, asked)
+    if left_out := list(set(files) - set(kept)):
+        others = f"{len(left_out)} of another kind: {some_of(left_out, folder)}"
+        warn(f"{folder}: reading {len(kept)} files, and leaving out {others}")
+    if hidden:
+        warn(f"{folder}: leaving out what is hidden or is a run: {some_of(hidden, folder)}")
+    return kept
+
+
+def matches(pattern: str, cache: Path, asked: str) -> list[Path]:
+    """A folder that the pattern matches is read whole. `**` reaches the files in it by itself."""
+    names = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
+    files = []
+    for path in map(Path, names):
+        if path.is_file():
+            files.append(path)
+        elif not path.is_dir():
+            raise UserError(f"{path} is a broken link or no regular file; name a file that can be read twice")
+        elif not pattern.endswith(("**", "**/*")):
+            files += folder_files(path, cache, asked)
+    return files
+
+
+def find_files(names: list[str], cache: Path, asked: str = "auto") -> list[Path]:
+    """Downloaded and unpacked where need be. `asked` is data.format."""
+    files = []
+    for name in names:
+        if re.match("https?://", name):
+            from storage.download import download
+
+            found = [download(name, cache / digest(name))]
+        elif name.startswith("hf://"):
+            from storage.download import hub_dataset
+
+            found = matches(hub_dataset(name), cache, asked)
+        else:
+            found = matches(os.path.expanduser(name), cache, asked)
+        if not found:
+            raise UserError(f"no file matches {name}; check the path, which is taken from {os.getcwd()}")
+        for file in found:
+            if format_of(file, asked) == "archive":
+                from data.archives import unpacked
+
+                files += find_files([str(unpacked(file, cache))], cache, asked)
+            else:
+                files.append(file)
+    return list(dict.fromkeys(files))

@@ -1,0 +1,127 @@
+"""The sources of a run's data: which of their files train, which validate, and how they are read."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from data.files import cache_folder, default_corpus
+from data.formats import BINARY_TABLES, TABLES, format_of, kind
+from data.listing import find_files
+from data.readers import Reader
+from trainer_config import DataConfig, SourceConfig, TrainerConfig
+from utils import UserError, say, warn
+
+HELD_OUT = re.compile(r"(test|val|valid|validation|dev)($|[-_.])")
+
+
+class DataSource:
+    """One named source: its files, and how to read them."""
+
+    def __init__(self, given: SourceConfig, config: TrainerConfig) -> None:
+        data, self.cache = config.data, cache_folder(config.outputs.cache_dir)
+        self.weight, self.share, self.skip_bad_rows = given.weight or 1.0, given.share, data.skip_bad_rows
+        self.text_field, self.encoding = given.text_field or data.text_field, given.encoding or data.encoding
+        self.format, self.token_dtype = given.format or data.format, given.token_dtype or data.token_dtype
+        train = given.dev if config.training.train_or_dev == "dev" else given.train
+        self.train = find_files(train, self.cache, self.format) or [default_corpus(self.cache)]
+        self.val = find_files(given.val, self.cache, self.format)
+        self.found_val = not self.val  # if there is one, it came with the training files
+        for folder in [Path(name).expanduser() for name in train]:
+            if (folder / "dataset_dict.json").exists():
+                self.take_splits(folder)
+        if not self.val and self.holds_tokens:  # as nanoGPT and llm.c name them
+            self.val = [file for file in self.train if re.search(r"(^|_)val(_|$)", file.stem)]
+            beside = self.train[0].with_name("val.bin")
+            if not self.val and self.train[0].name == "train.bin" and beside.exists():
+                self.val = [beside]
+        # A folder or glob may cover the validation files too, and they are never trained on.
+        held = {file.resolve() for file in self.val}
+        if not (apart := [file for file in self.train if file.resolve() not in held]):
+            warn("data.val is the training data, so the validation loss will flatter the model")
+        self.train = apart or self.train
+        suspects = [file for file in self.train if HELD_OUT.match(file.name) or HELD_OUT.fullmatch(file.parent.name)]
+        if suspects and len(suspects) < len(self.train):
+            warn(f"{suspects[0]} is among the training files; name it as data.val, or narrow data.train with a glob")
+
+    def take_splits(self, folder: Path) -> None:
+        """Of a DatasetDict, only `train` is trained on."""
+        splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+        if "train" not in splits:
+            raise UserError(f"{folder} has the splits {', '.join(splits)}; name one, as in {folder / splits[0]}")
+        for split in splits:
+            files = [file for file in self.train if file.parent == folder / split]
+            if split in ("validation", "valid", "val", "dev") and not self.val:
+                self.val = files
+                say(f"{folder}: validating on its split {split}")
+            elif split != "train" and not set(files) <= set(self.val):
+                warn(f"{folder}: leaving out its split {split}")
+            self.train = [file for file in self.train if split == "train" or file not in files]
+
+    @cached_property
+    def holds_tokens(self) -> bool:
+        return format_of(self.train[0], self.format) == "tokens"
+
+    def reader(self) -> Reader:
+        return Reader(self.encoding, self.skip_bad_rows, self.format)
+
+    def reading(self, files: list[Path]) -> list[object]:
+        """All but their bytes that decides what is read from `files`. It names things in the cache.
+
+        Stored runs know their data by such names, so the format counts only where the suffix alone would not tell it.
+        """
+        usual = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "parquet"}
+        unusual = {found for file in files if (found := format_of(file, self.format)) != usual.get(kind(file), "text")}
+        return [self.encoding, self.text_field, self.skip_bad_rows, *sorted(unusual)]
+
+    def say_what_is_unread(self) -> None:
+        """For pretraining, by the first file's first row."""
+        file = self.train[0]
+        found = self.reader().format_of(file)
+        if found in TABLES:
+            _, row = next(self.reader().rows(file), ("", None))
+            if isinstance(row, dict) and self.text_field in row and len(row) > 1:
+                others = ", ".join(str(name) or "(unnamed)" for name in row if name != self.text_field)
+                say(f"{file.name}: training on the field {self.text_field}, and not on {others[:200]}")
+        elif found == "text" and self.format == "auto":
+            with self.reader().open(file) as text:
+                is_row = re.fullmatch(r'\{\s*".+":.+\}\s*', text.readline(1 << 16))
+            if is_row:
+                warn(f"{file} is read as plain text, but looks like JSON Lines; set data.format=jsonl, or text")
+            elif kind(file) == ".bin":
+                say(f"{file} holds text, not token ids, and is read as text")
+
+
+def data_sources(config: TrainerConfig) -> dict[str, DataSource]:
+    data = config.data
+    if empty := [name for name, source in data.sources.items() if not source.train]:
+        raise UserError(f"data.sources.{empty[0]}.train is empty; name its files")
+    given = data.sources or {"": SourceConfig(train=data.train, val=data.val, dev=data.dev)}
+    return {name: DataSource(source, config) for name, source in given.items()}
+
+
+def idle_reading_keys(data: DataConfig, sources: dict[str, DataSource]) -> Iterator[tuple[str, str]]:
+    """The keys that are set and that none of the files needs, each with what would."""
+    scopes: list[tuple[str, DataConfig | SourceConfig, list[DataSource]]] = [("data", data, list(sources.values()))]
+    scopes += [(f"data.sources.{name}", given, [sources[name]]) for name, given in data.sources.items()]
+    for scope, given, covered in scopes:
+        files = [(file, source) for source in covered for file in source.train + source.val]
+        formats = {format_of(file, source.format) for file, source in files}
+        one_text = formats == {"text"} and all(len(source.train) == 1 for source in covered)
+        needs = {
+            "text_field": (formats & set(TABLES) - {"npy"}, "a table, such as JSON Lines, CSV or Parquet"),
+            "skip_bad_rows": (formats & set(TABLES), "a table, such as JSON Lines, CSV or Parquet"),
+            "encoding": (formats - {"tokens", *BINARY_TABLES}, "files that are stored as text"),
+            "format": (formats - {"tokens", *BINARY_TABLES}, "files that are stored as text"),
+            "token_dtype": (
+                "tokens" in formats and any(kind(file) == ".bin" for file, _ in files),
+                "ids in .bin files",
+            ),
+            "mask_documents": (not one_text, "several documents; a text file is one, unless data.format=lines"),
+            "val_fraction": (not all(s.val and s.found_val for s in covered), "data that brings no validation split"),
+        }
+        for key, (works, need) in needs.items():
+            field = type(given).model_fields.get(key)
+            if field and not works and getattr(given, key) != field.default:
+                yield f"{scope}.{key}", need

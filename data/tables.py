@@ -1,0 +1,101 @@
+"""The rows of CSV, TSV, Parquet, Arrow and .npy files, one after another. Each comes after its place in the file."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from utils import UserError, require
+
+SEPARATORS = ",;\t|"
+NO_SEPARATOR = "\0"  # for a table of one column, whose commas a spreadsheet may leave unquoted
+ROWS_AT_ONCE = 256
+
+
+def separator_of(header: str, file: Path) -> str:
+    outside_quotes = re.sub(r'"[^"]*"', "", header)
+    counts = Counter(char for char in outside_quotes if char in SEPARATORS).most_common(2)
+    if len(counts) == 2 and counts[0][1] == counts[1][1]:
+        raise UserError(f"{file}: its header has both {counts[0][0]!r} and {counts[1][0]!r}; put its names in quotes")
+    return counts[0][0] if counts else NO_SEPARATOR
+
+
+def separated_rows(text: IO[str], file: Path, format: str, longest: int) -> Iterator[tuple[int, dict[str, str] | str]]:
+    """Each row's first line, and the row or what is wrong with it. The first row names the columns."""
+    csv.field_size_limit(longest)
+    lines = iter(lambda: text.readline(longest), "")
+    skipped, header = next(((number, line) for number, line in enumerate(lines) if line.strip()), (0, ""))
+    separator = separator_of(header, file) if format == "csv" else "\t"
+    if re.fullmatch(r"sep=.\n", header):  # Excel's hint
+        separator, skipped, header = header[4], skipped + 1, next(lines, "")
+    quoting: Any = csv.QUOTE_NONE if format == "plain_tsv" else csv.QUOTE_MINIMAL
+    reader = csv.reader(itertools.chain([header], lines), delimiter=separator, quoting=quoting, strict=True)
+    names: list[str] = []
+    line = skipped + 1
+    try:
+        for cells in reader:
+            if not any(cell.strip() for cell in cells) or (names and [c.strip("\ufeff ") for c in cells] == names):
+                pass  # an empty row, or the header again in files that were joined
+            elif not names:
+                names = [cell.strip() for cell in cells]
+                if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+                    raise UserError(f"{file} has two columns named {twice[0]}; rename one")
+            elif len(cells) < len(names) or any(cells[len(names) :]):
+                yield line, f"{len(cells)} cells under a header of {len(names)} ({', '.join(names)[:80]})"
+            else:
+                yield line, dict(zip(names, cells, strict=False))
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        fix = (
+            "set data.format=plain_tsv if quotes are just text" if format == "tsv" else 'write a quote in a cell as ""'
+        )
+        raise UserError(
+            f"{file}, line {line}: its quotes do not pair up, or a cell is too long ({error}); {fix}"
+        ) from None
+
+
+def arrow_batches(file: Path, format: str, columns: list[str] | None) -> Iterator[Any]:
+    if format == "parquet":
+        table = require("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        known = columns and set(columns) <= set(table.schema_arrow.names)
+        yield from table.iter_batches(ROWS_AT_ONCE, columns=columns if known else None)
+        return
+    ipc = require("pyarrow.ipc")
+    with file.open("rb") as stream:
+        if stream.peek(6).startswith(b"ARROW1"):  # Feather; `datasets` writes streams
+            reader = ipc.open_file(stream)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = ipc.open_stream(stream)
+        for batch in batches:
+            known = columns and set(columns) <= set(batch.schema.names)
+            for start in range(0, len(batch), ROWS_AT_ONCE):
+                yield (batch.select(columns) if known else batch).slice(start, ROWS_AT_ONCE)
+
+
+def binary_rows(file: Path, format: str, columns: list[str] | None) -> Iterator[Any]:
+    if format == "npy":
+        yield from npy_rows(file)
+        return
+    try:
+        for batch in arrow_batches(file, format, columns):
+            yield from batch.to_pylist()
+    except (require("pyarrow").ArrowException, OSError) as error:
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"{file} is no sound {format.title()} file ({reason}); fetch or write it again") from None
+
+
+def npy_rows(file: Path) -> Iterator[str]:
+    try:
+        array = np.load(file, mmap_mode="r")
+    except ValueError:
+        raise UserError(f"{file} is a NumPy array that is cut short or pickled; save it again, as strings") from None
+    if array.dtype.kind not in "US":
+        raise UserError(f"{file} is a NumPy array of {array.dtype}; if those are token ids, rename it to end in .npy")
+    for text in array.flat:
+        yield text.decode(errors="surrogateescape") if isinstance(text, bytes) else str(text)
