@@ -1,6 +1,7 @@
 """Zip and tar files, which are unpacked into the cache and then read as a folder."""
 
 import lzma
+import re
 import tarfile
 import zipfile
 import zlib
@@ -22,6 +23,8 @@ def unpacked(archive: Path, cache: Path) -> Path:
             else:
                 with open_bytes(archive) as stream, tarfile.open(fileobj=stream, mode="r|") as tarred:
                     tarred.extractall(to, filter="data")  # which refuses names and links that lead out of `to`
+            if (to / archive.name).is_file():  # pandas names the file in a.csv.tar.gz so too
+                (to / archive.name).rename(to / re.sub(r"\.(tar(\.\w+)?|tgz|zip)$", "", archive.name))
         except (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
             raise UserError(f"{archive} cannot be unpacked ({error}); fetch it again, or unpack it yourself") from None
 

@@ -56,7 +56,8 @@ class Reader:
 
     def format_of(self, file: Path) -> str:
         """A binary table is known by its first bytes, whatever its name."""
-        return matching(first_bytes(file), BINARY_TABLE_STARTS) or format_of(file, self.format)
+        by_name = format_of(file, self.format)
+        return by_name if by_name == "tokens" else matching(first_bytes(file), BINARY_TABLE_STARTS) or by_name
 
     @contextmanager
     def open(self, file: Path) -> Iterator[IO[str]]:
@@ -116,6 +117,7 @@ class Reader:
         if format in BINARY_TABLES:
             from data.tables import binary_rows
 
+            refuse_stranger(file, first_bytes(file))
             for number, row in enumerate(binary_rows(file, format, columns), 1):
                 yield f"{file}, row {number}", row
         elif format in ("json", "jsonl"):

@@ -58,7 +58,7 @@ def watch_for_spike(step: int, loss: float, state: State, cfg: TrainingConfig) -
     if len(recent) >= FEWEST and not still_the_last_one and loss > max(recent[-FEWEST:]):
         usual = statistics.median(recent)
         noise = statistics.fmean(abs(after - before) for before, after in itertools.pairwise(recent))
-        margin = max(0.5, 0.3 * abs(usual), 4 * noise)
+        margin = max(0.5, 0.3 * abs(usual), 6 * noise)
         if loss > usual + margin:
             state.spikes.append((step, usual + min(margin / 2, 0.1 * abs(usual) + noise)))
             warn(

@@ -129,7 +129,7 @@ def launch_again(
     where = {"training.out_dir": place.training.out_dir, "outputs.pretrained_models": place.outputs.pretrained_models}
     where["training.init_from"] = stored["training.init_from"]
     config = checked_config(given | where, objectives, origins)
-    changes = resume.allowed_changes(make_config(stored | where), config, folder)
+    changes = resume.allowed_changes(stored | where, config, folder)
     changed_overrides = {key: value for key, value in overrides.items() if key in changes}
     check_effect(config, {}, changed_overrides, objectives[config.training.objective].idle_keys(config))
     for key, change in changes.items():

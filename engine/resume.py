@@ -9,7 +9,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from engine.folders import known_settings, run_folder
-from engine.settings import FIELDS, RIVALS, Settings, dial, flatten, merge, read_recipe, show, spelled
+from engine.settings import FIELDS, RIVALS, Settings, dial, flatten, make_config, merge, read_recipe, show, spelled
 from trainer_config import OutputsConfig, TrainerConfig
 from utils import UserError, parse_yaml, say
 
@@ -120,15 +120,15 @@ def edited_settings(
     return merge(*layers), {key: f"{path}: " for key in edits}
 
 
-def allowed_changes(before: TrainerConfig, after: TrainerConfig, folder: Path) -> dict[str, str]:
+def allowed_changes(stored: Settings, after: TrainerConfig, folder: Path) -> dict[str, str]:
     """By key, each change in words. One that the saved run cannot follow is refused."""
-    old, changes = flatten(before), {}
+    old, changes = flatten(make_config(stored)), {}
     for key, value in flatten(after).items():
         if value == old[key] or key in THIS_LAUNCH_ONLY:
             continue
         if FIXED.fullmatch(key) or (key == "grpo.reward_fn" and (folder / "reward_model").exists()):
             raise UserError(f"{key} cannot change from {show(old[key])} to {show(value)} in a resume; start a new run")
-        changes[key] = f"{show(old[key])} -> {show(value)}"
+        changes[key] = f"{show(old[key] if key in stored else None)} -> {show(value)}"
     return changes
 
 

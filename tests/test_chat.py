@@ -147,3 +147,40 @@ def test_a_bad_row_is_named(row, message):
     with pytest.raises(UserError, match=f"bad.jsonl, line 2: .*{message}"):
         train("objective=sft train=bad.jsonl")
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("system", [0, 1])
+def test_a_long_conversation_is_marked_as_a_short_one_is_with_linear_work(system, monkeypatch):
+    template = (  # it opens the last answer with a thought, and insists that roles alternate
+        "{% for m in messages %}{% if m.role != 'system' and (m.role == 'user') != ((loop.index0 + SYSTEM) % 2 == 0) %}"
+        "{{ raise_exception('order') }}{% endif %}[{{ m.role }}]{{ '<think>' if loop.last and m.role == 'assistant' }}"
+        "{{ m.content + eos_token }}{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
+    ).replace("SYSTEM", str(system))
+    chat, work = Chat(Tokenizer({"kind": "byte", "chat_template": template})), []
+    render, ids = chat.render, chat.ids
+    monkeypatch.setattr(chat, "render", lambda given, **options: work.append(len(given)) or render(given, **options))
+    monkeypatch.setattr(chat, "ids", lambda text: work.append(len(text)) or ids(text))
+    totals = []
+    for turns in (30, 300):
+        messages = [{"role": "system", "content": "s"}] * system
+        for turn in range(turns):
+            messages += [{"role": "user", "content": f"q{turn}"}, {"role": "assistant", "content": f"a{turn}"}]
+        work.clear()
+        example = chat.example(messages)
+        totals.append(sum(work))
+        answers = chat.tokenizer.decode(example.ids[example.weights > 0].tolist()).split("<|endoftext|>")
+        assert answers == [*(f"a{turn}" for turn in range(turns - 1)), f"<think>a{turns - 1}", ""]
+    assert totals[1] < 12 * totals[0]
+
+
+def test_conversations_are_converted_once_for_each_way_of_reading_them(monkeypatch):
+    monkeypatch.setenv("TRAINLET_CACHE", "cache")
+    calls, example = [], Chat.example
+    monkeypatch.setattr(Chat, "example", lambda *given, **options: calls.append(1) or example(*given, **options))
+    launches = ["", "seed=2 val_fraction=0.2", "mask_prompt=false", "block_size=48", "chat_template=none", ""]
+    counts = []
+    for arguments in launches:
+        calls.clear()
+        train(f"objective=sft train=rows.jsonl dry_run=true {arguments}")
+        counts.append(len(calls))
+    assert counts == [40, 0, 40, 40, 40, 0]

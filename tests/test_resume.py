@@ -27,8 +27,8 @@ def test_a_run_stopped_twice_across_an_epoch_equals_an_unbroken_one():
     assert_same_run("whole", "default")
 
 
-def test_kills_at_any_moment_lose_nothing():
-    assert chaos(kills=6, seed=1) > 0
+def test_kills_a_full_disk_other_ranks_and_readers_lose_nothing():
+    assert chaos(5, seed=1, two_ranks=True)["reads"]
 
 
 def test_edits_and_overrides_apply_and_the_rest_is_remembered(capsys):

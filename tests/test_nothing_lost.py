@@ -1,0 +1,323 @@
+"""Users' own mistakes, and the file systems of clusters, cost no work."""
+
+import errno
+import json
+import os
+import re
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+import torch
+
+import sample
+from engine import health, overwriting, saving
+from engine.checkpoint import State, find_checkpoint
+from engine.launch import open_run
+from engine.source import open_source
+from objectives import OBJECTIVES
+from storage import atomic, locks
+from tools import evaluate, export
+from trainer_config import TrainingConfig
+from utils import UserError
+
+from helpers import assert_same_run, call, metrics, steps, train, train_script, weights
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and not path.name.endswith(".lock"))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def fail(*_, **__):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def edit(file, old, new):
+    text = Path(file).read_text()
+    assert old in text
+    Path(file).write_text(text.replace(old, new))
+
+
+# ---- a fresh start
+
+
+@pytest.mark.parametrize("record", ['{"format": 1, "id": "theirs"}', "[]", "not JSON"])
+@pytest.mark.parametrize("arguments", ["", "overwrite=true", "init_from=auto", "init_from=resume"])
+def test_another_tools_folder_is_left_alone(record, arguments):
+    Path("runs/default/checkpoints").mkdir(parents=True)
+    for name in ("run.json", "metrics.jsonl", "config.yaml", "checkpoints/last.pt"):
+        Path("runs/default", name).write_text(record)
+    before = contents("runs")
+    with pytest.raises(UserError, match="not a run|no run in"):
+        train(arguments)
+    assert contents("runs") == before
+
+
+def test_an_overwrite_removes_only_what_the_run_wrote():
+    train()
+    mine = [".notes.tmp", ".tmp-mine", "samples/nice.txt", "checkpoints/step-mine", "base/plan.txt"]
+    for name in mine:
+        Path("runs/default", name).parent.mkdir(exist_ok=True)
+        Path("runs/default", name).write_text("mine")
+    train("overwrite=true max_iters=2")
+    assert steps() == [2] and not Path("runs/default/.replaced").exists()
+    assert all(Path("runs/default", name).read_text() == "mine" for name in mine)
+
+
+@pytest.mark.parametrize("failing", ["update", "the first save", "nan"])
+def test_an_overwrite_that_fails_gives_the_old_run_back(failing, monkeypatch):
+    train()
+    before = contents("runs/default")
+    if failing != "nan":
+        monkeypatch.setattr(
+            *{"update": (train_script, "update"), "the first save": (saving, "save_tensors")}[failing], fail
+        )
+    with pytest.raises((OSError, UserError)):
+        train("overwrite=true n_layer=1" + " learning_rate=1e30" * (failing == "nan"))
+    assert contents("runs/default") == before
+
+
+def test_an_overwrite_that_is_killed_at_any_rename_leaves_one_whole_run(monkeypatch):
+    train("max_iters=3")
+    old, moments, rename = contents("runs/default"), [], {name: getattr(os, name) for name in ("rename", "replace")}
+
+    def watched(name):
+        def call_through(*arguments):
+            rename[name](*arguments)
+            moments.append(shutil.copytree("runs/default", f"moment-{len(moments)}"))
+
+        return call_through
+
+    with monkeypatch.context() as patch:
+        for name in rename:
+            patch.setattr(os, name, watched(name))
+        train("overwrite=true n_layer=1 max_iters=1")
+    layers = [open_source(moment).arch.n_layer for moment in moments]
+    assert layers == sorted(layers, reverse=True) and set(layers) == {1, 2}
+    for moment in moments[: layers.index(1)]:
+        assert {name: data for name, data in contents(moment).items() if ".tmp" not in name} == old
+
+
+def test_an_out_dir_that_mixes_with_the_inputs_is_refused(workspace):
+    train("evaluation.prompts=rows.jsonl generation_tokens=1 max_iters=1")
+    call(export, "to=runs/default/hf")
+    Path("corpus").mkdir()
+    shutil.copy("text.txt", "corpus")
+    before = contents("runs")
+    for arguments, message in [
+        (f"train=corpus out_dir={workspace}/corpus/run", "would then be read as data"),
+        ("train=corpus cache_dir=corpus/cache out_dir=new", "would be read as data"),
+        ("overwrite=true train=runs/default/generations text_field=completion", "part of the run"),
+        ("overwrite=true init_from=runs/default/hf", "both init_from and out_dir"),
+        ("overwrite=true objective=distill teacher=runs/default/hf", "both the teacher and out_dir"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            train(arguments)
+    assert contents("runs") == before
+
+
+# ---- going on
+
+
+@pytest.mark.parametrize("budget", ["max_iters=6", "max_tokens=2304"])
+def test_extending_a_run_keeps_its_end_and_tells_of_the_new_rate(budget, capsys):
+    train(f"{budget} lr_decay_iters=null")
+    train("init_from=resume")
+    assert "jumps" not in capsys.readouterr().err
+    train("init_from=resume max_iters=18")
+    assert re.search(r"learning rate jumps from 0.0015 to 0.009\d+", capsys.readouterr().err)
+    train("init_from=resume max_iters=30")
+    assert steps() == [6, 18, 27, 30]
+
+
+def test_a_resume_on_a_full_disk_changes_nothing(monkeypatch):
+    train("max_iters=3")
+    before, write_text = contents("runs"), Path.write_text
+    for name in ("run.json", "config.yaml"):
+        monkeypatch.setattr(
+            Path, "write_text", lambda path, *rest, n=name: (fail if n in path.name else write_text)(path, *rest)
+        )
+        with pytest.raises(UserError, match=f"cannot write runs/default/{name} .No space"):
+            train("init_from=resume max_iters=6")
+        assert contents("runs") == before
+
+
+def test_a_spike_is_told_of_and_the_checkpoint_before_it_stays(monkeypatch, capsys):
+    update = train_script.update
+
+    def spoil(cfg, model, objective, optimizer, scaler, state):
+        result = update(cfg, model, objective, optimizer, scaler, state)
+        if state.step == 12:
+            model.norm.weight.data *= -20
+        return result
+
+    monkeypatch.setattr(train_script, "update", spoil)
+    train("max_iters=20 save_interval=1 eval_interval=99 log_interval=99 optimizer=muon")
+    assert re.search("loss jumped from .* at step 13.*muon_lr", capsys.readouterr().err)
+    assert steps() == [11, 19, 20]
+
+
+def test_noise_is_no_spike_and_a_healed_one_is_forgotten(capsys):
+    state, cfg, noise = State(), TrainingConfig(), torch.randn(2000).tolist()
+    for step in range(2000):
+        health.watch_for_spike(step, 2 + 8 * 0.98**step + 0.3 * noise[step] + 9 * (1000 <= step < 1010), state, cfg)
+        assert bool(state.spikes) or not 1000 <= step < 1010
+    assert not state.spikes and capsys.readouterr().err.count("jumped") == 1
+
+
+def test_the_advice_after_a_nan_names_every_rate():
+    with pytest.raises(UserError, match="lower learning_rate and muon_lr and embedding_lr"):
+        train("optimizer=muon muon_lr=1e38 embedding_lr=0.1")
+
+
+NEXT_EXPERIMENTS = [
+    ("n_layer: 2", "n_layer: 3"),
+    ("learning_rate: 1e-2", "learning_rate: 1e-1"),
+    ("train: text.txt", "train: gone.txt"),
+    ("  warmup_iters: 2\n", ""),
+    ("n_layer: 2", "n_layr: 2"),
+    ("n_layer: 2", "n_layer: [2"),
+]
+
+
+@pytest.mark.parametrize("change", NEXT_EXPERIMENTS, ids=lambda change: change[1] or "a key removed")
+def test_editing_the_recipe_for_the_next_experiment_leaves_an_earlier_run_alone(change, capsys):
+    train("out_dir=whole")
+    train("out_dir=first max_iters=3")
+    edit("config.yaml", *change)
+    call(sample, "out_dir=first max_new_tokens=1")
+    call(evaluate, "out_dir=first")
+    capsys.readouterr()
+    train("init_from=resume out_dir=first max_iters=6")
+    assert re.search("config.yaml (now has|cannot be read).*keeps its own settings", capsys.readouterr().out)
+    assert_same_run("whole", "first")
+
+
+def test_a_recipe_that_asks_for_the_resume_applies_but_never_undoes_an_argument(capsys):
+    train("learning_rate=0.02 max_tokens=1152")
+    edit("config.yaml", "learning_rate: 1e-2", "learning_rate: 0.5\n  weight_decay: 0.1\n  init_from: resume")
+    edit("config.yaml", "max_iters: 6", "max_iters: 9")
+    train()
+    shown = capsys.readouterr().out
+    assert "training.weight_decay: 0.0 -> 0.1" in shown and "learning_rate=0.5, training.max_iters=9; the run" in shown
+    stored = json.loads(Path("runs/default/run.json").read_text())["settings"]
+    assert (stored["training.learning_rate"], stored["training.max_tokens"]) == (0.02, 1152)
+    edit("config.yaml", "n_layer: 2", "n_layer: 3")
+    edit("config.yaml", "weight_decay: 0.1", "weight_decay: 0.2")
+    train()  # it now describes another model, so none of its edits is meant for this one
+    assert "->" not in capsys.readouterr().out
+
+
+# ---- reading a run that trains on
+
+
+def test_an_opened_checkpoint_outlasts_its_rotation():
+    train("out_dir=live max_iters=3")
+    expected, source = weights("live"), open_source("live", "runs")
+    with open_run(["init_from=live", "lora_rank=2", "max_iters=1"], OBJECTIVES) as run:
+        shutil.rmtree("runs/live/checkpoints")
+        train_script.train(run)
+    torch.testing.assert_close({name: read() for name, read in source.weights.items()}, expected, atol=0, rtol=0)
+    torch.testing.assert_close(weights("default/base"), expected, atol=0, rtol=0)
+
+
+def test_a_checkpoint_that_goes_while_it_is_checked_is_not_called_damaged(monkeypatch, capsys):
+    train()
+    read_bytes = Path.read_bytes
+
+    def read_then_rotate(path):
+        data = read_bytes(path)
+        if path.parent.name == "step-00000006":
+            path.parent.rename(path.parent.with_name("step-00000009"))
+        return data
+
+    monkeypatch.setattr(Path, "read_bytes", read_then_rotate)
+    assert find_checkpoint(Path("runs/default")).folder.name == "step-00000009"
+    assert "damaged" not in "".join(capsys.readouterr())
+
+
+# ---- exports
+
+
+def test_an_export_never_replaces_what_a_run_is_read_from():
+    train("out_dir=first")
+    call(export, "out_dir=first to=models/base")
+    train("init_from=models/base lora_rank=2 max_iters=1")
+    before = contents(".")
+    for arguments in [
+        "to=models/base",
+        "to=models/base adapter=true",
+        "to=models",
+        "to=runs/default",
+        "to=runs/default/checkpoints/step-00000009",
+        "init_from=models/base to=models/base dtype=float16",
+        "out_dir=first to=models/base",
+    ]:
+        with pytest.raises(UserError, match="choose another folder"):
+            call(export, f"{arguments} overwrite=true")
+    assert contents(".") == before
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_export_replaces_an_earlier_one_whole_or_not_at_all(in_place, workspace, monkeypatch):
+    train("out_dir=fast arch=fast ngram_rows=8 max_iters=1")
+    train("max_iters=1")
+    call(export, "to=fresh")
+    call(export, "out_dir=fast to=out")
+    Path("out/notes").mkdir()
+    Path("out/notes/README.md").write_text("mine")
+    monkeypatch.chdir("out" if in_place else ".")
+    before, arguments = (
+        contents(workspace / "out"),
+        f"out_dir={workspace}/runs/default to={workspace}/out overwrite=true",
+    )
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="cannot write.*No space"):
+        patch.setattr(Path, "write_text", fail)
+        call(export, arguments)
+    assert contents(workspace / "out") == before
+    call(export, arguments)
+    assert contents(workspace / "out") == contents(workspace / "fresh") | {"notes/README.md": b"mine"}
+    assert not [path for path in workspace.rglob(".out*")]
+
+
+# ---- shared file systems
+
+
+def test_every_file_has_the_usual_permissions(monkeypatch):
+    monkeypatch.setenv("TRAINLET_CACHE", "cache")
+    before = os.umask(0o002)
+    try:
+        train("save_weights=true")
+        call(export, "to=exported")
+    finally:
+        os.umask(before)
+    for path in (path for folder in ("runs", "exported", "cache") for path in Path(folder).rglob("*")):
+        assert stat.S_IMODE(path.stat().st_mode) == (0o775 if path.is_dir() else 0o664), path
+
+
+@pytest.mark.parametrize("number", locks.NO_FLOCK)
+def test_without_flock_a_run_trains_and_still_keeps_others_out(number, monkeypatch):
+    def no_flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setenv("TRAINLET_CACHE", "cache")
+    monkeypatch.setattr("fcntl.flock", no_flock)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr("engine.run.PATIENCE", 0.5)
+    train("max_iters=3")
+    with locks.locked(Path("runs/default/.lock")):
+        lease = Path("runs/default/.lock.lease").read_bytes()
+        with pytest.raises(UserError, match="another process"):
+            train("init_from=resume")
+    Path("runs/default/.lock.lease").write_bytes(lease)  # as a node that died leaves it
+    train("init_from=resume max_iters=6")
+    assert metrics()[-1]["iter"] == 6 and not Path("runs/default", overwriting.REPLACED).exists()
+
+
+def test_two_writers_with_one_process_id_do_not_share_a_scratch_file():
+    with atomic.replacing(Path("file")) as first, atomic.replacing(Path("file")) as second:
+        first.write_text("first")
+        second.write_text("second")
+    assert Path("file").read_text() == "first"
