@@ -23,6 +23,7 @@ import torch
 
 from bench.peers import NATIVE
 from bench.race import Race, Sides, Trial, draw_race
+from bench.scale import Scale
 from data.chat import read_pair
 from data.files import cache_folder, default_corpus
 from data.readers import Reader
@@ -32,7 +33,7 @@ from engine.plot import read_metrics
 from trainer_config import Names, Section, key
 from utils import UserError, say
 
-CPU_CASES = ["recipe", "small", "gpt2", "sample", "tokenize", "overhead", "sft", "dpo"]
+CPU_CASES = ["recipe", "small", "gpt2", "sample", "tokenize", "overhead", "sft", "dpo", "scale"]
 # nanoGPT's settings, from its README and config/train_shakespeare_char.py.
 CHARS = {"learning_rate": 1e-3, "min_lr": 1e-4, "beta2": 0.99, "warmup_iters": 100, "gradient_accumulation_steps": 1}
 CPU_RECIPE = CHARS | {
@@ -287,6 +288,9 @@ class Bench(Race):
                 for _ in range(self.options.repeats)
             )
             say(f"  {recipe:<32}{statistics.median(shares):>12.1%}  ({shares[0]:.1%} to {shares[-1]:.1%})")
+
+    def scale(self) -> None:
+        Scale(self).run()
 
     def post_training(self, objective: str) -> None:
         """Both sides make one pass over the same rows, so step times compare as trained tokens per second do."""

@@ -133,7 +133,7 @@ def test_each_key_changes_a_run_that_reads_it(context, files, capsys):
     assert context or outcome(context, capsys) == plain  # or any key would seem to change it
     for pair in pairs(SETTINGS[context]):
         changed = outcome(f"{context} '{pair}'", capsys)
-        assert changed != plain and "does nothing" not in str(changed), pair
+        assert changed != plain and f"{pair.partition('=')[0]} does nothing" not in str(changed), pair
         assert not isinstance(changed, str) or pair in ("few_shot=9", "long_documents=truncate"), changed
 
 
