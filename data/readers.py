@@ -18,6 +18,7 @@ from data.formats import (
     TABLES,
     first_bytes,
     format_of,
+    is_text,
     matching,
     open_bytes,
     refuse_stranger,
@@ -33,6 +34,10 @@ SEAMS = [re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\w)")]
 
 class BadRow(UserError):
     """A row that cannot be used, and why."""
+
+
+def stray_nul(file: Path, line: int) -> UserError:
+    return UserError(f"{file}, line {line} has a NUL byte, which no text has; remove it")
 
 
 @dataclass
@@ -86,6 +91,8 @@ class Reader:
     def not_text(self, file: Path, head: bytes) -> UserError:
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             return UserError(f"{file} is UTF-16; set data.encoding=utf-16, or save it as UTF-8")
+        if is_text(head.replace(b"\0", b"", 4)):
+            return stray_nul(file, 1 + head.count(b"\n", 0, head.index(b"\0")))
         return UserError(f"{file} is binary, not {self.encoding} text; leave it out, or name its data.encoding")
 
     def wrong_encoding(self) -> str:
@@ -97,8 +104,7 @@ class Reader:
         with self.open(file) as text:
             while block := text.read(PIECE):
                 if "\0" in block:
-                    line += block.count("\n", 0, block.index("\0"))
-                    raise UserError(f"{file}, line {line} has a NUL byte, which no text has; remove it")
+                    raise stray_nul(file, line + block.count("\n", 0, block.index("\0")))
                 if not block.isascii() and (odd := UNREADABLE.search(block)):
                     line += block.count("\n", 0, odd.start())
                     raise UserError(f"{file}, line {line} is {self.wrong_encoding()}")
@@ -186,6 +192,8 @@ class Reader:
                 yield str(file), None
             return
         for where, row in self.rows(file, [field]):
+            if isinstance(row, dict) and field not in row:  # a spreadsheet's header may say Text
+                row = {field if name.lower() == field.lower() else name: value for name, value in row.items()}
             text = row.get(field) if isinstance(row, dict) else row
             if isinstance(row, dict) and field not in row:
                 fields = ", ".join(str(name)[:30] for name in list(row)[:8])

@@ -30,11 +30,13 @@ def separated_rows(text: IO[str], file: Path, format: str, longest: int) -> Iter
     csv.field_size_limit(longest)
     lines = iter(lambda: text.readline(longest), "")
     skipped, header = next(((number, line) for number, line in enumerate(lines) if line.strip()), (0, ""))
-    separator = separator_of(header, file) if format == "csv" else "\t"
+    separator = separator_of(header, file) if format == "csv" or "\t" not in header else "\t"
     if re.fullmatch(r"sep=.\n", header):  # Excel's hint
         separator, skipped, header = header[4], skipped + 1, next(lines, "")
     quoting: Any = csv.QUOTE_NONE if format == "plain_tsv" else csv.QUOTE_MINIMAL
-    reader = csv.reader(itertools.chain([header], lines), delimiter=separator, quoting=quoting, strict=True)
+    spaced = header.count(f"{separator} ") == header.count(separator) > 0  # as typed by hand
+    rows = itertools.chain([header], lines)
+    reader = csv.reader(rows, delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True)
     names: list[str] = []
     line = skipped + 1
     try:

@@ -38,6 +38,8 @@ SAVERS = {
     "a.csv.zip": FRAME.to_csv,
     "a.csv.tar.gz": FRAME.to_csv,
     "excel.CSV": lambda to: FRAME.to_csv(to, sep=";", index=False, encoding="utf-8-sig", lineterminator="\r\n"),
+    "upper.csv": lambda to: FRAME.rename(columns=str.upper).to_csv(to),
+    "commas.tsv": FRAME.to_csv,
     "alone.csv": lambda to: FRAME.text.to_csv(to, index=False),
     "a.tsv": lambda to: FRAME.to_csv(to, sep="\t"),
     "a.jl": lambda to: FRAME.to_json(to, orient="records", lines=True),
@@ -92,6 +94,8 @@ def test_any_cell_survives_any_csv_dialect():
 def test_the_format_key_decides_where_the_name_does_not(capsys):
     Path("a.txt").write_bytes(b'ab\r\n\r\n"c\r\n')
     assert read("a.txt", format="lines") == [97, 98, 256, 34, 99] and read("a.txt") == list(b'ab\n\n"c\n')
+    Path("typed.csv").write_text('id, text\n1, "a, b"\n')
+    assert read("typed.csv") == list(b"a, b")
     Path("a.tsv").write_text('id\ttext\n1\t"a" b\n')
     assert read("a.tsv", format="plain_tsv") == list(b'"a" b')
     assert read("a.tsv", format="text") == list(Path("a.tsv").read_bytes())
@@ -128,11 +132,12 @@ def office(to, part):
         ("a.zip", b"PK\3\4" + bytes(99), "cannot be unpacked"),
         ("a.csv", b"id,text\n1,a,b\n", "line 2: 3 cells under a header of 2"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: its quotes do not pair up"),
+        ("a.csv", b"id,text\n1,some\0 words\n", "line 2 has a NUL byte"),
         ("a.csv", b"text,text\na,b\n", "two columns named text"),
         ("a.csv", b"id,body\n1,a\n", "no field text, only id, body"),
         ("a.tsv", b'id\ttext\n1\t"a" b\n', "format=plain_tsv"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_what_is_no_corpus_is_named_for_what_it_is(name, content, message):
     content(name) if callable(content) else Path(name).write_bytes(content)
