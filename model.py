@@ -106,8 +106,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
     """Attention over (B, H, T, D). Without a mask it is causal, and a lone query sees every key."""
     B, H, T, D = q.shape
     groups = H // k.shape[1]  # query heads that share a key head
-    if q.is_cpu and q.dtype == torch.bfloat16 and 1 < T <= SHORT_ROW:
-        mask = torch.ones(1, 1, T, T, dtype=torch.bool).tril() if mask is None else mask
+    short = q.is_cpu and q.dtype == torch.bfloat16 and 1 < T <= SHORT_ROW
+    if short or (q.is_mps and dropout):  # written out: Apple's fused kernel has no dropout
+        mask = torch.ones(1, 1, T, T, dtype=torch.bool, device=q.device).tril() if mask is None else mask
         scores = (q.reshape(B, H // groups, -1, D) * D**-0.5) @ k.mT
         scores = scores.unflatten(2, (groups, T)) + torch.where(mask, q.new_zeros(()), -torch.inf)[:, :, None]
         return (F.dropout(scores.softmax(-1).flatten(2, 3), dropout) @ v).view(B, H, T, D)
@@ -129,6 +130,19 @@ def previous(x: Tensor, not_first: Tensor, cache: Cache | None, name: str) -> Te
     if cache is not None:
         cache[name] = x[:, -1:]
     return torch.cat((before, x[:, :-1]), dim=1) * not_first
+
+
+def remember(new: Tensor, cache: Cache, name: str) -> Tensor:
+    """All positions so far (B, H, T, D), in a buffer with room to spare, so that a new token copies only itself."""
+    seen = cache[name].shape[2] if name in cache else 0
+    total = seen + new.shape[2]
+    if not seen or total > cache[f"{name} room"].shape[2]:
+        cache[f"{name} room"] = F.pad(
+            cache[name] if seen else new[:, :, :0], (0, 0, 0, total - seen + max(64, total // 2))
+        )
+    cache[f"{name} room"][:, :, seen:total] = new
+    cache[name] = cache[f"{name} room"][:, :, :total]
+    return cache[name]
 
 
 class Attention(nn.Module):
@@ -154,8 +168,7 @@ class Attention(nn.Module):
             q, k = rotate(q, *context.angles), rotate(k, *context.angles)
         q, k, v = (t.to(v.dtype).transpose(1, 2) for t in (q, k, v))  # (B, H, T, D)
         if cache is not None:
-            k = cache["k"] = torch.cat((cache["k"], k), dim=2) if "k" in cache else k
-            v = cache["v"] = torch.cat((cache["v"], v), dim=2) if "v" in cache else v
+            k, v = remember(k, cache, "k"), remember(v, cache, "v")
         y = attend(q, k, v, context.mask, self.dropout if self.training else 0.0)
         return self.o_proj(y.transpose(1, 2).flatten(2))
 

@@ -27,7 +27,7 @@ from engine.build import build_model, needs_building
 from engine.checkpoint import State
 from engine.compiling import should_compile
 from engine.farewell import say_what_next
-from engine.hardware import pick_device, pick_dtype, tune
+from engine.hardware import choose_kernels, loss_scaler, pick_device, pick_dtype, tune
 from engine.health import check_steps, stop_at, warn_of_new_rate
 from engine.launch import open_run
 from engine.means import Sums, means_of
@@ -83,6 +83,7 @@ def train(run: Run) -> None:
         build_model(model, config, run.start, checkpoint, device, dtype)
     else:
         model = Model(objective.arch).to(device)
+    choose_kernels(device, objective.fixed_shapes(config))
     if should_compile(model, cfg, device, objective.fixed_shapes(config)):
         for block in model.layers:
             block.compile()  # in place, so no name changes; all blocks share one compiled graph
@@ -100,7 +101,7 @@ def train(run: Run) -> None:
         optimizer = zero1(parameter_groups(model, cfg), lambda groups: make_optimizer(groups, cfg))
     else:
         optimizer = make_optimizer(parameter_groups(model, cfg), cfg)
-    scaler = torch.GradScaler(device.type, enabled=dtype == "float16")  # small gradients would vanish in float16
+    scaler = loss_scaler(device, dtype, config.parallel.offload)  # small gradients would vanish in float16
     frozen = frozen_weights(model, run.start)
     saver = Saver(run.folder, config, model, optimizer, scaler, frozen, device.type != "cpu", run.finished_steps(state))
     if checkpoint:

@@ -5,6 +5,8 @@ That goes one block at a time, so with sharding no rank ever holds all of the mo
 
 from collections.abc import Iterator
 from functools import partial
+from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -71,6 +73,11 @@ def halve_frozen(block: nn.Module, dtype: str) -> None:
             module.to(getattr(torch, dtype))
 
 
+def recomputed_forward(block: nn.Module, *inputs: Any) -> Any:
+    """A method, so that the compiler traces it, and all blocks share its graph."""
+    return recompute(type(block).forward, block, *inputs, use_reentrant=False)
+
+
 def build_model(
     model: Model,
     config: TrainerConfig,
@@ -103,9 +110,9 @@ def build_model(
 
             add_lora(unit, prefix, config.adapter, weights, config.training.seed, device)
         if is_block and config.parallel.activation_checkpointing:
-            unit.forward = partial(recompute, unit.forward, use_reentrant=False)
+            unit.forward = MethodType(recomputed_forward, unit)
         if mesh is not None:
-            shard(unit, config.parallel, mesh)
+            shard(unit, config.parallel, mesh, dtype)
         elif is_block:
             halve_frozen(unit, dtype)
 

@@ -1,42 +1,67 @@
 """Whether a run uses torch.compile."""
 
 import importlib.util
+import logging
 import os
 import shutil
 import sys
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from engine.speed import flops_per_token
-from engine.torch_private import compiler_is_loaded, run_eagerly_if_compiling_fails
+from engine.torch_private import compiler_is_loaded, watch_compiler
 from model import Model
 from trainer_config import TrainingConfig
-from utils import UserError, say
+from utils import UserError, say, warn
 
-COMPILE_PAYS_AFTER = 600  # seconds of training on a CPU; compiling takes about a minute
-CPU_FLOPS = 1e11  # a guess, not a measurement, so that every rank and every resume decides alike
+COMPILE_PAYS_AFTER = 600  # seconds of training on a CPU, and a fifth of that on a GPU; compiling takes about a minute
+# Guesses, not measurements, so that every rank and every resume decides alike.
+CPU_FLOPS, GPU_FLOPS = 1e11, 1e14
+GPU_SECONDS_PER_BLOCK = 1e-3  # to launch its kernels, which is what a small model waits for
+
+
+def compiling_pays(model: Model, cfg: TrainingConfig, device: torch.device) -> bool:
+    flops = cfg.max_iters * cfg.rows_per_step * cfg.block_size * flops_per_token(model, cfg.block_size)
+    if device.type != "cuda":
+        return device.type == "cpu" and flops / CPU_FLOPS > COMPILE_PAYS_AFTER
+    launches = cfg.max_iters * cfg.gradient_accumulation_steps * model.arch.n_layer * GPU_SECONDS_PER_BLOCK
+    return max(flops / GPU_FLOPS, launches) > COMPILE_PAYS_AFTER / 5
 
 
 def should_compile(model: Model, cfg: TrainingConfig, device: torch.device, fixed_shapes: bool) -> bool:
-    """`auto` compiles where it pays: on a GPU or for a long run, if every batch has the same shape."""
+    """`auto` compiles a run that is long enough to repay it, if every batch has the same shape."""
     if cfg.compile is False:
         return False
-    if cfg.compile == "auto":
-        tokens = cfg.max_iters * cfg.rows_per_step * cfg.block_size
-        seconds = tokens * flops_per_token(model, cfg.block_size) / CPU_FLOPS
-        pays = device.type == "cuda" or (device.type == "cpu" and seconds > COMPILE_PAYS_AFTER)
-        if cfg.eval_only or not fixed_shapes or not pays:
-            return False
+    if cfg.compile == "auto" and (cfg.eval_only or not fixed_shapes or not compiling_pays(model, cfg, device)):
+        return False
     if lack := missing_tool(device):
         if cfg.compile is True:
             raise UserError(f"compile=true needs {lack}; install that, or set compile=false")
         say(f"warning: compiling needs {lack}, so this runs eagerly")
         return False
-    if cfg.compile == "auto":
-        run_eagerly_if_compiling_fails()
+    watch_compiler(FallBackNotice(), may_fall_back=cfg.compile == "auto")
     return True
+
+
+class FallBackNotice(logging.Filter):
+    """In place of the compiler's pages of log, says once that some code now runs eagerly, and why."""
+
+    said = False
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        text = record.getMessage()
+        if record.levelno < logging.WARNING or not ("WON'T CONVERT" in text or "hit config." in text):
+            return True
+        if not self.said:
+            error = record.exc_info and record.exc_info[1]
+            cause = " ".join(str(error or text).split())[:300]
+            warn(
+                f"compiling failed, so that part runs eagerly and slower ({cause}); compile=true shows all of an error"
+            )
+        self.said = True
+        return False
 
 
 def missing_tool(device: torch.device) -> str | None:
@@ -49,6 +74,13 @@ def missing_tool(device: torch.device) -> str | None:
     return None if shutil.which(compiler) else f"the compiler {compiler}"
 
 
-def eagerly() -> AbstractContextManager[Any]:
-    """Evaluation and sampling are short and change shape often: compiling them again would not pay."""
-    return torch.compiler.set_stance("force_eager") if compiler_is_loaded() else nullcontext()
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Evaluation and sampling are short and change shape often: neither compiling nor cuDNN's planning would pay."""
+    planning = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        with torch.compiler.set_stance("force_eager") if compiler_is_loaded() else nullcontext():
+            yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(planning)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layers.head import Logits, sampling_head
-from model import Model
+from model import Cache, Model
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,20 @@ def choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
     return picked if ids is None else ids.gather(1, picked)
 
 
-def left_pad(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
     """Ids and positions. Each pad is a document of its own, which the real tokens do not see."""
     width = max(map(len, rows))
-    ids = [[0] * (width - len(row)) + row for row in rows]
+    ids = [[0] * (width - len(row)) + list(row) for row in rows]
     positions = [[0] * (width - len(row)) + list(range(len(row))) for row in rows]
     return torch.tensor(ids, device=device), torch.tensor(positions, device=device)
+
+
+def rows_of(cache: list[Cache], places: Tensor) -> list[Cache]:
+    """A copy with these rows. What is the start of a buffer with room to spare stays so."""
+    copy = [{name: tensor[places] for name, tensor in layer.items() if f"{name} room" not in layer} for layer in cache]
+    for old, new in zip(cache, copy, strict=True):
+        new |= {name: new[f"{name} room"][:, :, : old[name].shape[2]] for name in old.keys() - new.keys()}
+    return copy
 
 
 @torch.no_grad()
@@ -70,10 +78,15 @@ def generate(
     cache, seen = model.new_cache(), 0
     for _ in range(sampling.max_new_tokens):
         if seen in (0, context):  # read the prompt; once the context is full, read its newer half again
-            ids, positions = left_pad([texts[row][-window:] for row in rows], device)
-            padded = len({len(texts[row][-window:]) for row in rows}) > 1
+            windows = [tuple(texts[row][-window:]) for row in rows]
+            distinct = list(dict.fromkeys(windows)) if images is None else windows  # a group's prompt is read once
+            ids, positions = left_pad(distinct, device)
+            padded = len(set(map(len, distinct))) > 1
             cache, seen, window = model.new_cache(), 0, max(1, context // 2)
         hidden, _ = model.features(ids, positions if padded else None, cache, images)
+        if len(hidden) < len(rows):
+            places = torch.tensor([distinct.index(text) for text in windows], device=device)
+            hidden, positions, cache = hidden[places, -1:], positions[places], rows_of(cache, places)
         head = head or sampling_head(model.logits, hidden)
         logits = head(hidden[:, -1]).float()
         seen, images = seen + ids.shape[1], None
@@ -88,8 +101,8 @@ def generate(
         if not going:
             return
         if len(going) < len(rows):
-            rows, ids, positions = [rows[index] for index in going], ids[going], positions[going]
-            cache = [{name: tensor[going] for name, tensor in layer.items()} for layer in cache]
+            rows, places = [rows[index] for index in going], torch.tensor(going, device=device)
+            ids, positions, cache = ids[places], positions[places], rows_of(cache, places)
 
 
 def complete(

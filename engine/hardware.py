@@ -41,8 +41,28 @@ def autocast(device: torch.device, dtype: str) -> torch.autocast:
     return torch.autocast(device.type, half, enabled=dtype != "float32")
 
 
+def loss_scaler(device: torch.device, dtype: str, offload: bool) -> torch.GradScaler:
+    """It keeps small gradients from vanishing in float16, and otherwise does nothing."""
+    home = torch.device("cpu") if offload else device
+    scaler = torch.GradScaler(home.type, enabled=dtype == "float16")
+    if (
+        offload
+    ):  # the scale stays where it is first used. From a GPU, it would reach the gradients without being awaited.
+        scaler.scale(torch.zeros(()))
+    return scaler
+
+
+def choose_kernels(device: torch.device, fixed_shapes: bool) -> None:
+    """For training on CUDA. cuDNN's attention is the fastest on new GPUs, but plans again for every new shape."""
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cuda.enable_cudnn_sdp(fixed_shapes)
+
+
 def tune(device: torch.device, sharded: bool = False) -> None:
     """Process-wide settings that trade memory for speed."""
+    if device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # see choose_kernels
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # By default each large tensor is fetched from the kernel and handed back, and page faults take much of a step.
         # But whoever shards is short of memory, and the gathered blocks that are kept would undo the saving.

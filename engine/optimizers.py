@@ -4,13 +4,14 @@ train.py sets each group's `lr` before every step. Whatever else an optimiser ke
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from engine.sharding import first_row, whole
+from engine.shared_work import ranks_sharing, share_out
 from engine.torch_private import local, quick_start
 from trainer_config import TrainingConfig
 
@@ -67,31 +68,33 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             params = [p for p in group["params"] if p.grad is not None]
-            if group["name"] == "hidden":
+            if params and group["name"] == "hidden":
                 self.step_muon(group, params)
             elif params:
                 self.step_adamw(group, params)
 
     def step_muon(self, group: dict[str, Any], params: list[Any]) -> None:
-        """Matrices of one shape share their matrix products."""
+        """Matrices of one shape share their matrix products. Each is worked on by one rank, for all."""
+        work = partial(orthogonalize, dtype=self.dtype)
+        ranks = 1 if group.get("partitioned") else ranks_sharing(params[0])
         for rows, columns in dict.fromkeys(p.shape for p in params):
             alike = [p for p in params if p.shape == (rows, columns)]
-            size = max(1, MUON_BATCH // (rows * columns))
+            size = ranks * max(1, MUON_BATCH // (ranks * rows * columns))
             for start in range(0, len(alike), size):
                 batch = alike[start : start + size]
                 directions = torch.stack([self.nesterov(p, group["momentum"]) for p in batch])
-                for p, update in zip(batch, orthogonalize(directions, self.dtype), strict=True):
+                updates = work(directions) if ranks == 1 else share_out(work, directions, like=batch[0])
+                for p, update in zip(batch, updates, strict=True):
                     weight = local(p)
-                    mine = update[first_row(p) :][: len(weight)].to(weight.device)
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.sub_(mine, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+                    weight.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
 
     def nesterov(self, p: Any, momentum: float) -> Tensor:
-        """Update the momentum, and return the whole matrix's direction."""
+        """Update the momentum, and return the direction of this rank's rows."""
         if "momentum_buffer" not in self.state[p]:
             self.state[p]["momentum_buffer"] = torch.zeros_like(p)
-        mean = self.state[p]["momentum_buffer"].lerp_(p.grad, 1 - momentum)
-        return whole(p.grad.lerp(mean, momentum))
+        grad = local(p.grad)
+        return grad.lerp(local(self.state[p]["momentum_buffer"]).lerp_(grad, 1 - momentum), momentum)
 
     def step_adamw(self, group: dict[str, Any], params: list[Any]) -> None:
         for p in params:

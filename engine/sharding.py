@@ -29,11 +29,16 @@ def make_mesh(cfg: ParallelConfig, device: torch.device) -> Any:
     return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("nodes", "ranks"))
 
 
-def shard(unit: nn.Module, cfg: ParallelConfig, mesh: Any) -> None:
-    from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+def shard(unit: nn.Module, cfg: ParallelConfig, mesh: Any, dtype: str) -> None:
+    """Under bfloat16 the weights travel in that type. Their shards, and the sum of the gradients, stay in float32."""
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if cfg.offload else OffloadPolicy()
-    fully_shard(unit, mesh=mesh, reshard_after_forward=cfg.strategy != "zero2", offload_policy=offload)
+    precision = MixedPrecisionPolicy()
+    if dtype == "bfloat16":  # inputs keep their types: rounding the targets' weights would change the loss
+        precision = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    reshards = cfg.strategy != "zero2"
+    fully_shard(unit, mesh=mesh, reshard_after_forward=reshards, mp_policy=precision, offload_policy=offload)
 
 
 def reshard(model: nn.Module) -> None:
@@ -85,7 +90,8 @@ def clip_shards(parameters: list[nn.Parameter], limit: float) -> Tensor:
 
 
 def zero1(groups: Any, make_optimizer: Callable[[Any], torch.optim.Optimizer]) -> torch.optim.Optimizer:
-    """Each rank makes an optimiser of its own share of the parameters, and sends them to the others after a step."""
+    """Each rank makes an optimiser of its own share of the parameters, and after a step sends them out in one piece."""
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    return ZeroRedundancyOptimizer(groups, make_optimizer)  # type: ignore[arg-type]
+    groups = [group | {"partitioned": True} for group in groups]  # so the optimiser must not talk to other ranks
+    return ZeroRedundancyOptimizer(groups, make_optimizer, parameters_as_bucket_view=True)  # type: ignore[arg-type]

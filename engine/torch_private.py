@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import logging
 import sys
 from typing import Any, TypeVar
 
@@ -27,8 +28,12 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def run_eagerly_if_compiling_fails() -> None:
-    importlib.import_module("torch._dynamo").config.suppress_errors = True  # the failure is still logged
+def watch_compiler(notice: logging.Filter, may_fall_back: bool) -> None:
+    """`notice` sees the log in which the compiler gives up on a function."""
+    importlib.import_module("torch._dynamo").config.suppress_errors = may_fall_back
+    # Left to the first backward pass, a failure could no longer fall back.
+    importlib.import_module("torch._functorch.config").force_non_lazy_backward_lowering = may_fall_back  # type: ignore[attr-defined]
+    logging.getLogger("torch._dynamo.convert_frame").filters = [notice]
 
 
 def cpu_has_bfloat16() -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ def add_lora(
         peft.inject_adapter_in_model(config, block)
     for layer in block.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
-            layer.forward = partial(lora_forward, layer)
+            layer.forward = MethodType(lora_forward, layer)  # a partial would compile anew for each layer
             if cfg.pissa:  # what was taken out of the base weight, which merging and export need to know
                 layer.pissa_A = nn.Parameter(layer.lora_A.default.weight.detach().clone(), requires_grad=False)
                 layer.pissa_B = nn.Parameter(layer.lora_B.default.weight.detach().clone(), requires_grad=False)

@@ -6,8 +6,23 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
+import torch
 
-from helpers import OBJECTIVES, ROOT, assert_same_run, finish, metrics, on_ranks, python, spawn, steps, train, wait_for
+from helpers import (
+    OBJECTIVES,
+    ROOT,
+    assert_same_run,
+    finish,
+    metrics,
+    on_ranks,
+    python,
+    spawn,
+    steps,
+    train,
+    wait_for,
+    weights,
+)
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "hybrid", "zero3 offload=true activation_checkpointing=true"]
 SGD = "optimizer=sgd learning_rate=0.1 max_iters=3"  # the weights then differ as the gradients do
@@ -16,7 +31,7 @@ SGD = "optimizer=sgd learning_rate=0.1 max_iters=3"  # the weights then differ a
 def test_every_strategy_matches_one_process():
     models = {
         "tied": "max_iters=20 eval_interval=10 n_layer=4 layer_sharing=true layer_groups=2 grad_clip=0.5",
-        "muon": "arch=fast optimizer=muon ngram_rows=101 learning_rate=1e-3",
+        "muon": "arch=fast optimizer=muon ngram_rows=101 learning_rate=1e-3 n_layer=3 n_hidden=23",  # split unevenly
     }
     jobs = {
         (name, f"{name}-{index}"): f"{models[name]} strategy={strategy}"
@@ -28,6 +43,15 @@ def test_every_strategy_matches_one_process():
         train(f"{settings} out_dir={name}")
     for name, run in jobs:
         assert_same_run(name, run, 1e-4)
+
+
+def test_sharded_weights_travel_in_bfloat16_and_are_kept_in_float32():
+    models = {"fast": "arch=fast ngram_rows=8", "gpt2": "arch=gpt2 bias=true", "sft": "objective=sft train=rows.jsonl"}
+    on_ranks(2, [f"{job} dtype=bfloat16 strategy=zero3 out_dir={name}-sharded" for name, job in models.items()])
+    for name, job in models.items():
+        train(f"{job} out_dir={name}")
+        assert metrics(f"{name}-sharded", "val/loss") == pytest.approx(metrics(name, "val/loss"), abs=0.03)
+        assert {weight.dtype for weight in weights(f"{name}-sharded").values()} == {torch.float32}
 
 
 def test_each_objective_has_the_same_gradients_however_a_step_is_split():
@@ -63,7 +87,7 @@ def test_a_run_moves_between_strategies_and_rank_counts():
 
 def test_sharded_and_zero1_runs_resume_bit_for_bit():
     kinds = {
-        "a": "strategy=zero3 dtype=float16",
+        "a": "strategy=zero3 dtype=float16 offload=true",
         "b": "strategy=zero1 optimizer=adafactor",
         "c": "strategy=zero2 optimizer=lion",
         "d": "strategy=zero3 optimizer=adagrad",

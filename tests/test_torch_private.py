@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from engine import torch_private
+from engine.compiling import FallBackNotice
 
 from helpers import ROOT, source_files
 
@@ -25,12 +26,15 @@ def test_a_quick_optimiser_is_torchs_without_its_decorators():
         assert inspect.unwrap(getattr(torch.optim.AdamW, method)) is not getattr(torch.optim.AdamW, method)
 
 
-def test_the_compiler_is_found_and_can_fall_back(monkeypatch):
+def test_the_compiler_is_found_and_its_falling_back_is_said_once(capfd):
     torch.compiler.reset()
     assert torch_private.compiler_is_loaded()
-    monkeypatch.setattr(torch._dynamo.config, "suppress_errors", False)
-    torch_private.run_eagerly_if_compiling_fails()
-    assert torch.compile(lambda x: x + 1, backend=lambda graph, inputs: 1 / 0)(torch.ones(1)).item() == 2
+    torch_private.watch_compiler(FallBackNotice(), may_fall_back=True)
+    for function in (lambda x: x + 1, lambda x: x * 2):
+        assert torch.compile(function, backend=lambda graph, inputs: 1 / 0)(torch.ones(1)).item() == 2
+    torch_private.watch_compiler(FallBackNotice(), may_fall_back=False)
+    (line,) = capfd.readouterr().err.splitlines()
+    assert "runs eagerly" in line and "division by zero" in line
 
 
 def test_the_cpu_is_asked_about_bfloat16():
