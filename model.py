@@ -71,12 +71,16 @@ class Context(NamedTuple):
     """What every block needs to know about the positions."""
 
     not_first: Tensor  # (B, T, 1): false where a document starts
-    mask: Tensor | None  # (B, 1, T, keys); None means plainly causal, which has the fastest kernels
+    mask: Any  # (B, 1, T, keys), or what stands for it in long rows; None is plainly causal, and the fastest
     angles: tuple[Tensor, Tensor] | None  # rotary cosines and sines
 
 
-def document_mask(index: Tensor, positions: Tensor, n_keys: int) -> Tensor:
+def document_mask(index: Tensor, positions: Tensor, n_keys: int) -> Any:
     """(B, 1, T, keys): the token at `index` sees itself and the `positions` tokens before it."""
+    from layers.documents import without_mask
+
+    if n_keys == index.shape[1] and (documents := without_mask(positions)):
+        return documents
     keys = torch.arange(n_keys, device=index.device)
     first = index - positions
     return ((keys >= first[..., None]) & (keys <= index[..., None]))[:, None]
@@ -102,8 +106,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos.to(x.dtype), partner, sin.to(x.dtype))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float) -> Tensor:
     """Attention over (B, H, T, D). Without a mask it is causal, and a lone query sees every key."""
+    if not (mask is None or isinstance(mask, Tensor)):
+        return mask.attend(attend, q, k, v, dropout)
     B, H, T, D = q.shape
     groups = H // k.shape[1]  # query heads that share a key head
     short = q.is_cpu and q.dtype == torch.bfloat16 and 1 < T <= SHORT_ROW
@@ -304,7 +310,7 @@ class Model(nn.Module):
         index = torch.arange(seen, seen + ids.shape[1], device=ids.device)[None]
         # Without documents to keep apart, a whole sequence is plainly causal, and one new token sees everything.
         plain = positions is None and (seen == 0 or ids.shape[1] == 1)
-        positions = index if positions is None else positions
+        positions = index if positions is None else positions.expand_as(ids)
         context = Context(
             not_first=positions[..., None] > 0,
             mask=None if plain else document_mask(index, positions, seen + ids.shape[1]),

@@ -25,10 +25,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from engine.build import build_model, needs_building
 from engine.checkpoint import State
-from engine.compiling import should_compile
+from engine.compiling import block_options, compile_the_rest, should_compile
 from engine.farewell import say_what_next
-from engine.hardware import choose_kernels, loss_scaler, pick_device, pick_dtype, tune
+from engine.hardware import loss_scaler, pick_device, pick_dtype, tune
 from engine.health import check_steps, stop_at, warn_of_new_rate
+from engine.kernels import choose_kernels
 from engine.launch import open_run
 from engine.means import Sums, means_of
 from engine.memory import explain_out_of_memory
@@ -42,7 +43,6 @@ from engine.signals import catch_signals
 from engine.speed import Speedometer
 from engine.torch_private import quick_start
 from engine.weights import frozen_weights
-from layers.head import compile_head
 from model import Model
 from objectives import OBJECTIVES, Objective
 from objectives.closing_sample import show_sample
@@ -83,11 +83,12 @@ def train(run: Run) -> None:
         build_model(model, config, run.start, checkpoint, device, dtype)
     else:
         model = Model(objective.arch).to(device)
-    choose_kernels(device, objective.fixed_shapes(config))
-    if should_compile(model, cfg, device, objective.fixed_shapes(config)):
-        for block in model.layers:
-            block.compile()  # in place, so no name changes; all blocks share one compiled graph
-        compile_head()
+    fixed_shapes = objective.fixed_shapes(config)
+    choose_kernels(model, device, dtype, fixed_shapes)
+    if should_compile(model, cfg, device, fixed_shapes):
+        for block in model.layers:  # in place, so no name changes; all blocks share one compiled graph
+            block.compile(**block_options(device, fixed_shapes))
+        compile_the_rest(model, device, dtype, objective.joins_documents)
     objective.attach(model)
     if cfg.eval_only:
         say_evaluation(state.step, objective.evaluate(state.step))

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from data.order import Batch
 
 ATTENTION_PARITY = 600  # roughly the row length at which masked attention costs as much as the rest of a block
+SHORTEST_BUCKET = 128
 
 
 @dataclass
@@ -70,6 +72,19 @@ def collate(examples: list[Example], pack_to: int = 0) -> Batch:
     extra = {"owner": sequence.ravel()[select], "sequence": sequence.ravel(), "shares": shares}
     tensors = [{name: torch.from_numpy(array) for name, array in part.items()} for part in (inputs, extra)]
     return Batch(tensors[0], float(weights.sum(dtype=np.float64)), sum(lengths), tensors[1])
+
+
+def bucketed(batch: Batch) -> Batch:
+    """What `collate` made, as one row, padded to one of four lengths in each doubling. Flat places stay as they are."""
+    if "sequence" not in batch.extra:
+        return batch
+    ids = batch.inputs["ids"]
+    positions = batch.inputs.get("positions", torch.arange(ids.shape[1]).expand_as(ids))
+    step = max(SHORTEST_BUCKET, 2 ** (ids.numel().bit_length() - 3))
+    padding = (0, -ids.numel() % step)
+    inputs = {"ids": F.pad(ids.reshape(1, -1), padding), "positions": F.pad(positions.reshape(1, -1), padding)}
+    sequence = F.pad(batch.extra["sequence"], padding, value=len(batch.extra["shares"]))
+    return Batch(batch.inputs | inputs, batch.count, batch.tokens, batch.extra | {"sequence": sequence})
 
 
 def per_example(values: Tensor, batch: Batch) -> Tensor:

@@ -7,11 +7,14 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 
 from engine.speed import flops_per_token
 from engine.torch_private import compiler_is_loaded, watch_compiler
+from layers.head import compile_head
+from layers.trust import trusted
 from model import Model
 from trainer_config import TrainingConfig
 from utils import UserError, say, warn
@@ -24,6 +27,8 @@ GPU_SECONDS_PER_BLOCK = 1e-3  # to launch its kernels, which is what a small mod
 
 def compiling_pays(model: Model, cfg: TrainingConfig, device: torch.device) -> bool:
     flops = cfg.max_iters * cfg.rows_per_step * cfg.block_size * flops_per_token(model, cfg.block_size)
+    if model.arch.n_expert and "grouped" not in trusted:  # they then run in turn, on ever new shapes
+        return False
     if device.type != "cuda":
         return device.type == "cpu" and flops / CPU_FLOPS > COMPILE_PAYS_AFTER
     launches = cfg.max_iters * cfg.gradient_accumulation_steps * model.arch.n_layer * GPU_SECONDS_PER_BLOCK
@@ -43,6 +48,29 @@ def should_compile(model: Model, cfg: TrainingConfig, device: torch.device, fixe
         return False
     watch_compiler(FallBackNotice(), may_fall_back=cfg.compile == "auto")
     return True
+
+
+def block_options(device: torch.device, fixed_shapes: bool) -> dict[str, Any]:
+    """For compiling a block. Conversations come in a few lengths (see data/batch.py), each with a graph of its own."""
+    options: dict[str, Any] = {"dynamic": None if fixed_shapes else False}
+    if device.type == "cuda":
+        from engine.fusion import compile_merged
+
+        options["backend"] = compile_merged
+    return options
+
+
+def compile_the_rest(model: Model, device: torch.device, dtype: str, joins_documents: bool) -> None:
+    """All but the blocks. On a CPU the embedding stays eager, where its sums have a fixed order."""
+    compile_head()
+    if device.type != "cuda":
+        return
+    model.embed = torch.compile(model.embed)  # type: ignore[method-assign]
+    model.norm.compile()
+    if joins_documents:
+        from engine.kernel_checks import check_flex
+
+        check_flex(model.arch, device, dtype)
 
 
 class FallBackNotice(logging.Filter):

@@ -52,17 +52,10 @@ def loss_scaler(device: torch.device, dtype: str, offload: bool) -> torch.GradSc
     return scaler
 
 
-def choose_kernels(device: torch.device, fixed_shapes: bool) -> None:
-    """For training on CUDA. cuDNN's attention is the fastest on new GPUs, but plans again for every new shape."""
-    if device.type == "cuda":
-        torch.set_float32_matmul_precision("high")  # TF32
-        torch.backends.cuda.enable_cudnn_sdp(fixed_shapes)
-
-
 def tune(device: torch.device, sharded: bool = False) -> None:
     """Process-wide settings that trade memory for speed."""
     if device.type == "cuda":
-        torch.backends.cuda.enable_cudnn_sdp(False)  # see choose_kernels
+        torch.backends.cuda.enable_cudnn_sdp(False)  # see engine/kernels.py
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # By default each large tensor is fetched from the kernel and handed back, and page faults take much of a step.
         # But whoever shards is short of memory, and the gathered blocks that are kept would undo the saving.

@@ -31,9 +31,15 @@ def compiler_is_loaded() -> bool:
 def watch_compiler(notice: logging.Filter, may_fall_back: bool) -> None:
     """`notice` sees the log in which the compiler gives up on a function."""
     importlib.import_module("torch._dynamo").config.suppress_errors = may_fall_back
+    importlib.import_module("torch._dynamo").config.recompile_limit = 32  # two kinds of block, for each bucket
     # Left to the first backward pass, a failure could no longer fall back.
     importlib.import_module("torch._functorch.config").force_non_lazy_backward_lowering = may_fall_back  # type: ignore[attr-defined]
     logging.getLogger("torch._dynamo.convert_frame").filters = [notice]
+
+
+def generate_code(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """What torch.compile does with a traced graph by default."""
+    return importlib.import_module("torch._dynamo").lookup_backend("inductor")(graph, inputs)
 
 
 def cpu_has_bfloat16() -> bool:

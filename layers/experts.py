@@ -1,7 +1,13 @@
 """A mixture of experts: each token goes through its top-k MLPs, weighted as in Mixtral."""
 
+from functools import partial
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+from layers.trust import trusted
 
 
 class Experts(nn.Module):
@@ -18,13 +24,46 @@ class Experts(nn.Module):
         tokens = x.flatten(0, 1)
         probs = self.gate(tokens).float().softmax(-1)
         shares, chosen = probs.topk(self.top_k)
-        by_expert = chosen.flatten().argsort(stable=True)
-        sizes = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
-        # An idle expert runs on no tokens, so it has a (zero) gradient and the ranks' collectives stay matched.
-        inputs = tokens.repeat_interleave(self.top_k, 0)[by_expert].split(sizes)
-        outputs = torch.cat([expert(part) for expert, part in zip(self.experts, inputs, strict=True)])
-        outputs = outputs[by_expert.argsort()].unflatten(0, (-1, self.top_k))
+        owners, by_expert = chosen.flatten().sort(stable=True)
+        inputs = tokens[:, None].expand(-1, self.top_k, -1).flatten(0, 1)[by_expert]
+        run = self.grouped if trusted.get("grouped") == x.device.type else self.in_turn
+        outputs = run(inputs, owners)[by_expert.argsort()].unflatten(0, (-1, self.top_k))
         total = shares.sum(-1, keepdim=True)
         total = total.detach() if self.top_k == 1 else total  # a lone share is always 1, yet the router must learn
         mixed = (outputs * (shares / total)[..., None]).sum(1)
         return mixed.view(x.shape).to(x.dtype), probs
+
+    def in_turn(self, inputs: Tensor, owners: Tensor) -> Tensor:
+        """An idle expert runs on no tokens, so it has a (zero) gradient and the ranks' collectives stay matched."""
+        sizes = owners.bincount(minlength=len(self.experts)).tolist()
+        return torch.cat([expert(part) for expert, part in zip(self.experts, inputs.split(sizes), strict=True)])
+
+    def grouped(self, inputs: Tensor, owners: Tensor) -> Tensor:
+        """The MLP's own forward, once for all tokens, so that the host need not wait to learn who got how many."""
+        numbers = torch.arange(len(self.experts), device=owners.device)
+        ends = (owners[:, None] <= numbers).sum(0, dtype=torch.int32)
+        return type(self.experts[0]).forward(AllExperts(self.experts, owners, ends), inputs)  # type: ignore[arg-type]
+
+
+class AllExperts:
+    """Passes for one expert, each of whose linear layers is that of whichever expert owns the row."""
+
+    def __init__(self, experts: nn.ModuleList, owners: Tensor, ends: Tensor) -> None:
+        self.all_experts, self.row_owners, self.group_ends = experts, owners, ends
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self.all_experts[0], name)
+        if type(value) is not nn.Linear:
+            return value
+        layers = [getattr(expert, name) for expert in self.all_experts]
+        return partial(grouped_linear, layers, self.row_owners, self.group_ends)
+
+
+def grouped_linear(layers: list[nn.Linear], owners: Tensor, ends: Tensor, x: Tensor) -> Tensor:
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    weights = torch.stack([layer.weight.to(dtype) for layer in layers])
+    y = F.grouped_mm(x.to(dtype), weights.mT, offs=ends)
+    if layers[0].bias is None:
+        return y
+    return y + torch.stack([layer.bias for layer in layers]).to(dtype)[owners]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from data.batch import bucketed
 from data.order import Batch, Dataset, my_share
 from data.sources import DataSource, data_sources
 from data.vocabulary import run_tokenizer
@@ -33,6 +34,8 @@ class Objective(Needs, ABC):
         self.sources: dict[str, DataSource] = data_sources(run.config)
         self.chat = self.reads_conversations(run.config, self.sources)
         self.tokenizer = run_tokenizer(run.config, self.sources, run.origin, run.resumed, self.chat)
+        self.uses_buckets = run.config.training.compile is True and not self.fixed_shapes(run.config)
+        self.joins_documents = self.uses_buckets or run.config.data.mask_documents
         self.arch = run.architecture(self.tokenizer.size, self.reward_head)
         self.judge = None
         if run.config.evaluation.tasks or run.config.evaluation.prompts:
@@ -71,7 +74,11 @@ class Objective(Needs, ABC):
 
     def batches_from(self, first: int) -> list[Batch]:
         parts = my_share(range(first, first + self.rows_per_step), self.config.training.batch_size)
-        return [self.collate([self.data.row(number) for number in part]) for part in parts]
+        return self.shaped([self.collate([self.data.row(number) for number in part]) for part in parts])
+
+    def shaped(self, batches: list[Batch]) -> list[Batch]:
+        """A compiled run wants few shapes."""
+        return list(map(bucketed, batches)) if self.uses_buckets else batches
 
     def balanced(self, loss: Tensor, routings: list[Tensor], batch: Batch, sums: Sums) -> tuple[Tensor, Sums]:
         """What `loss` returns: the loss is logged as it is, and the experts' auxiliary loss is added for training."""

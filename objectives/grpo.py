@@ -110,10 +110,8 @@ class Grpo(Objective):
                 "prompts": first + cfg.rows_per_step // self.config.grpo.group_size,
             }
         kept["uses"] += 1
-        return [
-            self.collate([kept["rollout"][index] for index in part])
-            for part in my_share(range(cfg.rows_per_step), cfg.batch_size)
-        ]
+        parts = my_share(range(cfg.rows_per_step), cfg.batch_size)
+        return self.shaped([self.collate([kept["rollout"][index] for index in part]) for part in parts])
 
     def collate(self, rows: list[Any]) -> Batch:
         """Each completion counts once, however long it is: its tokens weigh 1 / length."""

@@ -32,7 +32,7 @@ class Needs:
     @classmethod
     def fixed_shapes(cls, config: TrainerConfig) -> bool:
         """Whether every micro-batch has one shape, which is when compiling pays."""
-        return cls.data_kind(config) == "text" and not config.model.n_expert and not config.adapter.quantize
+        return cls.data_kind(config) == "text" and not config.adapter.quantize
 
     @classmethod
     def check_config(cls, config: TrainerConfig) -> None:

@@ -5,6 +5,8 @@ os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_ERROR_REPORTING": "false", "HF_HUB
 import pytest
 import torch
 
+from layers.trust import trusted
+
 from helpers import write_workspace
 
 
@@ -15,6 +17,7 @@ def workspace(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TRAINLET_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     write_workspace(tmp_path)
     torch.manual_seed(0)
+    trusted.clear()
     return tmp_path
 
 

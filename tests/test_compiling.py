@@ -1,18 +1,25 @@
 """What the compiler makes of a run: few graphs, none broken, and none made again after the first step."""
 
+from types import MethodType
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
-from engine import compiling
+from engine import compiling, fusion
+from engine.build import recomputed_forward
+from engine.kernel_checks import check_grouped
 from engine.launch import open_run
 from engine.plan import count_steps, in_steps
 from layers import head
+from layers.trust import trusted
 from model import Model
 from objectives import OBJECTIVES
 from trainer_config import Architecture
 
-from helpers import ROOT, assert_same_run, train, train_script
+from helpers import OBJECTIVES as STARTS
+from helpers import ROOT, assert_same_run, random_model, train, train_script
 
 
 @pytest.fixture
@@ -24,7 +31,9 @@ def graphs(monkeypatch):
         made.append(len(begun))
         return graph.forward
 
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, **options, backend=backend))
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile_(function, **options | {"backend": backend})
+    )
     monkeypatch.setattr(train_script, "update", lambda *given: begun.append(1) or update(*given))
     monkeypatch.setattr(compiling, "missing_tool", lambda device: None)
     monkeypatch.setattr(head, "kernels", dict(head.kernels))
@@ -56,6 +65,58 @@ def test_all_blocks_share_a_graph_and_the_head_has_another(settings, count, grap
     train(f"{settings} out_dir=eager")
     assert graphs(settings) == [1] * count
     assert_same_run("eager", "default", 1e-4)
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "reward"])
+def test_conversations_compile_in_a_few_lengths_and_train_alike(name, graphs):
+    settings = f"{STARTS[name]} max_iters=8 optimizer=sgd batch_size=2"
+    train("out_dir=base max_iters=1")
+    train(f"{settings} out_dir=eager")
+    assert len(graphs(settings)) <= 4  # blocks at 128 and 256 tokens, and the head at first and for any length
+    assert_same_run("eager", "default", 1e-4)
+
+
+def test_grouped_experts_compile_to_one_graph(graphs, monkeypatch):
+    settings = "n_expert=4 n_hidden=32 bias=true dtype=bfloat16 optimizer=sgd max_iters=3"
+    train(f"{settings} out_dir=eager")
+    monkeypatch.setattr(train_script, "choose_kernels", lambda model, *given: check_grouped(model, *given[:2]))
+    assert graphs(settings) == [1, 1]
+    assert_same_run("eager", "default", 0.01)
+
+
+def test_flex_attention_compiles_once_for_any_documents():
+    torch.compiler.reset()
+    model, made = random_model(n_embd=64), []
+    for block in model.layers:
+        block.compile(
+            fullgraph=True, backend=vars(model).setdefault("backend", lambda graph, _: made.append(1) or graph)
+        )
+    trusted["flex"] = "cpu"  # where it has no backward pass
+    for length in (3, 50, 170):
+        model.features(torch.zeros(1, 200, dtype=torch.long), torch.arange(200)[None] % length)
+    assert made == [1]
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_products_of_one_input_are_merged_and_give_the_same_gradients(recomputed, monkeypatch):
+    model, ids, products = random_model(n_kv_head=2, qkv_bias=True).requires_grad_(), torch.randint(257, (2, 9)), []
+
+    def count(graph, inputs):
+        parts = [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
+        products.append(sum(node.target is F.linear for part in parts for node in part.graph.nodes))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(fusion, "generate_code", count)
+    expected = torch.autograd.grad(model(ids, ids)[0], list(model.parameters()))
+    torch.compiler.reset()
+    for block in model.layers:
+        if recomputed:
+            block.forward = MethodType(recomputed_forward, block)
+        block.compile(backend=fusion.compile_merged)
+    torch.testing.assert_close(
+        torch.autograd.grad(model(ids, ids)[0], list(model.parameters())), expected, atol=1e-4, rtol=1e-4
+    )
+    assert products == [4]  # of 7
 
 
 @pytest.mark.parametrize(

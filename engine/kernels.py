@@ -1,0 +1,18 @@
+"""Which of CUDA's kernels a run trains with."""
+
+import torch
+
+from layers.trust import trusted
+from model import Model
+
+
+def choose_kernels(model: Model, device: torch.device, dtype: str, fixed_shapes: bool) -> None:
+    trusted.clear()
+    if device.type != "cuda":
+        return
+    torch.set_float32_matmul_precision("high")  # TF32
+    torch.backends.cuda.enable_cudnn_sdp(fixed_shapes)  # the fastest on new GPUs, but it plans anew for each shape
+    if model.arch.n_expert:
+        from engine.kernel_checks import check_grouped
+
+        check_grouped(model, device, dtype)

@@ -1,0 +1,84 @@
+"""Attention over documents that lie end to end in long rows, without a mask of T x T.
+
+Plainly, each document goes through the model's own `attend`. A compiled run on a GPU uses FlexAttention, which needs
+no look at the positions from the host, once engine/kernel_checks.py has seen the two agree.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers.trust import trusted
+
+Attend = Callable[[Tensor, Tensor, Tensor, None, float], Tensor]  # model.py's
+LONGEST_MASKED = {"cpu": 256, "other": 2048}  # up to these lengths a mask is quicker than a call for each document
+TILE = 128
+
+
+class Pieces(NamedTuple):
+    """The batch's documents in order, as (how many in a row, their length). The tensor is on the host."""
+
+    runs: Tensor
+
+    def attend(self, plain: Attend, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+        each = torch.compiler.disable(attend_each) if torch.compiler.is_compiling() else attend_each
+        return each(plain, self.runs, q, k, v, dropout)
+
+
+def attend_each(plain: Attend, runs: Tensor, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    shapes, sizes = runs.tolist(), runs.prod(1).tolist()
+    parts = [x.transpose(1, 2).flatten(0, 1).split(sizes) for x in (q, k, v)]  # each (tokens, H, D)
+    outputs = []
+    for shape, *pieces in zip(shapes, *parts, strict=True):
+        query, key, value = (piece.unflatten(0, shape).transpose(1, 2) for piece in pieces)
+        outputs.append(plain(query, key, value, None, dropout).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs).unflatten(0, (len(q), -1)).transpose(1, 2)
+
+
+def pieces(positions: Tensor) -> Pieces:
+    is_start = positions.cpu() == 0
+    is_start[:, 0] = True
+    edges = F.pad(is_start.flatten().nonzero()[:, 0], (0, 1), value=positions.numel())
+    lengths, counts = edges.diff().unique_consecutive(return_counts=True)  # padding is many documents of one token
+    return Pieces(torch.stack((counts, lengths), 1))
+
+
+class Tiles(NamedTuple):
+    """FlexAttention's list of the tiles of keys that each tile of queries has to look at."""
+
+    block_mask: Any
+
+    def attend(self, plain: Attend, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+        from torch.nn.attention.flex_attention import flex_attention
+
+        return flex_attention(q, k, v, block_mask=self.block_mask, enable_gqa=k.shape[1] < q.shape[1])  # type: ignore[return-value]
+
+
+def tiles(positions: Tensor) -> Tiles:
+    from torch.nn.attention.flex_attention import BlockMask
+
+    length = positions.shape[1]
+    first = (torch.arange(length, device=positions.device) - positions).clamp(min=0)  # key that each query sees
+    first = F.pad(first, (0, -length % TILE), value=length - 1)
+    first_tile = first.unflatten(1, (-1, TILE)).amin(-1) // TILE  # (B, tiles)
+    tile = torch.arange(first_tile.shape[1], device=positions.device)
+    counts = tile - first_tile + 1
+    listed = (first_tile[..., None] + tile) % len(tile)  # of which the first `counts` are used
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= first[row, query])
+
+    mask = BlockMask.from_kv_blocks(
+        counts[:, None].int(), listed[:, None].int(), BLOCK_SIZE=TILE, mask_mod=sees, seq_lengths=(length, length)
+    )
+    return Tiles(mask)
+
+
+def without_mask(positions: Tensor) -> Pieces | Tiles | None:
+    """For `positions` (B, T). None where a mask is the better way."""
+    if trusted.get("flex") == positions.device.type and torch.is_grad_enabled():  # only training is compiled
+        return tiles(positions)
+    return pieces(positions) if positions.shape[1] > LONGEST_MASKED["cpu" if positions.is_cpu else "other"] else None
