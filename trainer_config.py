@@ -28,7 +28,7 @@ Names = Annotated[
 Files = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "pure_bfloat16"]
-Format = Literal["auto", "text", "lines", "jsonl", "json", "csv", "tsv", "plain_tsv"]
+Format = Literal["auto", "text", "lines", "jsonl", "json", "csv", "tsv", "plain_tsv", "legacy"]
 TokenDtype = Literal["auto", "uint8", "uint16", "uint32", "int32", "int64"]
 # The names that the reference lists. One that you add to OPTIMIZERS, SCHEDULES or OBJECTIVES works without being here.
 OPTIMIZER_NAMES = ["adamw", "muon", "lion", "sgd", "adafactor", "adagrad", "adamw_torch", "adamw_hf"]

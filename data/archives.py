@@ -13,12 +13,20 @@ from storage.atomic import cached
 from utils import UserError
 
 
+def check_arrays(archive: Path, names: list[str]) -> None:
+    """Beside the ids there is often a mask or a list of offsets, and nothing tells which is which."""
+    if archive.suffix.lower() == ".npz" and len(names) > 1 and set(names) != {"train.npy", "val.npy"}:
+        arrays = ", ".join(name.removesuffix(".npy") for name in names[:8])
+        raise UserError(f"{archive} holds the arrays {arrays}; save the one to train on alone, with numpy.save")
+
+
 def unpacked(archive: Path, cache: Path) -> Path:
     def unpack(to: Path) -> None:
         to.mkdir()
         try:
             if archive.suffix.lower() in (".zip", ".npz"):
                 with zipfile.ZipFile(archive) as zipped:
+                    check_arrays(archive, zipped.namelist())
                     zipped.extractall(to)
             else:
                 with open_bytes(archive) as stream, tarfile.open(fileobj=stream, mode="r|") as tarred:

@@ -33,26 +33,29 @@ def looks_like_bytes(data: bytes) -> bool:
     """Whether even and odd bytes are drawn alike from a small alphabet. The two halves of wider ids never are."""
     values = np.frombuffer(data, np.uint8)
     even, odd = (np.bincount(values[start::2], minlength=256) / len(values) for start in (0, 1))
-    return len(values) >= 1000 and 1 < int(np.count_nonzero(even + odd)) < 200 and float(np.abs(even - odd).sum()) < 0.1
+    return 1 < int(np.count_nonzero(even + odd)) < 200 and float(np.abs(even - odd).sum()) < 0.1
 
 
 def id_width(path: Path, data: bytes, vocab_size: int) -> int:
     """Ids of 4 or 8 bytes show in upper halves that are all but empty. Where that proves nothing, the user is asked."""
     size = path.stat().st_size
     for width in (8, 4):
-        if size % width or not any(data):
+        whole = data[: len(data) // width * width]  # the file may be cut short
+        if not any(whole):
             continue
-        ids = np.frombuffer(data, f"<u{width}")
-        narrower = np.frombuffer(data, "<u2")
+        ids = np.frombuffer(whole, f"<u{width}")
+        narrower = np.frombuffer(whole, "<u2")
         fits, narrower_fits = int(ids.max()) < vocab_size, int(narrower.max()) < vocab_size
         is_clear = len(np.unique(ids)) >= ENOUGH or len(ids) >= 256
+        if size % width and not is_clear:
+            continue
         if fits and narrower_fits and not is_clear:
             raise UserError(
                 f"{path} may hold uint16 ids or wider ones; set data.token_dtype to uint16, uint32 or int64"
             )
         if fits or (int(ids.max()) < LARGEST_VOCABULARY and narrower[::2].max() >= 256 and is_clear):
             return width
-    if looks_like_bytes(data):
+    if len(data) >= 1000 and looks_like_bytes(data):
         raise UserError(
             f"{path} may hold uint8 ids, or text; set data.token_dtype=uint8 or uint16, or data.format=text"
         )

@@ -12,11 +12,15 @@ from utils import UserError, require
 
 BY_SUFFIX = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".jl": "jsonl", ".jsonlines": "jsonl", ".json": "json",
-    ".csv": "csv", ".tsv": "tsv",
+    ".csv": "csv", ".psv": "csv", ".tsv": "tsv",
     ".parquet": "parquet", ".pq": "parquet", ".parq": "parquet",
     ".arrow": "arrow", ".feather": "arrow", ".ipc": "arrow",
     ".bin": "tokens", ".tokens": "tokens", ".npy": "tokens",
     ".zip": "archive", ".npz": "archive", ".tar": "archive", ".tgz": "archive",
+}  # fmt: skip
+LEGACY = {  # all that runs from before data.format know, which go on reading every other file as text
+    ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "parquet",
+    ".bin": "tokens", ".tokens": "tokens",
 }  # fmt: skip
 TEXT_TABLES = ("jsonl", "json", "csv", "tsv", "plain_tsv")
 BINARY_TABLES = ("parquet", "arrow", "npy")
@@ -58,11 +62,15 @@ def kind(file: Path) -> str:
 
 def format_of(file: Path, asked: str = "auto") -> str:
     """`text`, `lines`, `tokens`, `archive` or one of TABLES. What is `asked` decides for all that is stored as text."""
+    if asked == "legacy":
+        return LEGACY.get(kind(file), "text")
     found = BY_SUFFIX.get(kind(file), "text")
     if kind(file) == ".npy" and npy_header(file)[2].kind in "US":
         return "npy"
     if kind(file) == ".bin" and (asked != "auto" or is_text(first_bytes(file))):
         found = "text"
+    if kind(file) == ".tokens" and not (head := first_bytes(file)).startswith(b"trainlet tok") and is_text(head):
+        found = "text"  # as WikiText's are named
     return asked if asked != "auto" and found in ("text", *TEXT_TABLES) else found
 
 

@@ -53,18 +53,18 @@ def is_numbered(value: Any) -> bool:
     return isinstance(value, dict) and bool(value) and all(map(str.isdecimal, value))
 
 
-def rows_within(table: Any) -> list[Any] | None:
+def rows_within(table: Any, wanted: list[str]) -> list[Any] | None:
     """If a file's only value is a whole table, its rows. The comments name pandas' `orient`."""
     if not isinstance(table, dict) or not table:
         return None
-    parts, data = list(table.values()), table.get("data", table.get("rows"))
-    if isinstance(data, list) and isinstance(names := table.get("columns"), list):  # split
-        return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in data]
-    if isinstance(data, list) and all(isinstance(row, dict) for row in data):  # table
-        return data
-    if all(map(is_numbered, parts)):  # columns, its default
+    parts, data = list(table.values()), table.get("data")
+    if isinstance(data, list) and table.keys() <= {"data", "columns", "index", "name", "schema", "version"}:
+        names = table.get("columns")  # split; or without them, table
+        return [dict(zip(names, row, strict=False)) if names and isinstance(row, list) else row for row in data]
+    are_mappings = all(isinstance(part, dict) for part in parts)
+    if all(map(is_numbered, parts)) or (are_mappings and table.keys() & wanted):  # columns, its default
         return [{name: column.get(index) for name, column in table.items()} for index in parts[0]]
-    if is_numbered(table):  # index, or a Series
+    if is_numbered(table) or (are_mappings and parts[0].keys() & wanted):  # index, or a Series
         return parts
     are_columns = all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts)
     if are_columns and any(isinstance(cell, str | list) for part in parts for cell in part):  # as `to_dict` gives

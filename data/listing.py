@@ -46,12 +46,15 @@ def walk(folder: Path, seen: set[Path], hidden: list[Path]) -> list[Path]:
     return files
 
 
+def without_bookkeeping(files: list[Path]) -> list[Path]:
+    is_saved_dataset = any(file.name.startswith(("dataset_info", "dataset_dict.json")) for file in files)
+    return [file for file in files if not (is_saved_dataset and BOOKKEEPING.fullmatch(file.name))]
+
+
 def bulk(files: list[Path], asked: str) -> list[Path]:
     """Of token files, tables and texts, the kind that makes up most. Archives count only if there is nothing else."""
-    if any(file.name.startswith("dataset_info") for file in files):
-        files = [file for file in files if not BOOKKEEPING.fullmatch(file.name)]
     kinds: dict[str, list[Path]] = {"text": [], "table": [], "tokens": [], "archive": []}
-    for file in files:
+    for file in without_bookkeeping(files):
         found = format_of(file, asked)
         kinds["table" if found in TABLES else "text" if found == "lines" else found].append(file)
     if any(file.name == "train.bin" for file in kinds["tokens"]):  # nanoGPT's, with its input.txt beside it
@@ -86,9 +89,11 @@ def matches(pattern: str, cache: Path, asked: str) -> list[Path]:
             files.append(path)
         elif not path.is_dir():
             raise UserError(f"{path} is a broken link or no regular file; name a file that can be read twice")
+        elif asked == "legacy" and len(names) > 1:
+            warn(f"leaving out the folder {path}, as this run always has; data.format=auto reads it")
         elif not pattern.endswith(("**", "**/*")):
             files += folder_files(path, cache, asked)
-    return files
+    return without_bookkeeping(files)
 
 
 def find_files(names: list[str], cache: Path, asked: str = "auto") -> list[Path]:

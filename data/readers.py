@@ -127,7 +127,7 @@ class Reader:
             for number, row in enumerate(binary_rows(file, format, columns), 1):
                 yield f"{file}, row {number}", row
         elif format in ("json", "jsonl"):
-            yield from self.json_rows(file, format)
+            yield from self.json_rows(file, format, columns or [])
         elif format in TABLES:
             yield from self.separated_rows(file, format)
         elif format == "lines":
@@ -158,7 +158,7 @@ class Reader:
                 else:
                     yield f"{file}, line {line}", row
 
-    def json_rows(self, file: Path, format: str) -> Iterator[tuple[str, Any]]:
+    def json_rows(self, file: Path, format: str, wanted: list[str]) -> Iterator[tuple[str, Any]]:
         from data.json_rows import json_lines, json_values, rows_within
 
         with self.open(file) as text:
@@ -170,7 +170,7 @@ class Reader:
             values = json_lines(text, file, MAX_ROW) if by_line else json_values(text, file, PIECE, MAX_ROW)
             first = list(itertools.islice(values, 2))
             is_alone = format == "json" and len(first) == 1 and not UNREADABLE.search(first[0][1])
-            if is_alone and (table := rows_within(first[0][2])) is not None:
+            if is_alone and (table := rows_within(first[0][2], wanted)) is not None:
                 yield from ((f"{file}, row {number}", row) for number, row in enumerate(table, 1))
                 return
             for line, source, row in itertools.chain(first, values):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,14 @@ from data.readers import Reader
 from trainer_config import DataConfig, SourceConfig, TrainerConfig
 from utils import UserError, say, warn
 
-HELD_OUT = re.compile(r"(test|val|valid|validation|dev)($|[-_.])")
+FILES_LOOKED_AT = 20
+HELD_OUT = re.compile(r"(^|[-_.])(test|val|valid|validation|dev|eval)($|[-_.])")
+
+
+def split_folders(files: list[Path]) -> list[Path]:
+    """The saved DatasetDicts of which `files` cover more than one split."""
+    above = Counter(folder.parent for folder in {file.parent for file in files})
+    return sorted(folder for folder, count in above.items() if count > 1 and (folder / "dataset_dict.json").exists())
 
 
 class DataSource:
@@ -28,9 +36,10 @@ class DataSource:
         self.train = find_files(train, self.cache, self.format) or [default_corpus(self.cache)]
         self.val = find_files(given.val, self.cache, self.format)
         self.found_val = not self.val  # if there is one, it came with the training files
-        for folder in [Path(name).expanduser() for name in train]:
-            if (folder / "dataset_dict.json").exists():
-                self.take_splits(folder)
+        for folder in split_folders(self.val):
+            raise UserError(f"{folder} has several splits; name one as data.val, as in {self.val[-1].parent}")
+        for folder in split_folders(self.train):
+            self.take_splits(folder)
         if not self.val and self.holds_tokens:  # as nanoGPT and llm.c name them
             self.val = [file for file in self.train if re.search(r"(^|_)val(_|$)", file.stem)]
             beside = self.train[0].with_name("val.bin")
@@ -41,7 +50,7 @@ class DataSource:
         if not (apart := [file for file in self.train if file.resolve() not in held]):
             warn("data.val is the training data, so the validation loss will flatter the model")
         self.train = apart or self.train
-        suspects = [file for file in self.train if HELD_OUT.match(file.name) or HELD_OUT.fullmatch(file.parent.name)]
+        suspects = [file for file in self.train if HELD_OUT.search(file.name) or HELD_OUT.fullmatch(file.parent.name)]
         if suspects and len(suspects) < len(self.train):
             warn(f"{suspects[0]} is among the training files; name it as data.val, or narrow data.train with a glob")
 
@@ -52,10 +61,10 @@ class DataSource:
             raise UserError(f"{folder} has the splits {', '.join(splits)}; name one, as in {folder / splits[0]}")
         for split in splits:
             files = [file for file in self.train if file.parent == folder / split]
-            if split in ("validation", "valid", "val", "dev") and not self.val:
+            if split in ("validation", "valid", "val", "dev", "eval") and not self.val:
                 self.val = files
                 say(f"{folder}: validating on its split {split}")
-            elif split != "train" and not set(files) <= set(self.val):
+            elif split != "train" and files and not set(files) <= set(self.val):
                 warn(f"{folder}: leaving out its split {split}")
             self.train = [file for file in self.train if split == "train" or file not in files]
 
@@ -71,26 +80,35 @@ class DataSource:
 
         Stored runs know their data by such names, so the format counts only where the suffix alone would not tell it.
         """
-        usual = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "parquet"}
-        unusual = {found for file in files if (found := format_of(file, self.format)) != usual.get(kind(file), "text")}
+        unusual = {found for file in files if (found := format_of(file, self.format)) != format_of(file, "legacy")}
         return [self.encoding, self.text_field, self.skip_bad_rows, *sorted(unusual)]
 
     def say_what_is_unread(self) -> None:
-        """For pretraining, by the first file's first row."""
-        file = self.train[0]
+        """For pretraining, by the first lines of the first files. Each thing is said of one file only."""
+        said = set()
+        for file in self.train[:FILES_LOOKED_AT]:
+            if (remark := self.remark_on(file)) and remark not in said:
+                said.add(remark)
+                say(f"note: {file}: {remark}")
+
+    def remark_on(self, file: Path) -> str | None:
         found = self.reader().format_of(file)
         if found in TABLES:
             _, row = next(self.reader().rows(file), ("", None))
             if isinstance(row, dict) and self.text_field in row and len(row) > 1:
                 others = ", ".join(str(name) or "(unnamed)" for name in row if name != self.text_field)
-                say(f"{file.name}: training on the field {self.text_field}, and not on {others[:200]}")
-        elif found == "text" and self.format == "auto":
+                return f"training on the field {self.text_field}, and not on {others[:200]}"
+        elif found == "text" and self.format in ("auto", "legacy"):
             with self.reader().open(file) as text:
-                is_row = re.fullmatch(r'\{\s*".+":.+\}\s*', text.readline(1 << 16))
-            if is_row:
-                warn(f"{file} is read as plain text, but looks like JSON Lines; set data.format=jsonl, or text")
-            elif kind(file) == ".bin":
-                say(f"{file} holds text, not token ids, and is read as text")
+                head = text.read(1 << 12)
+            names = re.split(r"[,;\t|]", head.partition("\n")[0].replace('"', ""))
+            if re.match(r'\s*(\[\s*)?\{\s*"[^"]+"\s*:', head):
+                return "it is read as plain text, but looks like JSON; set data.format to jsonl, json or text"
+            if self.text_field in names:
+                return "it is read as plain text, but starts as a table does; set data.format to csv or text"
+            if kind(file) in (".bin", ".tokens"):
+                return "it holds text, not token ids, and is read as text"
+        return None
 
 
 def data_sources(config: TrainerConfig) -> dict[str, DataSource]:

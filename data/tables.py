@@ -47,6 +47,11 @@ def separated_rows(text: IO[str], file: Path, format: str, longest: int) -> Iter
                 names = [cell.strip() for cell in cells]
                 if twice := [name for name, count in Counter(names).items() if name and count > 1]:
                     raise UserError(f"{file} has two columns named {twice[0]}; rename one")
+            elif format == "tsv" and any(0 < cell.count("\n") * (len(names) - 1) <= cell.count("\t") for cell in cells):
+                raise UserError(
+                    f"{file}, line {line}: a quote here may open one long cell, or be text; "
+                    "set data.format=plain_tsv if it is text, or else csv"
+                )
             elif len(cells) < len(names) or any(cells[len(names) :]):
                 yield line, f"{len(cells)} cells under a header of {len(names)} ({', '.join(names)[:80]})"
             else:

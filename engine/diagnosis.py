@@ -30,14 +30,14 @@ def with_all_problems(
 def problems(path: Path | None, pairs: dict[str, str], objectives: Objectives) -> Iterator[str]:
     """Each stage goes on without the keys that the one before it faulted."""
     overrides: Settings = {}
-    misspelt = False
+    unknown: list[str] = []
     for name, text in pairs.items():
         try:
             overrides |= read_overrides({name: text})
         except UserError as error:
-            misspelt = True
-            yield from error.args
-    recipe, unknown = parse_recipe(path) if path else ({}, [])
+            unknown += error.args
+    recipe, unknown_in_recipe = parse_recipe(path) if path else ({}, [])
+    unknown += unknown_in_recipe
     yield from unknown
     given = merge(recipe, overrides)
     origins = {key: f"{path}: " for key in recipe.keys() - overrides.keys()}
@@ -52,9 +52,13 @@ def problems(path: Path | None, pairs: dict[str, str], objectives: Objectives) -
     conflicts: list[str] = []
     sound = {key: value for key, value in given.items() if key.split(".")[1] not in faulted}
     config = TrainerConfig.model_validate(nest(sound), context=conflicts)
-    yield from (conflict for conflict in conflicts if not faulted & set(re.findall(r"\w+", conflict)))
     yield from unknown_choices(config.training, objectives)
-    if config.training.objective in objectives and not (faulted or misspelt or unknown):  # or it may be their doing
+    if config.training.objective in objectives:
         objective = objectives[config.training.objective]
-        yield from idle_keys(config, recipe, overrides, objective.idle_keys(config))[0]
-        objective.check_config(config)
+        conflicts += idle_keys(config, recipe, overrides, objective.idle_keys(config))[0]
+        try:
+            objective.check_config(config)
+        except UserError as error:
+            conflicts += error.args
+    faulted |= set(re.findall(r"did you mean (?:\w+\.)?(\w+)", " ".join(unknown)))
+    yield from (conflict for conflict in conflicts if not faulted & set(re.findall(r"\w+", conflict)))  # their doing

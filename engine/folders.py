@@ -6,7 +6,7 @@ from typing import Any
 
 from data.listing import holds_visibly
 from engine.checkpoint import saved_steps
-from engine.overwriting import own_files
+from engine.overwriting import has_weights, own_files
 from engine.settings import FIELDS, Settings
 from trainer_config import Architecture, ModelConfig, TrainerConfig
 from utils import UserError, warn
@@ -52,6 +52,10 @@ def check_out_dir(folder: Path, config: TrainerConfig) -> None:
         raise UserError(f"{folder} holds files that are not a run; choose another out_dir")
     if saved_steps(folder) and not config.training.overwrite:
         raise UserError(f"{folder} already holds a run; pass init_from=resume, another out_dir, or overwrite=true")
+    if has_weights(folder) and not config.training.overwrite:
+        raise UserError(
+            f"{folder} has weights but no checkpoint; put that back, or pass another out_dir or overwrite=true"
+        )
     names = config.data.train + config.data.val + config.data.dev
     for source in config.data.sources.values():
         names += source.train + source.val + source.dev

@@ -15,56 +15,70 @@ from utils import warn
 
 REPLACED = ".replaced"
 PATIENCE = 2  # seconds to wait for a run's lock: a killed predecessor may still be on its way out
+SUBFOLDERS = ("checkpoints", "generations", "margins", "samples")  # each has its own .replaced/: it may be another disk
 OWN_FILE = re.compile(
-    r"config\.yaml|vocabulary\.json|metrics\.(jsonl|png)|best\.safetensors"
-    r"|checkpoints/step-\d{8,}(\.damaged(-\d+)?)?|[^./][^/]*/step-\d{8,}\.jsonl"
+    r"config\.yaml|vocabulary\.json|metrics\.(jsonl|png)|best\.safetensors|step-\d{8,}(\.jsonl|\.damaged(-\d+)?)?"
 )
 ROLES = ("base", "teacher", "reward_model")  # the models that a run holds on to
-OWN_NAME = "|".join([OWN_FILE.pattern, *ROLES, r"run\.json|manifest\.json|step-.*|\.replaced"])  # in any subfolder
+OWN_NAME = "|".join([OWN_FILE.pattern, *ROLES, r"run\.json|manifest\.json|\.replaced"])
+
+
+def is_pinned(path: Path) -> bool:
+    """As engine/pinning.py writes it. A run that someone trained there has a config.yaml too."""
+    return (path / "origin.json").exists() or ((path / "run.json").exists() and not (path / "config.yaml").exists())
 
 
 def own_files(folder: Path) -> list[Path]:
     """What a run has written, but for run.json. All else in its folder is the user's."""
-    found = [*folder.glob("*"), *folder.glob("*/step-*")]
-    files = [path for path in found if OWN_FILE.fullmatch(path.relative_to(folder).as_posix())]
-    pinned = [folder / role for role in ROLES]
-    return files + [path for path in pinned if (path / "origin.json").exists() or (path / "run.json").exists()]
+    found = [path for path in folder.glob("*") if not path.name.startswith("step-")]
+    found += [path for name in SUBFOLDERS for path in folder.glob(f"{name}/step-*")]
+    return [path for path in found if OWN_FILE.fullmatch(path.name) or (path.name in ROLES and is_pinned(path))]
 
 
-def move(paths: list[Path], source: Path, target: Path) -> None:
-    for path in paths:
-        new = target / path.relative_to(source)
-        new.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(new)
+def has_weights(folder: Path) -> bool:
+    return any(path.parent.name == "checkpoints" or path.name == "best.safetensors" for path in own_files(folder))
+
+
+def waiting_rooms(folder: Path) -> list[Path]:
+    """The folder's own comes last, as it is the sign that there are any."""
+    rooms = [*(folder / name / REPLACED for name in SUBFOLDERS), folder / REPLACED]
+    return [room for room in rooms if room.exists()]
 
 
 def clear_for_new_run(folder: Path) -> None:
-    if saved_steps(folder):
-        move([*own_files(folder), folder / "run.json"], folder, folder / REPLACED)
+    if has_weights(folder):
+        (folder / REPLACED).mkdir(exist_ok=True)
+        for path in [*own_files(folder), folder / "run.json"]:
+            (path.parent / REPLACED).mkdir(exist_ok=True)
+            path.rename(path.parent / REPLACED / path.name)
     elif (folder / "run.json").exists():  # a launch that never saved
         for path in own_files(folder):
             discard(path)
 
 
 def drop_replaced(folder: Path) -> None:
-    if (folder / REPLACED).exists():
-        discard(folder / REPLACED)
+    for room in waiting_rooms(folder):
+        discard(room)
 
 
-def restore_replaced(folder: Path) -> None:
-    """Bring the old run back, unless the new one has saved a step. The caller holds the lock."""
+def restore_replaced(folder: Path) -> bool:
+    """Bring the old run back, unless the new one has saved a step. Returns whether. The caller holds the lock."""
     old = folder / REPLACED
     if not old.exists():
-        return
+        return False
     if (old / "run.json").exists():
         if any(saved_steps(folder)):
-            return drop_replaced(folder)
+            drop_replaced(folder)
+            return False
         for path in own_files(folder):
             discard(path)
         (old / "run.json").replace(folder / "run.json")
-    move(own_files(old), old, folder)
-    drop_replaced(folder)
+    for room in waiting_rooms(folder):
+        for path in list(room.iterdir()):
+            path.rename(room.parent / path.name)
+        room.rmdir()
     warn(f"the run that was to replace {folder} never saved a step, so the earlier run is back")
+    return True
 
 
 def settle(folder: Path) -> None:

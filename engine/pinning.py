@@ -2,14 +2,18 @@
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from data.files import cache_folder, digest
 from engine.checkpoint import fingerprint, write_manifest
-from storage.atomic import sync_to_disk
+from engine.overwriting import ROLES
+from storage.atomic import sync_to_disk, write_atomically
 from storage.folder_swap import link_or_copy
 from storage.tensors import Tensors, save_tensors
 from storage.trained import TrainedModel, describe_files
+from utils import UserError
 
 
 def pin(source: TrainedModel, to: Path) -> None:
@@ -26,6 +30,23 @@ def pin(source: TrainedModel, to: Path) -> None:
     pin_checkpoint(source.saved, source.manifest, to / "checkpoints" / source.checkpoint.name)
     if source.base:
         pin(source.base, to / "base")
+
+
+def note_holder(run: Path) -> None:
+    """Runs may lie anywhere, so the cache keeps a list of those that point to other models."""
+    with suppress(OSError, UserError):  # only a precaution
+        write_atomically(cache_folder(None) / f"{digest(str(run.resolve()))}.run", str(run.resolve()))
+
+
+def run_that_needs(model: Path, roots: list[Path]) -> Path | None:
+    """A run that points to the folder `model`, among those on that list and those in `roots`."""
+    runs = [Path(note.read_text("utf-8")) for note in cache_folder(None).glob("*.run")]
+    runs += [record.parent for root in roots for record in root.glob("*/run.json")]
+    for run in runs:
+        for pointer in (pointer for role in ROLES for pointer in (run / role).rglob("origin.json")):
+            if json.loads(pointer.read_bytes()).get("name") == str(model):
+                return run
+    return None
 
 
 def pin_checkpoint(saved: Tensors, manifest: dict[str, Any], to: Path) -> None:

@@ -21,7 +21,6 @@ FIXED = re.compile(
     r"|data\.(tokenizer|bpe_vocab_size|add_tokens|chat_template)"
 )
 PLACE = ("training.init_from", "training.out_dir", "outputs.pretrained_models")
-ONCE_TEXT = re.compile(r"\.(csv|tsv|jl|jsonlines)(\.gz|\.zstd?)?$", re.IGNORECASE)  # as the first release read them
 SPLITS = ("train", "val", "dev")
 PATH_KEYS = (
     "data.train",
@@ -39,8 +38,7 @@ def stored_settings(record: dict[str, Any]) -> Settings:
     if "training.eval_tokens" not in stored:  # the first release's: it goes on with the rows that it has always read
         rows = stored.pop("training.eval_iters") * stored["training.batch_size"]
         stored["training.eval_tokens"] = rows * stored["training.block_size"]
-        if any(ONCE_TEXT.search(name) for name in stored["data.train"]):
-            stored["data.format"] = "text"
+        stored["data.format"] = "legacy"
     return stored
 
 
@@ -63,6 +61,8 @@ def recipe_to_follow(
             raise
         say(f"note: {path} cannot be read as it stands; the run keeps its own settings")
         return str(own), old
+    if not own.exists() and own.name == path.name:  # the project has moved
+        own = path
     gone = old.keys() - new.keys() if path == own else set()
     edited = {key for key in new if key not in old or spelled(key, old[key]) != new[key]} | gone
     edited -= {*PLACE, *overrides}
@@ -70,7 +70,8 @@ def recipe_to_follow(
     root = new.get("outputs.pretrained_models") or OutputsConfig().pretrained_models
     is_this_run = run_folder(new.get("training.out_dir") or "default", root).resolve() == folder.resolve()
     reshaped = any(FIXED.fullmatch(key) and differs(key, new, stored) for key in edited - arguments)
-    follows = path != own or (asked_by and is_this_run and not reshaped)
+    is_for_any_run = path != own and "training.out_dir" not in new
+    follows = asked_by and (is_this_run or is_for_any_run) and not reshaped
     if kept := sorted(key for key in edited if differs(key, new, stored) and (key in arguments or not follows)):
         listed = ", ".join(f"{key}={show(new[key])}" if key in new else f"no {key}" for key in kept)
         say(f"note: {path} now has {listed}; the run keeps its own settings, which key=value arguments change")
@@ -106,7 +107,7 @@ def edited_settings(
     arguments = {key for given in record["overridden"] for key in rivals_of(given)}
     edits = {key: value for key, value in recipe.items() if key not in old or old[key] != value}
     edits = {key: value for key, value in edits.items() if key not in arguments}
-    removed = old.keys() - recipe.keys() - arguments if path == record["recipe"] else set()
+    removed = old.keys() - recipe.keys() - arguments if Path(path).name == Path(record["recipe"]).name else set()
     own = (
         read_recipe(folder / "config.yaml", also_known=record["settings"]) if (folder / "config.yaml").exists() else {}
     )

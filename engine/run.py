@@ -10,7 +10,7 @@ import yaml
 
 from engine.architecture import new_architecture
 from engine.checkpoint import Checkpoint, State, find_checkpoint, saved_steps
-from engine.overwriting import OWN_NAME, PATIENCE, clear_for_new_run, restore_replaced
+from engine.overwriting import OWN_NAME, PATIENCE, clear_for_new_run, has_weights, restore_replaced
 from storage.atomic import clear_scratch, remove, replacing, write_atomically
 from storage.locks import locked
 from storage.trained import TrainedModel
@@ -41,10 +41,12 @@ class Run:
     def __enter__(self) -> "Run":
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self.locks:
             with self.locks.pop():
-                restore_replaced(self.folder)
+                if restore_replaced(self.folder) and isinstance(error, UserError):
+                    advice = "a resume would now go on with the earlier run; repeat this launch instead, with that fix"
+                    raise UserError(*error.args, advice) from None
 
     def keep(self, role: str, name: str = "") -> TrainedModel:
         """The model `name`, or else the starting model. Every resume gets the one that the first launch got."""
@@ -118,7 +120,7 @@ class Run:
         gather(None)  # every rank has read the folder
         if rank() == 0 and self.writes:
             self.claim()
-            if not (self.resumed or self.config.training.overwrite) and saved_steps(self.folder):
+            if not (self.resumed or self.config.training.overwrite) and has_weights(self.folder):
                 raise UserError(f"another launch has begun a run in {self.folder}; choose another out_dir")
             self.tidy(state.step)
             self.write_settings(
@@ -127,8 +129,9 @@ class Run:
             if not self.resumed:
                 write_atomically(self.folder / "vocabulary.json", vocabulary)
             for role, source in self.kept.items():
-                from engine.pinning import pin
+                from engine.pinning import note_holder, pin
 
+                note_holder(self.folder)
                 with replacing(self.folder / role) as scratch:
                     pin(source, scratch)
         gather(None)

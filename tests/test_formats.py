@@ -47,6 +47,8 @@ SAVERS = {
         f"{o}.json": lambda to, o=o: FRAME.to_json(to, orient=o)
         for o in ("columns", "records", "index", "split", "table")
     },
+    "named.json": FRAME.set_axis(list("abc")).to_json,
+    "series-split.json": lambda to: FRAME.text.to_json(to, orient="split"),
     "series.json": FRAME.text.to_json,
     "lists.json": lambda to: Path(to).write_text(json.dumps(FRAME.to_dict("list")) + "\n"),
     "a.parquet": FRAME.to_parquet,
@@ -71,6 +73,9 @@ def test_a_saved_dataset_gives_each_row_once_and_keeps_its_splits_apart(capsys):
     datasets.DatasetDict(parts).save_to_disk("set")
     datasets.load_from_disk("set")["train"].map(lambda row: {"text": row["text"].upper()})
     assert list(Path("set/train").glob("cache-*.arrow"))
+    assert read("set/*") == read("set/train/*") == read(shutil.make_archive("set", "zip", "set")) == list(b"tr" * 20)
+    with pytest.raises(UserError, match="set has several splits"):
+        read("text.txt", val="set")
     data = dataset(train="set")
     assert bytes(data.train[""].stream.read(0, 99).tolist()) == b"tr" * 20
     assert bytes(data.val[""].stream.read(0, 99).tolist()) == b"va" * 20
@@ -101,7 +106,10 @@ def test_the_format_key_decides_where_the_name_does_not(capsys):
     assert read("a.tsv", format="text") == list(Path("a.tsv").read_bytes())
     write_rows("rows.txt", [{"text": "a" * 99, "url": "u"}])
     dataset(train="rows.txt")
-    assert "looks like JSON Lines" in capsys.readouterr().err
+    assert "looks like JSON" in capsys.readouterr().out
+    FRAME.to_csv("table.gz")
+    dataset(train=["text.txt", "table.gz"])
+    assert "table.gz: it is read as plain text, but starts as a table" in capsys.readouterr().out
     dataset(train="rows.txt", format="jsonl")
     assert "training on the field text, and not on url" in capsys.readouterr().out
 
@@ -133,11 +141,15 @@ def office(to, part):
         ("a.csv", b"id,text\n1,a,b\n", "line 2: 3 cells under a header of 2"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: its quotes do not pair up"),
         ("a.csv", b"id,text\n1,some\0 words\n", "line 2 has a NUL byte"),
+        ("a.npz", lambda to: np.savez(to, ids=[1], mask=[1]), "holds the arrays ids, mask"),
+        ("a.bin", np.arange(99, dtype="<u4").tobytes()[:-2], "cut short"),
+        ("a.json", b'{"data": [{"text": "a"}], "more": [{"text": "b"}]}', "no field text, only data, more"),
+        ("a.tsv", b'id\ttext\n1\t"a\n2\tb"\n', "line 2: a quote here may open one long cell"),
         ("a.csv", b"text,text\na,b\n", "two columns named text"),
         ("a.csv", b"id,body\n1,a\n", "no field text, only id, body"),
         ("a.tsv", b'id\ttext\n1\t"a" b\n', "format=plain_tsv"),
     ],
-    ids=range(21),
+    ids=range(25),
 )
 def test_what_is_no_corpus_is_named_for_what_it_is(name, content, message):
     content(name) if callable(content) else Path(name).write_bytes(content)
@@ -163,7 +175,8 @@ def test_bare_ids_are_read_at_their_own_width():
 def test_a_bin_file_that_could_be_read_two_ways_needs_the_key():
     text, large = Path("text.txt").read_bytes(), alphabet(50257)
     Path("text.bin").write_bytes(text)
-    assert read("text.bin") == list(text)
+    Path("wiki.train.tokens").write_bytes(text)
+    assert read("text.bin") == read("wiki.train.tokens") == list(text)
     for ids, dtype in (([1, 0, 2, 0], "uint16"), ([1, 2], "uint32"), ([byte % 32 for byte in text[:2000]], "uint8")):
         np.array(ids, dtype).tofile("ids.bin")
         with pytest.raises(UserError, match="set data.token_dtype"):
@@ -211,9 +224,10 @@ def test_a_million_spaces():
 
 def test_a_stored_run_goes_on_reading_its_csv_as_text():
     shutil.copytree(ROOT / "tests/stored/format-1/run", "runs/old")
-    Path("a.csv").write_text("the cat sat\n" * 99)
+    Path("tables").mkdir()
+    Path("tables/a.csv").write_text("the cat sat\n" * 99)
     record = json.loads(Path("runs/old/run.json").read_text())
-    record["settings"]["data.train"] = ["a.csv"]
+    record["settings"]["data.train"] = ["tables"]
     Path("runs/old/run.json").write_text(json.dumps(record))
     Path("runs/old/config.yaml").unlink()
     train("init_from=resume out_dir=old max_iters=5")

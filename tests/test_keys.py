@@ -186,8 +186,18 @@ def test_the_shipped_recipes_set_nothing_idle(capsys):
 
 def test_all_errors_come_at_once_a_line_each():
     Path("c.yaml").write_text("training:\n  lerning_rate: 1\n  batch_size: x\n  compile: maybe\nmodel:\n  n_embd: 30")
-    lines = finish(spawn("c.yaml dropout=2 sed=1 optimizer=adam offload=true"), code=1).splitlines()
-    causes = ["lerning_rate", "batch_size", "compile", "n_embd=30", "dropout", "key sed", "'adam'", "offload needs"]
+    lines = finish(spawn("c.yaml dropout=2 sed=1 optimizer=adam offload=true few_shot=1"), code=1).splitlines()
+    causes = [
+        "lerning_rate",
+        "batch_size",
+        "compile",
+        "n_embd=30",
+        "dropout",
+        "key sed",
+        "'adam'",
+        "offload needs",
+        "few_shot",
+    ]
     assert len(lines) == len(causes) and all(line.startswith("error: ") for line in lines), lines
     assert all(sum(cause in line for line in lines) == 1 for cause in causes), lines
 

@@ -57,11 +57,20 @@ def test_another_tools_folder_is_left_alone(record, arguments):
 
 def test_an_overwrite_removes_only_what_the_run_wrote():
     train()
-    mine = [".notes.tmp", ".tmp-mine", "samples/nice.txt", "checkpoints/step-mine", "base/plan.txt"]
+    mine = [
+        ".notes.tmp",
+        ".tmp-mine",
+        "samples/nice.txt",
+        "checkpoints/step-mine",
+        "base/plan.txt",
+        "mine/step-00000003.jsonl",
+    ]
     for name in mine:
         Path("runs/default", name).parent.mkdir(exist_ok=True)
         Path("runs/default", name).write_text("mine")
+    train("out_dir=default/teacher max_iters=1")
     train("overwrite=true max_iters=2")
+    assert steps("default/teacher") == [1]
     assert steps() == [2] and not Path("runs/default/.replaced").exists()
     assert all(Path("runs/default", name).read_text() == "mine" for name in mine)
 
@@ -98,6 +107,18 @@ def test_an_overwrite_that_is_killed_at_any_rename_leaves_one_whole_run(monkeypa
     assert layers == sorted(layers, reverse=True) and set(layers) == {1, 2}
     for moment in moments[: layers.index(1)]:
         assert {name: data for name, data in contents(moment).items() if ".tmp" not in name} == old
+
+
+def test_weights_without_a_checkpoint_are_still_a_run():
+    train("save_weights=true")
+    shutil.rmtree("runs/default/checkpoints")
+    before = contents("runs")
+    for arguments in ("", "init_from=resume", "init_from=auto"):
+        with pytest.raises(UserError, match="has weights but no checkpoint"):
+            train(arguments)
+    with pytest.raises(UserError, match="repeat this launch"):
+        train("overwrite=true learning_rate=1e30")
+    assert contents("runs") == before
 
 
 def test_an_out_dir_that_mixes_with_the_inputs_is_refused(workspace):
@@ -195,6 +216,19 @@ def test_editing_the_recipe_for_the_next_experiment_leaves_an_earlier_run_alone(
     assert_same_run("whole", "first")
 
 
+def test_a_recipe_for_another_run_is_not_followed_wherever_it_lies():
+    shutil.copy("config.yaml", "first.yaml")
+    train("out_dir=whole")
+    train("first.yaml out_dir=first max_iters=3")
+    edit("config.yaml", "learning_rate: 1e-2", "learning_rate: 0.5\n  init_from: auto\n  out_dir: next")
+    train("out_dir=first max_iters=4")
+    Path("moved").mkdir()
+    edit("first.yaml", "learning_rate: 1e-2", "learning_rate: 0.5")
+    shutil.move("first.yaml", "moved")
+    train("moved/first.yaml init_from=resume out_dir=first max_iters=6")
+    torch.testing.assert_close(weights("first"), weights("whole"), atol=0, rtol=0)
+
+
 def test_a_recipe_that_asks_for_the_resume_applies_but_never_undoes_an_argument(capsys):
     train("learning_rate=0.02 max_tokens=1152")
     edit("config.yaml", "learning_rate: 1e-2", "learning_rate: 0.5\n  weight_decay: 0.1\n  init_from: resume")
@@ -258,6 +292,10 @@ def test_an_export_never_replaces_what_a_run_is_read_from():
         with pytest.raises(UserError, match="choose another folder"):
             call(export, f"{arguments} overwrite=true")
     assert contents(".") == before
+    call(export, "out_dir=first to=models/other")
+    train(f"init_from=models/other lora_rank=2 max_iters=1 out_dir={Path.cwd()}/far/away")
+    with pytest.raises(UserError, match="far/away needs the model"):
+        call(export, "out_dir=first to=models/other overwrite=true")
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -4,7 +4,6 @@ python -m tools.export out_dir=RUN to=FOLDER                 the model, with any
 python -m tools.export out_dir=RUN to=FOLDER adapter=true    only the adapter, for peft
 """
 
-import json
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from engine.build import load_model
 from engine.folders import is_run
 from engine.options import ModelOptions, parse_options, runs_root
 from engine.overwriting import ROLES
+from engine.pinning import run_that_needs
 from engine.writing import stop_ids
 from hf.export_adapter import save_adapter
 from hf.export_model import save_model, with_room_for
@@ -73,11 +73,8 @@ def check_target(to: Path, source: TrainedModel, options: Options) -> None:
     earlier = (to / MARK).exists() and (to / "tokenizer.json").exists()
     if to.is_file() or (any(to.glob("*")) and not (earlier and options.overwrite)):
         raise UserError(f"{options.to} is not empty; choose another folder" + ", or pass overwrite=true" * earlier)
-    for runs in {Path(runs_root()), source.folder.parent} if earlier else ():
-        for pointer in runs.glob("*/*/**/origin.json"):  # which engine/pinning.py wrote
-            if pointer.parent.name in ROLES and json.loads(pointer.read_bytes()).get("name") == str(to):
-                run = runs / pointer.relative_to(runs).parts[0]
-                raise UserError(f"the run {run} needs the model in {options.to}; choose another folder")
+    if earlier and (run := run_that_needs(to, [Path(runs_root()), source.folder.parent])):
+        raise UserError(f"the run {run} needs the model in {options.to}; choose another folder")
 
 
 def outdated_files(to: Path) -> Callable[[str], bool]:
