@@ -45,9 +45,8 @@ def loss_scaler(device: torch.device, dtype: str, offload: bool) -> torch.GradSc
     """It keeps small gradients from vanishing in float16, and otherwise does nothing."""
     home = torch.device("cpu") if offload else device
     scaler = torch.GradScaler(home.type, enabled=dtype == "float16")
-    if (
-        offload
-    ):  # the scale stays where it is first used. From a GPU, it would reach the gradients without being awaited.
+    # The scale stays where it is first used. From a GPU, it would reach offloaded gradients without being awaited.
+    if offload:
         scaler.scale(torch.zeros(()))
     return scaler
 

@@ -26,14 +26,16 @@ def memory_needed(model: Model, config: TrainerConfig, dtype: str) -> dict[str, 
         share = 1 / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     elif config.parallel.sharded:
         share = 1 / ranks
-    gathered = 1 if strategy == "zero2" else 0
+    gathered = 0  # bytes for each weight that zero2 keeps whole from the forward pass to the backward one
+    if strategy == "zero2":
+        gathered = 2 if "bfloat16" in dtype else 4
     moments = {"adamw": 2, "adafactor": 0, "muon": 1.5}.get(cfg.optimizer, 1)
     tokens = min(cfg.batch_size, math.ceil(cfg.rows_per_step / ranks)) * cfg.block_size
     mlp = arch.mlp_width * (3 if arch.mlp == "swiglu" else 2) * (arch.experts_per_token if arch.n_expert else 1)
     block = tokens * (arch.n_embd * (2 * word + 10 * half) + mlp * half)
     kept = tokens * arch.n_embd * word if config.parallel.activation_checkpointing else block
     return {
-        "weights": total * word * (share + gathered),
+        "weights": total * (word * share + gathered),
         "gradients": trained * word * share,
         "optimiser": trained * word * moments * (1 / ranks if strategy == "zero1" else share),
         "activations": kept * arch.n_layer + block + arch.vocab_size * arch.n_embd * (4 + 2 * half),

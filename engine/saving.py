@@ -160,8 +160,9 @@ def on_host(tensors: dict[str, Tensor], copy: bool) -> dict[str, Tensor]:
     """safetensors refuses tensors that share memory, so those are copied in any case."""
     moved, seen = {}, set()
     for name, tensor in tensors.items():
-        memory = tensor.untyped_storage().data_ptr()
-        moved[name] = tensor.detach().to("cpu", copy=copy or memory in seen).contiguous()
+        on_cpu = tensor.detach().to("cpu", copy=copy).contiguous()
+        memory = on_cpu.untyped_storage().data_ptr()
+        moved[name] = on_cpu.clone() if memory in seen else on_cpu
         seen.add(memory)
     return moved
 
