@@ -45,14 +45,18 @@ def waiting_rooms(folder: Path) -> list[Path]:
     return [room for room in rooms if room.exists()]
 
 
-def clear_for_new_run(folder: Path) -> None:
+def set_aside(folder: Path) -> None:
     if has_weights(folder):
         (folder / REPLACED).mkdir(exist_ok=True)
         for path in [*own_files(folder), folder / "run.json"]:
             (path.parent / REPLACED).mkdir(exist_ok=True)
             path.rename(path.parent / REPLACED / path.name)
-    elif (folder / "run.json").exists():  # a launch that never saved
-        for path in own_files(folder):
+
+
+def drop_unsaved(folder: Path) -> None:
+    """What is left of a launch that never saved, once a new one has written its settings and vocabulary."""
+    for path in own_files(folder):
+        if path.name not in ("config.yaml", "vocabulary.json"):
             discard(path)
 
 

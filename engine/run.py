@@ -10,7 +10,7 @@ import yaml
 
 from engine.architecture import new_architecture
 from engine.checkpoint import Checkpoint, State, find_checkpoint, saved_steps
-from engine.overwriting import OWN_NAME, PATIENCE, clear_for_new_run, has_weights, restore_replaced
+from engine.overwriting import OWN_NAME, PATIENCE, drop_unsaved, has_weights, restore_replaced, set_aside
 from storage.atomic import clear_scratch, remove, replacing, write_atomically
 from storage.locks import locked
 from storage.trained import TrainedModel
@@ -128,6 +128,7 @@ class Run:
             )
             if not self.resumed:
                 write_atomically(self.folder / "vocabulary.json", vocabulary)
+                drop_unsaved(self.folder)
             for role, source in self.kept.items():
                 from engine.pinning import note_holder, pin
 
@@ -163,7 +164,7 @@ class Run:
         for path in list(self.folder.glob("checkpoints/.step-*.tmp")):
             remove(path)
         if not self.resumed:
-            clear_for_new_run(self.folder)
+            set_aside(self.folder)
         for later, path in saved_steps(self.folder).items():
             if later > step:  # it failed its check; keep it for a rescue by hand
                 earlier = len(list(path.parent.glob(f"{path.name}.damaged*")))

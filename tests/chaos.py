@@ -77,7 +77,7 @@ class Chaos:
         process = spawn(self.arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
         output = finish(process, 1)
         assert "Traceback" not in output and "make room" in output.splitlines()[-1], output
-        assert had <= {path.name for path in RUN.glob("[!.]*")}
+        assert not (lost := had - {path.name for path in RUN.glob("[!.]*")}), (lost, size, output)
 
     def lose_one_of_two_ranks(self):
         with socket.create_server(("127.0.0.1", 0)) as free:

@@ -153,15 +153,18 @@ def test_extending_a_run_keeps_its_end_and_tells_of_the_new_rate(budget, capsys)
     assert steps() == [6, 18, 27, 30]
 
 
-def test_a_resume_on_a_full_disk_changes_nothing(monkeypatch):
+@pytest.mark.parametrize("ever_saved", [True, False])
+def test_a_launch_on_a_full_disk_changes_nothing(ever_saved, monkeypatch):
     train("max_iters=3")
+    if not ever_saved:
+        shutil.rmtree("runs/default/checkpoints")
     before, write_text = contents("runs"), Path.write_text
     for name in ("run.json", "config.yaml"):
         monkeypatch.setattr(
             Path, "write_text", lambda path, *rest, n=name: (fail if n in path.name else write_text)(path, *rest)
         )
         with pytest.raises(UserError, match=f"cannot write runs/default/{name} .No space"):
-            train("init_from=resume max_iters=6")
+            train("init_from=auto max_iters=6")
         assert contents("runs") == before
 
 
