@@ -19,10 +19,9 @@ lint: .venv/.dev
 docs: .venv/.base
 	$(BIN)/python -c "from engine.settings import reference_page; print(reference_page(), end='')" > docs/reference.md
 
-# For the comparison in docs/performance.md: make gpu ARGS="nanogpt=CHECKOUT text=tinyshakespeare.txt"
+# Writes gpu-report.md. To compare with nanoGPT: make gpu ARGS="nanogpt=CHECKOUT"
 gpu: .venv/.dev
-	$(BIN)/python -m pytest -q -n 4 -m gpu
-	timeout 480 $(BIN)/python -m tools.bench cases=gpu-gpt2,gpu-recipe $(ARGS)
+	$(BIN)/python -m bench.gpu_report $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -7,33 +7,32 @@ A peer with several settings (eager and compiled, say) runs once in each, and th
 """
 
 import itertools
-import json
 import math
-import os
 import pickle
 import statistics
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
+from bench.parts import PARTS, Parts
 from bench.peers import NATIVE
 from bench.race import Race, Sides, Trial, draw_race
 from bench.scale import Scale
-from data.chat import read_pair
+from bench.switches import PROFILED
+from bench.tuning import TUNING, Tuning
 from data.files import cache_folder, default_corpus
-from data.readers import Reader
 from data.tokenizer import load_tokenizer
 from engine.options import parse_options
-from engine.plot import read_metrics
 from trainer_config import Names, Section, key
 from utils import UserError, say
 
-CPU_CASES = ["recipe", "small", "gpt2", "sample", "tokenize", "overhead", "sft", "dpo", "scale"]
+CPU_CASES = ["recipe", "small", "gpt2", "sample", "decoding", "tokenize", "overhead", *TUNING, *PARTS, "scale"]
+GPU_CASES = ["gpu-gpt2", "gpu-profile", "gpu-recipe"]
 # nanoGPT's settings, from its README and config/train_shakespeare_char.py.
 CHARS = {"learning_rate": 1e-3, "min_lr": 1e-4, "beta2": 0.99, "warmup_iters": 100, "gradient_accumulation_steps": 1}
 CPU_RECIPE = CHARS | {
@@ -57,12 +56,16 @@ GPU_RECIPE = CHARS | {
 SAME_SIZE = {"n_layer": 4, "n_head": 2, "n_embd": 128, "n_hidden": 256, "ngram_rows": 2048, "max_iters": 52}
 SMALL = {"n_layer": 6, "n_head": 4, "n_embd": 64, "block_size": 256}
 GPT2 = {"n_layer": 12, "n_head": 12, "n_embd": 768, "block_size": 1024}
+ON_A_GPU = {"device": "cuda", "dtype": "bfloat16", "compile": True, "batch_size": 32, "gradient_accumulation_steps": 4}
+MINIATURE = {"n_layer": 1, "n_head": 1, "n_embd": 8, "block_size": 4, "batch_size": 2, "compile": False}
 
 
 class Options(Section):
     """The keys of this command."""
 
-    cases: Names = key(CPU_CASES, "what to measure; also gpu-gpt2 and gpu-recipe")
+    cases: Names = key(CPU_CASES, "what to measure; also gpu-gpt2, gpu-profile and gpu-recipe")
+    device: Literal["cpu", "cuda"] = key("cpu", f"for {', '.join(['decoding', *TUNING, *PARTS])}")
+    miniature: bool = key(False, "run gpu-gpt2 and gpu-profile on a tiny model on the CPU, to test the benchmark")
     nanogpt: str | None = key(None, "a checkout of nanoGPT; null: transformers' Trainer is the peer")
     text: str | None = key(None, "the corpus; null: Python's own documentation")
     pairs: str | None = key(None, "preference pairs for sft and dpo; null: made from the corpus")
@@ -75,32 +78,11 @@ class Bench(Race):
     """The cases: each method runs trainlet beside a peer, and prints the comparison."""
 
     def __init__(self, options: Options, scratch: Path) -> None:
-        super().__init__(options.repeats, scratch)
+        text = Path(options.text or default_corpus(cache_folder(None))).resolve()
+        super().__init__(options.repeats, scratch, text, options.device)
         self.options = options
-        self.text = Path(options.text or default_corpus(cache_folder(None))).resolve()
         self.checkout = options.nanogpt and str(Path(options.nanogpt).resolve())
         self.peer_name = "nanoGPT" if self.checkout else "Trainer"
-
-    def job(self, name: str, **arguments: Any) -> Trial:
-        trial = self.run(["-m", "bench.peers", name, json.dumps(arguments, default=str)])
-        trial.note = (
-            next(json.loads(line) for _, line in reversed(trial.lines) if line.startswith(('{"', "null"))) or {}
-        )
-        trial.seconds = trial.note.pop("seconds", trial.seconds)
-        return trial
-
-    def ours(self, recipe: str, cold: bool = False, **settings: Any) -> tuple[Trial, list[dict[str, Any]]]:
-        """Neither side samples or plots."""
-        with tempfile.TemporaryDirectory(dir=self.scratch) as out:
-            settings = {
-                "train": self.text,
-                "out_dir": out,
-                "plot": False,
-                "sample_tokens": 0,
-                "device": "cpu",
-            } | settings
-            trial = self.run(["train.py", recipe, *(f"{key}={value}" for key, value in settings.items())], cold=cold)
-            return trial, read_metrics(Path(out, "metrics.jsonl"))
 
     def peer(self, settings: dict[str, Any], cold: bool = False) -> Trial:
         """It is spared every evaluation that a case does not need."""
@@ -210,16 +192,19 @@ class Bench(Race):
             self.variants(self.peer_speed, **GPT2, batch_size=2, max_iters=2 + (not self.checkout)),
         )
 
+    @property
+    def gpt2_on_a_gpu(self) -> dict[str, Any]:
+        return MINIATURE if self.options.miniature else GPT2 | ON_A_GPU
+
     def gpu_gpt2(self) -> None:
-        both = {
-            "device": "cuda",
-            "dtype": "bfloat16",
-            "compile": True,
-            "batch_size": 32,
-            "gradient_accumulation_steps": 4,
-        }
-        peers: Sides = {self.peer_name: partial(self.peer_speed, **GPT2, **both, max_iters=12)}
-        self.throughput("GPT-2 124M on a GPU, both compiled", GPT2, 12, {"trainlet": both}, peers)
+        peers: Sides = {self.peer_name: partial(self.peer_speed, **self.gpt2_on_a_gpu, max_iters=12)}
+        self.throughput("GPT-2 124M on a GPU, both compiled", {}, 12, {"trainlet": self.gpt2_on_a_gpu}, peers)
+
+    def gpu_profile(self) -> None:
+        settings: dict[str, Any] = self.gpt2_on_a_gpu | {"max_iters": 6, "eval_tokens": 1, "eval_at_start": False}
+        trial, _ = self.ours("configs/gpt2.yaml", switch="profile", **settings)
+        say("\nWhere the last step of GPT-2 124M goes")
+        say("".join(line.removeprefix(PROFILED) for _, line in trial.lines if line.startswith(PROFILED)))
 
     def gpu_recipe(self) -> None:
         """Training time, without start-up, compiling or evaluation, until the peer's best validation loss."""
@@ -265,6 +250,14 @@ class Bench(Race):
                 {"nanoGPT": partial(job, side="nanogpt", checkout=self.checkout)},
             )
 
+    def decoding(self) -> None:
+        """All of GPT-2's context, where the cache matters most."""
+        dtypes = {"float32", NATIVE} if self.device == "cpu" else {"bfloat16"}
+        job = partial(self.job, "sample", tokens=1023, device=self.device)
+        ours: Sides = {"trainlet": partial(job, side="ours", dtype=min(dtypes))}
+        stock: Sides = {f"transformers, {dtype}": partial(job, side="transformers", dtype=dtype) for dtype in dtypes}
+        self.compare("1,024 tokens from GPT-2 124M", "seconds", ours, stock)
+
     def tokenize(self) -> None:
         file, text = self.fresh() / "100MB.txt", self.text.read_bytes()
         file.write_bytes(text * (10**8 // len(text) + 1))
@@ -289,69 +282,31 @@ class Bench(Race):
             )
             say(f"  {recipe:<32}{statistics.median(shares):>12.1%}  ({shares[0]:.1%} to {shares[-1]:.1%})")
 
-    def scale(self) -> None:
-        Scale(self).run()
 
-    def post_training(self, objective: str) -> None:
-        """Both sides make one pass over the same rows, so step times compare as trained tokens per second do."""
-        steps, size, model = 10, 16 if objective == "sft" else 8, "HuggingFaceTB/SmolLM2-135M"
-        if self.options.pairs:
-            pairs = [read_pair(row) for _, row in Reader().rows(Path(self.options.pairs))]
-            texts = [
-                (chosen[-2]["content"] + "\n", chosen[-1]["content"], rejected[-1]["content"])
-                for chosen, rejected in pairs
-            ]
-        else:
-            lines = [line.strip() for line in self.text.read_text("utf-8").splitlines() if line.strip()]
-            texts = [(a + "\n", b, c) for a, b, c in zip(lines[0::3], lines[1::3], lines[2::3], strict=False)]
-        names, file = (
-            ("prompt", "completion") if objective == "sft" else ("prompt", "chosen", "rejected"),
-            self.fresh() / "rows.jsonl",
-        )
-        file.write_text(
-            "".join(json.dumps(dict(zip(names, row, strict=False))) + "\n" for row in texts[: steps * size])
-        )
+def runner(case: str, bench: Bench) -> Callable[[], None]:
+    if case == "scale":
+        return Scale(bench).run
+    if case in PARTS:
+        return getattr(Parts(bench), case)
+    if case in TUNING:
+        return getattr(Tuning(bench, bench.options.pairs), case)
+    return getattr(bench, case.replace("-", "_"))
 
-        def ours() -> Trial:
-            trial, metrics = self.ours(
-                f"configs/{objective}.yaml", init_from=model, train=file, val=file, chat_template="none",
-                batch_size=size, max_iters=steps, log_interval=1, eval_tokens=1, eval_at_start=False,
-            )  # fmt: skip
-            trial.seconds = (metrics[-1]["seconds"] - metrics[1]["seconds"]) / (steps - 2)
-            return trial
 
-        # Its packing needs flash attention to keep examples apart, which a CPU lacks; grouping by length does not.
-        tries: dict[str, dict[str, str]] = {"": {}, ", eager": {"attention": "eager"}}
-        if objective == "sft":
-            tries = {name: options | {"train_sampling_strategy": "group_by_length"} for name, options in tries.items()}
-            tries[", eager, plain loss"] = tries[", eager"] | {"loss_type": "nll"}
-        job = partial(
-            self.job,
-            "trl",
-            objective=objective,
-            model=model,
-            rows=file,
-            out_dir=self.fresh(),
-            steps=steps,
-            batch_size=size,
-        )
-        peers: Sides = {f"trl{name}": partial(job, options=options) for name, options in tries.items()}
-        self.compare(
-            f"{objective.upper()} of SmolLM2-135M with LoRA, batch {size}", "steps/s", {"trainlet": ours}, peers
-        )
+def check_options(options: Options) -> None:
+    if unknown := set(options.cases) - {*CPU_CASES, *GPU_CASES}:
+        raise UserError(f"there is no case {min(unknown)}; choose from {', '.join(CPU_CASES + GPU_CASES)}")
+    if options.nanogpt and not Path(options.nanogpt, "configurator.py").exists():
+        raise UserError(f"nanogpt={options.nanogpt} is no checkout of nanoGPT; give the folder with its train.py")
+    needs_gpu = options.device == "cuda" or (set(options.cases) & set(GPU_CASES) and not options.miniature)
+    if needs_gpu and not torch.cuda.is_available():
+        raise UserError("device=cuda and the gpu cases need a CUDA device, and torch finds none")
 
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
-    if unknown := set(options.cases) - {*CPU_CASES, "gpu-gpt2", "gpu-recipe"}:
-        raise UserError(f"there is no case {min(unknown)}; choose from {', '.join(CPU_CASES)}, gpu-gpt2, gpu-recipe")
-    if options.nanogpt and not Path(options.nanogpt, "configurator.py").exists():
-        raise UserError(f"nanogpt={options.nanogpt} is no checkout of nanoGPT; give the folder with its train.py")
-    if any(case.startswith("gpu") for case in options.cases) and not torch.cuda.is_available():
-        raise UserError("the gpu cases need a CUDA device, and torch finds none")
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # one for each side
+    check_options(options)
     say(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {NATIVE} on the CPU")
     for case in options.cases:
         with tempfile.TemporaryDirectory() as scratch:
-            bench = Bench(options, Path(scratch))
-            bench.post_training(case) if case in ("sft", "dpo") else getattr(bench, case.replace("-", "_"))()
+            runner(case, Bench(options, Path(scratch)))()

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from bench.reward import letters
 from engine.hardware import pick_dtype
 from utils import HOME, require
 
@@ -98,9 +100,9 @@ def trainer(**cfg: Any) -> None:
     model.save_pretrained(cfg["out_dir"])
 
 
-def sample(side: str, tokens: int, checkout: str = "", dtype: str = "float32") -> Result:
+def sample(side: str, tokens: int, checkout: str = "", dtype: str = "float32", device: str = "cpu") -> Result:
     """Seconds to write `tokens` tokens with GPT-2, loading aside."""
-    prompt = torch.tensor([[464]])
+    prompt = torch.tensor([[464]], device=device)
     if side == "ours":
         from engine.build import load_model
         from engine.generate import Sampling, complete
@@ -118,12 +120,13 @@ def sample(side: str, tokens: int, checkout: str = "", dtype: str = "float32") -
         write = lambda n: model.generate(prompt, n, 0.8, 200)  # noqa: E731
     else:
         model = require("transformers").AutoModelForCausalLM.from_pretrained("openai-community/gpt2", dtype=dtype)
+        model.to(device)
         options = {"do_sample": True, "temperature": 0.8, "top_k": 200}
         write = lambda n: model.generate(prompt, max_new_tokens=n, min_new_tokens=n, **options)  # noqa: E731
     with torch.inference_mode():
         write(2)
         start = time.perf_counter()
-        write(tokens)
+        write(tokens)  # both sides read each token on the host, so a GPU has finished too
     return {"seconds": time.perf_counter() - start}
 
 
@@ -177,24 +180,31 @@ def overhead(arguments: list[str], out_dir: str) -> Result:
 
 
 def trl(
-    objective: str, model: str, rows: str, out_dir: str, steps: int, batch_size: int, options: dict[str, Any]
+    objective: str,
+    model: str,
+    rows: str,
+    out_dir: str,
+    steps: int,
+    batch_size: int,
+    device: str,
+    options: dict[str, Any],
 ) -> Result:
-    """Seconds per step of trl's SFT or DPO with LoRA, after two steps of warm-up."""
+    """Seconds per step of trl's SFT, DPO or GRPO with LoRA, after two steps of warm-up."""
     transformers, library, peft = require("transformers"), require("trl"), require("peft")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     tokenizer.pad_token = tokenizer.eos_token
     data = require("datasets").Dataset.from_list([json.loads(line) for line in Path(rows).read_text().splitlines()])
-    config, kind = (
-        (library.SFTConfig, library.SFTTrainer) if objective == "sft" else (library.DPOConfig, library.DPOTrainer)
-    )
-    attention = options.pop("attention", "sdpa")
+    config, kind = (getattr(library, objective.upper() + name) for name in ("Config", "Trainer"))
+    if objective == "grpo":
+        kind = partial(kind, reward_funcs=lambda completions, **_: list(map(letters, completions)))
+    attention, dtype = options.pop("attention", "sdpa"), pick_dtype("auto", torch.device(device))
     arguments = config(
-        out_dir, per_device_train_batch_size=batch_size, max_steps=steps, learning_rate=1e-4, max_length=256,
-        use_cpu=True, bf16=NATIVE == "bfloat16", gradient_checkpointing=False, logging_steps=steps,
+        out_dir, per_device_train_batch_size=batch_size, max_steps=steps, learning_rate=1e-4,
+        use_cpu=device == "cpu", bf16=dtype == "bfloat16", gradient_checkpointing=False, logging_steps=steps,
         save_strategy="no", report_to="none", disable_tqdm=True, **options,
     )  # fmt: skip
     lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=NATIVE, attn_implementation=attention)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation=attention)
     marks: list[float] = []
 
     class Clock(transformers.TrainerCallback):  # type: ignore[name-defined]
@@ -211,4 +221,4 @@ def trl(
 
 if __name__ == "__main__":
     jobs: list[Callable[..., Result | None]] = [nanogpt_loss, trainer_loss, trainer, sample, tokenize, overhead, trl]
-    print("\n" + json.dumps({job.__name__: job for job in jobs}[sys.argv[1]](**json.loads(sys.argv[2]))))
+    print("\n" + json.dumps({job.__name__: job for job in jobs}[sys.argv[1]](**json.loads(sys.argv[2])) or {}))

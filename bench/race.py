@@ -1,16 +1,20 @@
 """How the benchmark measures: processes in turn, their time and peak memory, and the table of ratios."""
 
 import itertools
+import json
 import os
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from engine.plot import read_metrics
 from utils import HOME, UserError, require, say
 
 
@@ -26,6 +30,10 @@ class Trial:
     def find(self, pattern: str) -> list[tuple[float, ...]]:
         return [(when, *map(float, found.groups())) for when, line in self.lines if (found := re.search(pattern, line))]
 
+    def result(self) -> dict[str, float]:
+        """Its last line of JSON."""
+        return next(json.loads(line) for _, line in reversed(self.lines) if line.startswith(('{"', "{}")))
+
 
 Sides = dict[str, Callable[[], Trial]]
 
@@ -33,18 +41,21 @@ Sides = dict[str, Callable[[], Trial]]
 class Race:
     """Runs the sides of a comparison in turn, each in a process of its own."""
 
-    def __init__(self, repeats: int, scratch: Path) -> None:
-        self.repeats, self.scratch, self.numbers = repeats, scratch, itertools.count()
+    def __init__(self, repeats: int, scratch: Path, text: Path, device: str) -> None:
+        self.repeats, self.scratch, self.text, self.device = repeats, scratch, text, device
+        self.numbers = itertools.count()
 
     def fresh(self) -> Path:
         (folder := self.scratch / str(next(self.numbers))).mkdir()
         return folder
 
     def run(self, arguments: list[str], cwd: str | Path = HOME, cold: bool = False) -> Trial:
-        caches = dict.fromkeys(("TRAINLET_CACHE", "TORCHINDUCTOR_CACHE_DIR"), str(self.fresh())) if cold else {}
+        variables = dict.fromkeys(("TRAINLET_CACHE", "TORCHINDUCTOR_CACHE_DIR"), str(self.fresh())) if cold else {}
+        if "torch.distributed.run" not in arguments:  # or transformers would spread over all GPUs
+            variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         start = time.perf_counter()
         process = subprocess.Popen(
-            [sys.executable, "-u", *arguments], cwd=cwd, env=os.environ | caches, text=True,
+            [sys.executable, "-u", *arguments], cwd=cwd, env=os.environ | variables, text=True,
             stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
         )  # fmt: skip
         lines = [(time.perf_counter() - start, line) for line in process.stdout or []]
@@ -54,6 +65,25 @@ class Race:
         return Trial(
             time.perf_counter() - start, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024), lines
         )
+
+    def job(self, name: str, **arguments: Any) -> Trial:
+        """One of bench/peers.py."""
+        trial = self.run(["-m", "bench.peers", name, json.dumps(arguments, default=str)])
+        trial.note = trial.result()
+        trial.seconds = trial.note.pop("seconds", trial.seconds)
+        return trial
+
+    def ours(
+        self, recipe: str, cold: bool = False, switch: str = "", ranks: int = 0, **settings: Any
+    ) -> tuple[Trial, list[dict[str, Any]]]:
+        """A run and its metrics. Neither side samples or plots. A `switch` is one of bench/switches.py."""
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks else []
+        script = ["-m", "bench.switches", switch] if switch else ["train.py"]
+        with tempfile.TemporaryDirectory(dir=self.scratch) as out:
+            usual = {"train": self.text, "out_dir": out, "plot": False, "sample_tokens": 0, "device": "cpu"}
+            pairs = [f"{key}={value}" for key, value in (usual | settings).items()]
+            trial = self.run([*launcher, *script, recipe, *pairs], cold=cold)
+            return trial, read_metrics(Path(out, "metrics.jsonl"))
 
     def compare(self, title: str, unit: str, ours: Sides, peers: Sides) -> dict[str, list[Trial]]:
         """A ratio is the peer's time over ours, within one round."""

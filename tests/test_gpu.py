@@ -1,6 +1,7 @@
 import pytest
 
 import sample
+from layers.trust import trusted
 
 from helpers import OBJECTIVES, assert_same_run, call, metrics, train
 
@@ -29,3 +30,19 @@ def test_each_fast_path_learns_resumes_and_samples(settings):
     train("init_from=resume max_iters=20")
     call(sample, "device=cuda")
     assert metrics()[-1]["val/loss"] < metrics()[0]["val/loss"] - 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "kernel"),
+    [
+        ("mask_documents=true format=lines block_size=256", "flex"),
+        ("objective=sft train=rows.jsonl", "flex"),
+        ("n_expert=4", "grouped"),
+    ],
+)
+def test_each_kernel_passes_its_check_and_trains_as_the_cpu_does(settings, kernel):
+    both = f"{settings} n_embd=64 n_hidden=64 optimizer=sgd"
+    train(f"{both} out_dir=cpu")
+    train(f"{both} device=cuda dtype=bfloat16 compile=true")
+    assert trusted.get(kernel) == "cuda"
+    assert_same_run("cpu", "default", 0.05)

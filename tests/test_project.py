@@ -5,11 +5,13 @@ import sys
 import zipfile
 from pathlib import Path
 
-from bench import cases
+import pytest
+
+from bench import gpu_report
 from engine.launch import open_run
 from engine.settings import reference_page
 from objectives import OBJECTIVES
-from tools import bench
+from utils import UserError
 
 from helpers import ROOT, call, metrics, python, source_files, train, train_script
 
@@ -128,9 +130,18 @@ def test_the_wheel_trains_outside_the_checkout_also_on_ranks(monkeypatch):
     assert trainlet("train gpus=1 device=cpu").returncode == 1
 
 
-def test_the_benchmark_compares_with_transformers(monkeypatch, capsys):
-    monkeypatch.setattr(cases, "SMALL", {"n_layer": 1, "n_head": 1, "n_embd": 8, "block_size": 4})
-    call(bench, "cases=small repeats=1 try_compiled=false text=text.txt")
-    *_, ours, theirs = capsys.readouterr().out.splitlines()
+def test_the_gpu_report_in_miniature_compares_profiles_and_goes_on_after_a_failure(monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--no-such-option")
+    with pytest.raises(UserError, match="^tests did not pass"):
+        call(gpu_report, "miniature=true text=text.txt")
+    _, tests, race, profile = Path("gpu-report.md").read_text().split("\n## ")
+    assert tests.startswith("tests: failed") and "--no-such-option" in tests
+    assert profile.startswith("gpu-profile: passed") and "aten::mm" in profile
+    *_, ours, theirs = (line[4:] for line in race.splitlines())
     speeds = [float(line[34:46].replace(",", "")) for line in (ours, theirs)]
     assert "Trainer" in theirs and abs(float(ours[55:].split("x")[0]) - speeds[0] / speeds[1]) < 0.02
+
+
+def test_a_stage_that_hangs_is_stopped_with_its_children():
+    child = "import subprocess; print('begun'); subprocess.run(['sleep', '600'])"
+    assert gpu_report.run_stage(["-c", child], 2) == ("out of time", "begun\n")
