@@ -20,12 +20,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from layers.blank import Blank, noise
 from layers.head import head_logprobs, head_loss
 from trainer_config import Architecture
 
 Cache = dict[str, Tensor]  # what one layer remembers of earlier positions during generation
 SHORT_ROW = 384  # up to this length, attention in bfloat16 on a CPU is several times faster written out
-BLANK = 2.0**100  # the first number of a matrix that has no values yet
 
 
 def initial_std(arch: Architecture, role: str, fan_in: int) -> float:
@@ -39,25 +39,18 @@ def initial_std(arch: Architecture, role: str, fan_in: int) -> float:
     return fan_in**-0.5
 
 
-def blank_matrix(rows: int, columns: int) -> Tensor:
-    """It takes no time or memory until `init_weight` or a loader fills it, so FSDP can fill a block at a time."""
-    matrix = torch.empty(rows, columns, dtype=torch.float32)
-    matrix[0, 0] = BLANK
-    return matrix
-
-
-def linear(n_in: int, n_out: int, bias: bool = False, role: str = "input") -> nn.Linear:
+def linear(arch: Architecture, n_in: int, n_out: int, bias: bool = False, role: str = "input") -> nn.Linear:
     """An nn.Linear that starts as `initial_std` says for its role."""
     layer: Any = nn.Linear(n_in, n_out, bias=False, device="meta")
-    layer.weight = nn.Parameter(blank_matrix(n_out, n_in))
+    layer.weight = noise(n_out, n_in, initial_std(arch, role, fan_in=n_in))
     layer.bias = nn.Parameter(torch.zeros(n_out)) if bias else None
     layer.role = role
     return layer
 
 
-def embedding(rows: int, width: int, role: str = "embedding") -> nn.Embedding:
-    table: Any = nn.Embedding.from_pretrained(blank_matrix(rows, width), freeze=False)
-    table.role = role
+def embedding(arch: Architecture, rows: int, role: str = "embedding") -> nn.Embedding:
+    table = nn.Embedding.from_pretrained(torch.empty(rows, arch.n_embd, device="meta"))
+    table.weight = noise(rows, arch.n_embd, initial_std(arch, role, fan_in=arch.n_embd))
     return table
 
 
@@ -158,10 +151,10 @@ class Attention(nn.Module):
         super().__init__()
         C, D = arch.n_embd, arch.head_width
         self.head_width, self.dropout = D, arch.dropout
-        self.q_proj = linear(C, arch.n_head * D, arch.bias or arch.qkv_bias)
-        self.k_proj = linear(C, arch.kv_heads * D, arch.bias or arch.qkv_bias)
-        self.v_proj = linear(C, arch.kv_heads * D, arch.bias or arch.qkv_bias)
-        self.o_proj = linear(arch.n_head * D, C, arch.bias, role="residual")
+        self.q_proj = linear(arch, C, arch.n_head * D, arch.bias or arch.qkv_bias)
+        self.k_proj = linear(arch, C, arch.kv_heads * D, arch.bias or arch.qkv_bias)
+        self.v_proj = linear(arch, C, arch.kv_heads * D, arch.bias or arch.qkv_bias)
+        self.o_proj = linear(arch, arch.n_head * D, C, arch.bias, role="residual")
         self.q_norm = norm(arch, D) if arch.qk_norm else nn.Identity()
         self.k_norm = norm(arch, D) if arch.qk_norm else nn.Identity()
 
@@ -186,9 +179,9 @@ class MLP(nn.Module):
         super().__init__()
         self.kind = arch.mlp
         if self.kind == "swiglu":
-            self.gate_proj = linear(arch.n_embd, arch.mlp_width, arch.bias)
-        self.up_proj = linear(arch.n_embd, arch.mlp_width, arch.bias)
-        self.down_proj = linear(arch.mlp_width, arch.n_embd, arch.bias, role="residual")
+            self.gate_proj = linear(arch, arch.n_embd, arch.mlp_width, arch.bias)
+        self.up_proj = linear(arch, arch.n_embd, arch.mlp_width, arch.bias)
+        self.down_proj = linear(arch, arch.mlp_width, arch.n_embd, arch.bias, role="residual")
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.up_proj(x)
@@ -212,7 +205,7 @@ class Block(nn.Module):
         if self.routed:
             from layers.experts import Experts
 
-            router = linear(arch.n_embd, arch.n_expert, role="router")
+            router = linear(arch, arch.n_embd, arch.n_expert, role="router")
             self.mlp: nn.Module = Experts(router, [MLP(arch) for _ in range(arch.n_expert)], arch.experts_per_token)
         else:
             self.mlp = MLP(arch)
@@ -239,9 +232,9 @@ class Model(nn.Module):
         super().__init__()
         C, V = arch.n_embd, arch.vocab_size
         self.arch, self.head_width = arch, arch.head_width
-        self.embed_tokens = embedding(V, C)
-        self.embed_positions = embedding(arch.block_size, C) if arch.positions == "learned" else None
-        self.embed_ngrams = embedding(arch.ngram_rows, C, role="ngrams") if arch.ngram > 1 else None
+        self.embed_tokens = embedding(arch, V)
+        self.embed_positions = embedding(arch, arch.block_size) if arch.positions == "learned" else None
+        self.embed_ngrams = embedding(arch, arch.ngram_rows, role="ngrams") if arch.ngram > 1 else None
         self.vision = None
         if arch.vision:
             from layers.vision import Vision
@@ -252,26 +245,17 @@ class Model(nn.Module):
         self.layers = nn.ModuleList(Block(arch) for _ in range(distinct))
         self.order = [i * distinct // arch.n_layer for i in range(arch.n_layer)]  # the block that runs at each depth
         self.norm = norm(arch, C)
-        self.score = linear(C, 1) if arch.reward_head else None
-        self.lm_head = None if arch.tie_embeddings or arch.reward_head else linear(C, V, role="head")
+        self.score = linear(arch, C, 1) if arch.reward_head else None
+        self.lm_head = None if arch.tie_embeddings or arch.reward_head else linear(arch, C, V, role="head")
         if not blank:
             for name, _ in self.named_parameters():
                 self.init_weight(name)
 
-    @torch.no_grad()
     def init_weight(self, name: str) -> None:
-        """Fill a blank matrix. Each draws from its own generator, so neither FSDP nor a new layer changes the rest."""
+        """Draw a matrix's noise, from a seed of its own: neither FSDP nor a new layer changes the other matrices."""
         weight = self.get_parameter(name)
-        role = getattr(self.get_submodule(name.rpartition(".")[0]), "role", None)
-        if role is None or weight.ndim != 2 or weight[0, 0].abs() < BLANK**0.5:
-            return  # an `__init__` has given it values
-        scale = weight[0, 0].item() / BLANK  # 1, unless an `__init__` has multiplied the matrix
-        std = scale * initial_std(self.arch, role, fan_in=weight.shape[1])
-        if std == 0:
-            weight.zero_()
-        else:
-            seed = zlib.crc32(repr((torch.initial_seed(), name)).encode())
-            weight.normal_(generator=torch.Generator().manual_seed(seed)).mul_(std)
+        if isinstance(weight, Blank):
+            weight.draw(seed=zlib.crc32(repr((torch.initial_seed(), name)).encode()))
 
     def embedding_tables(self) -> list[Tensor]:
         """The weights that learn at `embedding_lr`."""
@@ -356,7 +340,8 @@ class Model(nn.Module):
             weights     of each target in the sum
             teacher     its hidden states, and its `logits` or head weight; it gets `kd_coef` of the loss
             per_token   for each target's log-probability at `temperature`, in place of the sum
-        Without targets the result is the logits, or a reward model's scores.
+        Without targets the result is the logits, or a reward model's scores. Sampling and exports call `features`
+        and `logits` themselves, so a change to the model belongs in one of those.
         """
         x, routings = self.features(ids, positions, images=images)
         if select is not None:

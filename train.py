@@ -126,14 +126,14 @@ def train(run: Run) -> None:
 
 
 def parameter_groups(model: Model, cfg: TrainingConfig) -> list[dict[str, Any]]:
-    """Matrices decay, and norms and biases do not. A group's rate is `lr_scale` times the scheduled one."""
+    """Matrices decay, and norms and biases do not. Each group's `lr` is its peak, and follows the schedule in scale."""
     tables, hidden = set(model.embedding_tables()), set(model.hidden_matrices())
-    embedding_scale = (cfg.embedding_lr or cfg.learning_rate) / cfg.learning_rate
+    lr = cfg.learning_rate
     groups: dict[str, dict[str, Any]] = {
-        "embeddings": {"params": [], "weight_decay": cfg.weight_decay, "lr_scale": embedding_scale},
-        "hidden": {"params": [], "weight_decay": cfg.weight_decay, "lr_scale": 1.0},
-        "other matrices": {"params": [], "weight_decay": cfg.weight_decay, "lr_scale": 1.0},
-        "vectors": {"params": [], "weight_decay": 0.0, "lr_scale": 1.0},
+        "embeddings": {"params": [], "weight_decay": cfg.weight_decay, "lr": cfg.embedding_lr or lr},
+        "hidden": {"params": [], "weight_decay": cfg.weight_decay, "lr": lr},
+        "other matrices": {"params": [], "weight_decay": cfg.weight_decay, "lr": lr},
+        "vectors": {"params": [], "weight_decay": 0.0, "lr": lr},
     }
     for weight in model.parameters():
         if weight in tables:
@@ -144,7 +144,7 @@ def parameter_groups(model: Model, cfg: TrainingConfig) -> list[dict[str, Any]]:
             name = "other matrices" if weight.ndim > 1 else "vectors"
         if weight.requires_grad:
             groups[name]["params"].append(weight)
-    return [group | {"name": name} for name, group in groups.items() if group["params"]]
+    return [group | {"name": name, "lr_scale": group["lr"] / lr} for name, group in groups.items() if group["params"]]
 
 
 def make_optimizer(groups: list[dict[str, Any]], cfg: TrainingConfig) -> torch.optim.Optimizer:

@@ -151,7 +151,9 @@ class TrainingConfig(Section):
     backend: Literal["auto", "nccl", "gloo"] = key("auto", "how ranks talk; auto: nccl on CUDA, else gloo")
     device: Device = key("auto", "auto, cpu, mps, cuda or cuda:N")
     dtype: Dtype = key("auto", "auto: bfloat16 where native, else float16 on CUDA, else float32")
-    compile: Literal["auto"] | bool = key("auto", "torch.compile; auto: on CUDA, and for long runs on a CPU")
+    compile: Literal["auto"] | bool = key(
+        "auto", "torch.compile; auto: for pretraining that is long enough to repay it"
+    )
     # output
     out_dir: str = key("default", "the run folder, inside outputs.pretrained_models unless absolute", min_length=1)
     save_weights: bool = key(False, "also write the best weights alone, as best.safetensors")
@@ -200,12 +202,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {"norm": "plain", "mlp": "relu2", "qk_norm": True, "tie_embeddings": False, "zero_init": True,
              "token_shift": True, "ngram": 4},
 }  # fmt: skip
+if TYPE_CHECKING:
+    Preset = str
+else:
+    Preset = Literal[tuple(PRESETS)]
 
 
 class ModelConfig(Section):
     """The shape of the model, and the switches of model.py."""
 
-    arch: Literal["gpt2", "llama", "fast"] = key("llama", "a preset of the switches below, whose defaults are llama's")
+    arch: Preset = key("llama", "a preset of the switches below, whose defaults are llama's")
     depth: int | None = key(None, "the size dial: sets layers, width, heads, rates and token budget", ge=1)
     n_layer: int = key(6, "blocks", ge=1)
     n_head: int = key(4, "attention heads", ge=1)

@@ -3,12 +3,17 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from layers.head import Logits, sampling_head
 from model import Cache, Model
+from utils import warn
+
+SKIPPED_EDIT = "Model.forward does more than `features` and `logits`, which sampling and exports call; edit those"
+checked: WeakSet[Model] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,15 @@ def rows_of(cache: list[Cache], places: Tensor) -> list[Cache]:
 
 
 @torch.no_grad()
+def forward_does_more(model: Model) -> bool:
+    """Whether an edit has put a part of the model where only training runs it."""
+    if model.training or model.arch.reward_head:
+        return False
+    ids = torch.arange(min(2, model.arch.block_size), device=model.head_weight.device)[None] % model.arch.vocab_size
+    return not torch.allclose(model(ids)[0], model.logits(model.features(ids)[0]), rtol=1e-2, atol=1e-3, equal_nan=True)
+
+
+@torch.no_grad()
 def generate(
     model: Model,
     prompts: list[list[int]],
@@ -70,6 +84,9 @@ def generate(
 
     Each row draws from its own seed, so its text does not depend on the rest of the batch.
     """
+    if model not in checked and forward_does_more(model):
+        warn(SKIPPED_EDIT)
+    checked.add(model)
     device, context = next(model.parameters()).device, model.arch.block_size
     head: Logits | None = None
     texts, rows = [list(prompt) for prompt in prompts], list(range(len(prompts)))

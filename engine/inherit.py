@@ -10,6 +10,13 @@ from utils import UserError
 
 ADJUSTABLE = ("model.rope_scaling", "model.rope_theta", "model.aux_loss_coef")  # on a trained model
 ADJUSTABLE_WITHOUT_VISION = (*ADJUSTABLE, "model.vision_encoder", "model.image_size")
+# A model key that is not here is a switch that an edit has added. It too may be adjusted, which starts new weights.
+SHIPPED = [
+    "arch", "depth", "n_layer", "n_head", "n_kv_head", "n_embd", "head_dim", "n_hidden", "norm", "norm_eps",
+    "positions", "rope_theta", "rope_scaling", "mlp", "qk_norm", "qkv_bias", "tie_embeddings", "layer_groups",
+    "zero_init", "initializer_range", "token_shift", "ngram", "ngram_rows", "n_expert", "experts_per_token",
+    "aux_loss_coef", "vision_encoder", "image_size",
+]  # fmt: skip
 
 
 def open_start(given: Settings, folder: Path, reward_head: bool) -> TrainedModel:
@@ -35,7 +42,8 @@ def inherit(start: TrainedModel, given: Settings, overrides: Settings, origins: 
             raise UserError(f"continue_adapter needs a LoRA run as init_from, and {name} is none")
         shape = ("lora_rank", "lora_alpha", "target_modules", "pissa")
         inherited |= {f"adapter.{key}": getattr(start.config.adapter, key) for key in shape}
-    adjustable = ADJUSTABLE if start.arch.vision else ADJUSTABLE_WITHOUT_VISION
+    adjustable: tuple[str, ...] = ADJUSTABLE if start.arch.vision else ADJUSTABLE_WITHOUT_VISION
+    adjustable += tuple(f"model.{key}" for key in ModelConfig.model_fields if key not in SHIPPED)
     inherited = {key: value for key, value in inherited.items() if not (key in given and key in adjustable)}
     settings = inherited | {key: value for key, value in given.items() if key not in inherited}
     if asked := {key: value for key, value in overrides.items() if key in inherited}:

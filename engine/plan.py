@@ -9,6 +9,7 @@ from engine.build import freeze
 from engine.checkpoint import State
 from engine.memory import capacity, less_memory, memory_needed
 from engine.speed import flops_per_token, peak_flops, working_params
+from engine.weights import refuse_random_buffers
 from model import Model
 from storage.trained import TrainedModel
 from trainer_config import Architecture, TrainerConfig, TrainingConfig
@@ -26,6 +27,7 @@ def plan_run(
 ) -> TrainingConfig:
     """Announce the plan. Returns a copy of the training settings with the budget in steps and the dtype chosen."""
     model = Model(arch, blank=True)
+    refuse_random_buffers(model)
     freeze(model, config, start)
     max_iters = count_steps(config.training, model, data, state)
     cfg = in_steps(config.training, max_iters).model_copy(update={"dtype": dtype})

@@ -37,6 +37,9 @@ def shard(unit: nn.Module, cfg: ParallelConfig, mesh: Any, dtype: str) -> None:
     precision = MixedPrecisionPolicy()
     if dtype == "bfloat16":  # inputs keep their types: rounding the targets' weights would change the loss
         precision = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    for weight in unit.parameters():
+        if weight.ndim == 0:  # FSDP splits by rows, and refuses a scalar
+            weight.data = weight.data[None]
     reshards = cfg.strategy != "zero2"
     fully_shard(unit, mesh=mesh, reshard_after_forward=reshards, mp_policy=precision, offload_policy=offload)
 

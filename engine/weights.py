@@ -1,12 +1,14 @@
 """A model's weights and buffers by name: which are stored, whether stored ones fit, and reading one in."""
 
 from collections.abc import Collection
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from engine.sharding import first_row, saved_here
 from engine.torch_private import local
+from model import Model
 from storage.tensors import Weights
 from storage.trained import TrainedModel, is_adapter, plain_name
 from utils import UserError, name_list
@@ -42,12 +44,24 @@ def require_same_names(model: nn.Module, weights: Weights, where: str) -> None:
         )
 
 
+def refuse_random_buffers(model: Model) -> None:
+    """One that is not saved is made anew by whoever loads the run, and must then come out the same."""
+    stored = stored_tensors(model)
+    if unsaved := {name: buffer for name, buffer in model.named_buffers() if name not in stored}:
+        again = Model(model.arch, blank=True)
+        same = partial(torch.allclose, rtol=0, atol=0, equal_nan=True)
+        if names := [name for name, buffer in unsaved.items() if not same(buffer, again.get_buffer(name))]:
+            raise UserError(f"no checkpoint would hold the random {name_list(names)}; drop its persistent=False")
+
+
 def read_weight(name: str, weights: Weights, shape: torch.Size, may_grow: bool = False) -> Tensor:
     """With `may_grow`, added tokens start as the mean of the others."""
     value = weights[name]()
     if may_grow and name in ("embed_tokens.weight", "lm_head.weight") and len(value) < shape[0]:
         value = value.float()
         value = torch.cat((value, value.mean(0).expand(shape[0] - len(value), -1)))
+    if value.numel() == shape.numel() == 1:  # FSDP gives a scalar one dimension
+        value = value.reshape(shape)
     if value.shape != shape:
         raise UserError(
             f"the stored {name} is {list(value.shape)}, but model.py and the config make it {list(shape)}; "

@@ -148,17 +148,18 @@ def stock_model(model: Model, tokenizer: Tokenizer, token_ids: dict[str, Any], l
     misfits = [*report["missing_keys"], *report["unexpected_keys"], *(key for key, *_ in report["mismatched_keys"])]
     if misfits := [name for name in misfits if "vision_tower" not in name]:
         raise Differs(f"{differs}: they differ in {name_list(misfits)}")
-    if difference := first_difference(model, stock, length):
+    if difference := first_difference(model, stock, length, tokenizer.end_id):
         raise Differs(f"{differs}: {difference}")
     return stock, auto
 
 
 @torch.no_grad()
-def first_difference(model: Model, stock: Any, length: int) -> str | None:
+def first_difference(model: Model, stock: Any, length: int, end: int) -> str | None:
     """Hidden states are compared at every position, since all the logits of a long context might not fit in memory."""
     arch = model.arch
     ordinary = max(1, arch.vocab_size - 2)  # the last ids may stand for padding or an image
     ids = torch.randint(ordinary, (1, length), generator=torch.Generator().manual_seed(0))
+    ids[0, length // 3 :: 97] = end  # an edit may act on the ends of documents
     ours = model.features(ids)[0][0]
     theirs = stock.base_model(ids, use_cache=False).last_hidden_state[0]
     if ours.shape != theirs.shape:

@@ -21,8 +21,8 @@ class Vision(nn.Module):
         self.patches = arch.patches
         with torch.device("cpu"):  # some encoders have buffers that only their constructor can fill
             self.encoder = AutoModel.from_config(config, dtype=torch.float32)
-        self.linear_1 = linear(config.hidden_size, arch.n_embd, bias=True)
-        self.linear_2 = linear(arch.n_embd, arch.n_embd, bias=True)
+        self.linear_1 = linear(arch, config.hidden_size, arch.n_embd, bias=True)
+        self.linear_2 = linear(arch, arch.n_embd, arch.n_embd, bias=True)
 
     def forward(self, x: Tensor, pixels: Tensor, slots: Tensor) -> Tensor:
         """Put the patches of `pixels` (images, 3, size, size) at the flat positions `slots` of x (B, T, C).

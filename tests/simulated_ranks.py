@@ -48,7 +48,6 @@ def rehearse(arguments):
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = Model(arch, blank=True)
         forecast = memory_needed(model, config, "bfloat16")
-        model.init_weight = lambda name: None  # there are no values
         build.build_model(model, config, None, None, device, "bfloat16")
         ids, tracker = torch.zeros(config.batch_size, config.block_size, dtype=torch.long), Tracker()
         tracker.track_external(model)

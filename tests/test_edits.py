@@ -2,6 +2,7 @@
 
 import json
 import re
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,16 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
+from engine.speed import flops_per_token
+from engine.weights import differences
+from layers.blank import Blank
+from model import Block, Model
+from trainer_config import Architecture
+
 from editing import Copy
 from helpers import OBJECTIVES, assert_same_run, metrics, train, weights
 
-BLOCK_INIT = "        self.input_layernorm = norm(arch, arch.n_embd)"
+BLOCK_INIT = "        self.mlp_shift = nn.Parameter(torch.ones(arch.n_embd)) if arch.token_shift else None"
 BLOCK_END = "        return x + self.dropout(h), routing"
 MODEL_INIT = "        self.norm = norm(arch, C)"
 LOGITS_END = "        return logits\n"
@@ -33,13 +40,18 @@ def add_own_values(copy):
         self.mix = nn.Linear(arch.n_embd, arch.n_embd)
         self.register_buffer("ramp", torch.linspace(0.5, 1.5, arch.n_embd), persistent=False)
         self.register_buffer("calls", torch.tensor(10))
+        self.alpha = nn.Parameter(torch.tensor(0.25))
+        self.self_attn.v_proj.weight.data += torch.eye(arch.n_embd)
+        self.self_attn.k_proj.weight.data.copy_(self.self_attn.q_proj.weight.data)
+        self.mlp.up_proj.weight.data[3:].zero_()
+        self.mlp.gate_proj.weight.data = F.normalize(self.mlp.gate_proj.weight.data, dim=1)
         nn.init.constant_(self.input_layernorm.weight, 0.5)""",
     )
     copy.replace(
         "model.py",
         BLOCK_END,
         "        self.calls += self.training\n"
-        "        return x + self.dropout(h) * self.ramp + self.gain * self.mix(x), routing",
+        "        return x + self.dropout(h) * self.ramp + (self.gain + self.alpha) * self.mix(x), routing",
     )
     copy.add_after("model.py", MODEL_INIT, "        nn.init.eye_(self.layers[0].self_attn.o_proj.weight)")
 
@@ -50,6 +62,11 @@ def assert_own_values(edited, run):
     assert start["layers.1.input_layernorm.weight"].tolist() == [0.5] * 16
     assert start["layers.0.self_attn.o_proj.weight"].float().equal(torch.eye(16))
     assert 0.2 < start["layers.1.mix.weight"].abs().max() <= 0.25  # torch's own: uniform within 1 / sqrt(16)
+    names = ["self_attn.q", "self_attn.k", "self_attn.v", "mlp.up", "mlp.gate"]
+    q, k, v, up, gate = (start[f"layers.1.{name}_proj.weight"].float() for name in names)
+    assert q.equal(k) and not up[3:].any() and start["layers.1.alpha"] == 0.25
+    assert [q.std(), (v - torch.eye(16)).std(), up[:3].std()] == pytest.approx([0.02] * 3, rel=0.3)
+    assert gate.norm(dim=1).tolist() == pytest.approx([1] * 24, abs=0.01)
     assert start["layers.1.calls"] == 10 and "layers.1.ramp" not in start
 
 
@@ -79,6 +96,59 @@ def test_buffers_are_resumed_and_exported(copy):
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 0.05)):
         exported = AutoModelForCausalLM.from_pretrained("exported", trust_remote_code=True, dtype=dtype)
         torch.testing.assert_close(exported(ids).logits, logits.to(dtype), atol=tolerance, rtol=0)
+
+
+def test_a_copy_of_a_layer_starts_as_that_layer():
+    arch = Architecture(vocab_size=8, block_size=4)
+    block = Block(arch)
+    torch.testing.assert_close(deepcopy(block).state_dict(), block.state_dict())
+    assert block.mlp.up_proj.weight.std().item() == pytest.approx(0.02, rel=0.1)
+
+
+def test_a_blank_model_stays_blank_while_a_launch_looks_at_it():
+    model = Model(Architecture(vocab_size=8, block_size=4), blank=True).requires_grad_(False)
+    flops_per_token(model, 4), differences(model, {}), model.hidden_matrices()
+    assert all(isinstance(weight, Blank) == (weight.ndim == 2) for weight in model.parameters())
+
+
+def test_a_random_buffer_that_would_not_be_saved_is_refused(copy):
+    copy.add_after("model.py", MODEL_INIT, '        self.register_buffer("turn", torch.randn(C), persistent=False)')
+    with copy.running() as edited, pytest.raises(ValueError, match="random turn; drop its persistent=False"):
+        edited.train()
+
+
+def test_an_edit_that_only_training_would_run_is_told_of(copy, capsys):
+    copy.add_after(
+        "model.py", "        x, routings = self.features(ids, positions, images=images)", "        x = x / 4"
+    )
+    with copy.running() as edited:
+        from tools import export
+
+        edited.train("sample_tokens=2")
+        with pytest.raises(ValueError, match="Model.forward does more"):
+            edited.call(export, "to=exported")
+    assert capsys.readouterr().err.count("Model.forward does more") == 1
+
+
+def test_a_new_switch_applies_to_a_trained_model_and_a_new_preset_has_a_name(copy, capsys):
+    train("out_dir=base")
+    copy.replace("trainer_config.py", "    qkv_bias: bool", '    gained: bool = key(False, "")\n    qkv_bias: bool')
+    copy.replace("trainer_config.py", '    "llama": {},', '    "mine": {"gained": True},\n    "llama": {},')
+    copy.add_after("model.py", MODEL_INIT, "        self.gain = nn.Parameter(torch.ones(C)) if arch.gained else None")
+    with copy.running() as edited:
+        edited.train("init_from=base gained=true max_iters=0")
+        edited.train("arch=mine out_dir=mine max_iters=0")
+        assert "gain" in edited.weights() and "gain" in edited.weights("mine")
+    assert "lacks: gain" in capsys.readouterr().out
+
+
+def test_a_groups_own_rate_is_used(copy):
+    train("optimizer=sgd max_iters=1 out_dir=usual")
+    copy.replace("train.py", '"weight_decay": 0.0, "lr": lr', '"weight_decay": 0.0, "lr": 50 * lr')
+    with copy.running() as edited:
+        edited.train("optimizer=sgd max_iters=1")
+    usual, moved = (weights(run)["norm.weight"] - 1 for run in ("usual", "default"))
+    torch.testing.assert_close(moved, 50 * usual, atol=1e-5, rtol=0)
 
 
 def cap_logits(copy, cap=0.5):
@@ -202,7 +272,7 @@ def test_a_changed_preset_leaves_stored_runs_alone(copy):
         train("init_from=resume out_dir=new")
 
 
-def add_optimizer(copy, more=""):
+def add_optimizer(copy):
     """Every kind of state that it keeps changes the size of its steps."""
     copy.replace(
         "engine/optimizers.py",
@@ -211,14 +281,17 @@ def add_optimizer(copy, more=""):
 class Odd(torch.optim.Optimizer):
     def __init__(self, groups, lr):
         super().__init__(groups, {{"lr": lr, "boost": 1.0}})
-        self.steps, self.total = 0, torch.zeros(())
+        self.steps, self.total, self.lr = 0, torch.zeros(()), 1.0
+        self.optim = torch.optim.SGD([{{"params": group["params"]}} for group in self.param_groups], 0.01, 0.9)
 
     @torch.no_grad()
     def step(self):
         self.steps += 1
-        self.total += 0.25
+        self.lr *= 1.5
+        self.total += 0.25 * self.lr
+        self.optim.step()
+        self.optim.param_groups[0]["momentum"] *= 0.5
         self.state["rates"] = [*self.state.get("rates", []), self.param_groups[0]["lr"]]
-        {more}
         for group in self.param_groups:
             group["boost"] *= 1.1
             for p in group["params"]:
@@ -246,7 +319,10 @@ def test_all_the_state_of_a_new_optimiser_is_resumed(copy, capsys):
 
 
 def test_state_that_cannot_be_saved_is_named_and_the_run_is_kept(copy, capsys):
-    add_optimizer(copy, more="self.source = torch.Generator()")
+    add_optimizer(copy)
+    copy.replace(
+        "engine/optimizers.py", "self.steps, self.total,", "self.source = torch.Generator(); self.steps, self.total,"
+    )
     with copy.running() as edited:
         edited.train("optimizer=odd")
         edited.train("init_from=resume max_iters=7")
@@ -283,8 +359,10 @@ def test_edits_do_the_same_under_every_strategy(copy):
         assert "warning" not in edited.on_ranks(2, [f"{job} eval_iters=1" for job in jobs])
         for strategy in strategies:
             assert_own_values(edited, f"{strategy}-start")
-            torch.testing.assert_close(edited.weights(strategy), edited.weights(), atol=1e-5, rtol=0)
+            flat = [{name: w.flatten() for name, w in edited.weights(run).items()} for run in (strategy, "default")]
+            torch.testing.assert_close(*flat, atol=1e-5, rtol=0)
             assert metrics(strategy, "mine") == pytest.approx(metrics(name="mine"), rel=1e-4)
+        edited.train("init_from=resume out_dir=zero3 strategy=ddp max_iters=7")
 
 
 def test_export_notices_an_edit_that_shows_only_far_into_the_context(copy, capsys):
@@ -305,6 +383,16 @@ def test_export_notices_an_edit_that_shows_only_far_into_the_context(copy, capsy
     assert "no longer computes what LlamaForCausalLM does" in warning and re.search(r"position 19\d of 200", warning)
     exported = AutoModelForCausalLM.from_pretrained("exported", trust_remote_code=True)
     torch.testing.assert_close(exported(ids).logits, logits)
+
+
+def test_export_notices_an_edit_that_acts_on_the_end_of_a_document(copy, capsys):
+    train()
+    copy.replace("model.py", "x = self.embed_tokens(ids)", "x = self.embed_tokens(ids) * (1 + (ids[..., None] == 256))")
+    with copy.running() as edited:
+        from tools import export
+
+        edited.call(export, "to=exported")
+    assert "no longer computes what LlamaForCausalLM does" in capsys.readouterr().err
 
 
 def test_an_adapter_for_an_edited_model_is_not_exported(copy):

@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.folders import is_run
+from engine.generate import SKIPPED_EDIT, forward_does_more
 from engine.options import ModelOptions, parse_options, runs_root
 from engine.overwriting import ROLES
 from engine.pinning import run_that_needs
@@ -109,6 +110,8 @@ def main(argv: list[str]) -> None:
         "pad_token_id": converted.pad_token_id,
     }
     model = with_room_for(load_model(source, torch.device("cpu"), "float32"), converted.pad_token_id)
+    if forward_does_more(model):
+        raise UserError(SKIPPED_EDIT)
     length = tokens_to_check(source, options.check_tokens)
     with explain_write_failure(to), replacing_folder(to, outdated_files(to), KEYSTONES) as folder:
         if options.adapter:
