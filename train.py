@@ -84,7 +84,7 @@ def train(run: Run) -> None:
     else:
         model = Model(objective.arch).to(device)
     fixed_shapes = objective.fixed_shapes(config)
-    choose_kernels(model, device, dtype, fixed_shapes)
+    choose_kernels(model, device, dtype, fixed_shapes and not objective.joins_documents)
     if should_compile(model, cfg, device, fixed_shapes):
         for block in model.layers:  # in place, so no name changes; all blocks share one compiled graph
             block.compile(**block_options(device, fixed_shapes))

@@ -196,14 +196,19 @@ class Bench(Race):
     def gpt2_on_a_gpu(self) -> dict[str, Any]:
         return MINIATURE if self.options.miniature else GPT2 | ON_A_GPU
 
+    @property
+    def gpu_title(self) -> str:
+        return "A tiny GPT-2 on the CPU" if self.options.miniature else "GPT-2 124M on a GPU, compiled"
+
     def gpu_gpt2(self) -> None:
         peers: Sides = {self.peer_name: partial(self.peer_speed, **self.gpt2_on_a_gpu, max_iters=12)}
-        self.throughput("GPT-2 124M on a GPU, both compiled", {}, 12, {"trainlet": self.gpt2_on_a_gpu}, peers)
+        self.throughput(self.gpu_title, {}, 12, {"trainlet": self.gpt2_on_a_gpu}, peers)
 
     def gpu_profile(self) -> None:
         settings: dict[str, Any] = self.gpt2_on_a_gpu | {"max_iters": 6, "eval_tokens": 1, "eval_at_start": False}
-        trial, _ = self.ours("configs/gpt2.yaml", switch="profile", **settings)
-        say("\nWhere the last step of GPT-2 124M goes")
+        trial, metrics = self.ours("configs/gpt2.yaml", switch="profile", log_interval=1, **settings)
+        speed = f"{metrics[3]['tokens_per_s']:,.0f} tokens/s, mfu {metrics[3]['mfu']:.3f}"
+        say(f"\n{self.gpu_title}: step 4 made {speed}. Step 6 went into:")
         say("".join(line.removeprefix(PROFILED) for _, line in trial.lines if line.startswith(PROFILED)))
 
     def gpu_recipe(self) -> None:
@@ -298,6 +303,9 @@ def check_options(options: Options) -> None:
         raise UserError(f"there is no case {min(unknown)}; choose from {', '.join(CPU_CASES + GPU_CASES)}")
     if options.nanogpt and not Path(options.nanogpt, "configurator.py").exists():
         raise UserError(f"nanogpt={options.nanogpt} is no checkout of nanoGPT; give the folder with its train.py")
+    for name, file in (("text", options.text), ("pairs", options.pairs)):
+        if file and not Path(file).is_file():
+            raise UserError(f"{name}={file} is no file; name one, or drop it")
     needs_gpu = options.device == "cuda" or (set(options.cases) & set(GPU_CASES) and not options.miniature)
     if needs_gpu and not torch.cuda.is_available():
         raise UserError("device=cuda and the gpu cases need a CUDA device, and torch finds none")

@@ -61,7 +61,8 @@ class Race:
         lines = [(time.perf_counter() - start, line) for line in process.stdout or []]
         _, status, usage = os.wait4(process.pid, 0)
         if status:
-            raise UserError(f"{' '.join(arguments)[:200]} failed: {''.join(line for _, line in lines[-3:])}")
+            say("".join(line for _, line in lines[-40:]), sys.stderr)
+            raise UserError(f"{' '.join(arguments)[:200]} failed; the end of its output is above")
         return Trial(
             time.perf_counter() - start, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024), lines
         )

@@ -66,7 +66,8 @@ def compile_the_rest(model: Model, device: torch.device, dtype: str, joins_docum
     if device.type != "cuda":
         return
     model.embed = torch.compile(model.embed)  # type: ignore[method-assign]
-    model.norm.compile()
+    normalise = model.norm.forward
+    model.norm.forward = torch.compile(lambda x: normalise(x))  # the compiler starts in no code of torch's own
     if joins_documents:
         from engine.kernel_checks import check_flex
 

@@ -1,8 +1,10 @@
 """A GPU's kernel is used only after it has matched the plain path here, forward and backward, on a small input."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engine.hardware import autocast
@@ -51,7 +53,15 @@ def check_flex(arch: Architecture, device: torch.device, dtype: str) -> None:
         fast = torch.compile(lambda: tiles.attend(attend, q, k, v, 0.0), dynamic=False)
         return fast, lambda: pieces.attend(attend, q, k, v, 0.0), [q, k, v]
 
-    if not arch.dropout and agrees("FlexAttention", prepare):  # it has no dropout
+    def prepare_large_scores() -> tuple[Path, Path, list[Tensor]]:
+        """FlexAttention would skip an edit that shows only at those, such as a cap."""
+        q, k, v = (torch.randn(1, 1, 64, arch.head_width, requires_grad=True) for _ in range(3))
+        stock = partial(F.scaled_dot_product_attention, is_causal=True)
+        return lambda: stock(30 * q, k, v), lambda: attend(30 * q, k, v, None, 0.0), [q, k, v]
+
+    if arch.dropout:  # FlexAttention has none
+        return
+    if agrees("FlexAttention", prepare_large_scores) and agrees("FlexAttention", prepare):
         trusted["flex"] = device.type
 
 

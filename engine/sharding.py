@@ -97,4 +97,5 @@ def zero1(groups: Any, make_optimizer: Callable[[Any], torch.optim.Optimizer]) -
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     groups = [group | {"partitioned": True} for group in groups]  # so the optimiser must not talk to other ranks
-    return ZeroRedundancyOptimizer(groups, make_optimizer, parameters_as_bucket_view=True)  # type: ignore[arg-type]
+    aligned = all(weight.nbytes % 16 == 0 for group in groups for weight in group["params"])  # as kernels assume
+    return ZeroRedundancyOptimizer(groups, make_optimizer, parameters_as_bucket_view=aligned)  # type: ignore[arg-type]

@@ -32,6 +32,8 @@ def watch_compiler(notice: logging.Filter, may_fall_back: bool) -> None:
     """`notice` sees the log in which the compiler gives up on a function."""
     importlib.import_module("torch._dynamo").config.suppress_errors = may_fall_back
     importlib.import_module("torch._dynamo").config.recompile_limit = 32  # two kinds of block, for each bucket
+    # It would cut each block's graph to the size of DDP's buckets. Compiling by blocks already lets DDP overlap.
+    importlib.import_module("torch._dynamo").config.optimize_ddp = False
     # Left to the first backward pass, a failure could no longer fall back.
     importlib.import_module("torch._functorch.config").force_non_lazy_backward_lowering = may_fall_back  # type: ignore[attr-defined]
     logging.getLogger("torch._dynamo.convert_frame").filters = [notice]

@@ -19,7 +19,10 @@ TILE = 128
 
 
 class Pieces(NamedTuple):
-    """The batch's documents in order, as (how many in a row, their length). The tensor is on the host."""
+    """The batch's documents in order, as (how many in a row, their length).
+
+    The tensor is on the host, and padded with zeros, so that the number of documents causes no recompile.
+    """
 
     runs: Tensor
 
@@ -29,6 +32,7 @@ class Pieces(NamedTuple):
 
 
 def attend_each(plain: Attend, runs: Tensor, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    runs = runs[runs[:, 0] > 0]
     shapes, sizes = runs.tolist(), runs.prod(1).tolist()
     parts = [x.transpose(1, 2).flatten(0, 1).split(sizes) for x in (q, k, v)]  # each (tokens, H, D)
     outputs = []
@@ -43,7 +47,7 @@ def pieces(positions: Tensor) -> Pieces:
     is_start[:, 0] = True
     edges = F.pad(is_start.flatten().nonzero()[:, 0], (0, 1), value=positions.numel())
     lengths, counts = edges.diff().unique_consecutive(return_counts=True)  # padding is many documents of one token
-    return Pieces(torch.stack((counts, lengths), 1))
+    return Pieces(F.pad(torch.stack((counts, lengths), 1), (0, 0, 0, positions.numel() - len(counts))))
 
 
 class Tiles(NamedTuple):

@@ -66,4 +66,5 @@ def grouped_linear(layers: list[nn.Linear], owners: Tensor, ends: Tensor, x: Ten
     y = F.grouped_mm(x.to(dtype), weights.mT, offs=ends)
     if layers[0].bias is None:
         return y
-    return y + torch.stack([layer.bias for layer in layers]).to(dtype)[owners]
+    biases = torch.stack([layer.bias for layer in layers]).float()  # their gradients are sums over all tokens
+    return y + biases[owners].to(dtype)

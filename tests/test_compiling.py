@@ -38,12 +38,12 @@ def graphs(monkeypatch):
     monkeypatch.setattr(compiling, "missing_tool", lambda device: None)
     monkeypatch.setattr(head, "kernels", dict(head.kernels))
 
-    def run(arguments):
+    def run(arguments, may_break=False):
         torch.compiler.reset()
         for record in (made, begun, counters):
             record.clear()
         train(f"{arguments} compile=true")
-        assert not counters["graph_break"]
+        assert may_break or not counters["graph_break"]
         return made
 
     yield run
@@ -65,6 +65,18 @@ def test_all_blocks_share_a_graph_and_the_head_has_another(settings, count, grap
     train(f"{settings} out_dir=eager")
     assert graphs(settings) == [1] * count
     assert_same_run("eager", "default", 1e-4)
+
+
+def test_documents_one_by_one_compile_once_for_any_number_of_them(graphs):
+    made = graphs("mask_documents=true format=lines block_size=300 batch_size=2 max_iters=4", may_break=True)
+    assert set(made) == {1}
+
+
+def test_on_a_gpu_the_embedding_and_the_last_norm_are_compiled_too(graphs):
+    made, model = graphs("max_iters=0"), random_model()
+    compiling.compile_the_rest(model, torch.device("cuda"), "float32", joins_documents=False)
+    model(torch.zeros(1, 4, dtype=torch.long))
+    assert len(made) == 2
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo", "reward"])

@@ -1,9 +1,10 @@
 import pytest
+import torch
 
 import sample
 from layers.trust import trusted
 
-from helpers import OBJECTIVES, assert_same_run, call, metrics, train
+from helpers import OBJECTIVES, assert_same_run, call, metrics, on_ranks, train
 
 pytestmark = pytest.mark.gpu
 
@@ -46,3 +47,12 @@ def test_each_kernel_passes_its_check_and_trains_as_the_cpu_does(settings, kerne
     train(f"{both} device=cuda dtype=bfloat16 compile=true")
     assert trusted.get(kernel) == "cuda"
     assert_same_run("cpu", "default", 0.05)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_give_what_one_does():
+    shared, strategies = "device=cuda optimizer=muon compile=false", ["ddp", "zero1", "zero3"]
+    train(shared)
+    on_ranks(2, [f"{shared} strategy={name} out_dir={name}" for name in strategies])
+    for name in strategies:
+        assert_same_run("default", name, 0.02)

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import create_mask
 
 import model as model_file
 from engine import kernel_checks
-from layers import documents
+from layers import documents, experts
 from layers.trust import trusted
 
 from helpers import CPU, random_model
@@ -92,3 +92,21 @@ def test_experts_with_a_weight_of_another_kind_keep_to_the_loop():
     model.layers[0].mlp.experts[0].gain = torch.nn.Parameter(torch.ones(1))
     kernel_checks.check_grouped(model, CPU, "bfloat16")
     assert not trusted
+
+
+def test_a_grouped_bias_sums_its_gradient_in_full_precision():
+    layer, owners = torch.nn.Linear(8, 8), torch.zeros(4096, dtype=torch.long)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = experts.grouped_linear([layer], owners, torch.tensor([4096], dtype=torch.int32), torch.ones(4096, 8))
+    y.backward(torch.ones_like(y))
+    assert layer.bias.grad.tolist() == [4096] * 8
+
+
+def test_flex_attention_is_not_used_where_an_edit_caps_the_scores(monkeypatch, capsys):
+    def capped(q, k, v, mask, dropout):
+        scores = 50 * torch.tanh(q @ k.mT * q.shape[-1] ** -0.5 / 50)
+        return scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf).softmax(-1) @ v
+
+    monkeypatch.setattr(kernel_checks, "attend", capped)
+    kernel_checks.check_flex(random_model().arch, CPU, "float32")
+    assert "off by" in capsys.readouterr().err and not trusted
