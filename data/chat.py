@@ -264,10 +264,8 @@ class Chat:
             text, stops = self.marked_text(messages)
         ids = self.ids(text)
         weights = np.zeros(len(ids), np.float32)
-        at, done = (
-            0,
-            0,
-        )  # a place just after a special token, where tokenizing may start afresh: in the text, in the ids
+        # A place just after a special token, where tokenizing may start afresh: in the text, and in the ids.
+        at, done = 0, 0
         for turn in list(stops)[-1:] if last_only else stops:
             stop = stops[turn]
             start = stop - self.answer_length(messages, turn, text, stops)

@@ -152,10 +152,10 @@ def test_a_bad_row_is_named(row, message):
 @pytest.mark.parametrize("system", [0, 1])
 def test_a_long_conversation_is_marked_as_a_short_one_is_with_linear_work(system, monkeypatch):
     template = (  # it opens the last answer with a thought, and insists that roles alternate
-        "{% for m in messages %}{% if m.role != 'system' and (m.role == 'user') != ((loop.index0 + SYSTEM) % 2 == 0) %}"
+        "{% for m in messages if m.role != 'system' %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
         "{{ raise_exception('order') }}{% endif %}[{{ m.role }}]{{ '<think>' if loop.last and m.role == 'assistant' }}"
         "{{ m.content + eos_token }}{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
-    ).replace("SYSTEM", str(system))
+    )
     chat, work = Chat(Tokenizer({"kind": "byte", "chat_template": template})), []
     render, ids = chat.render, chat.ids
     monkeypatch.setattr(chat, "render", lambda given, **options: work.append(len(given)) or render(given, **options))

@@ -147,7 +147,7 @@ def test_an_export_has_equal_ids_logits_and_generations(settings, stock):
 def test_an_export_never_replaces_other_files():
     train("max_iters=1")
     for to in (".", "runs/default", "text.txt"):
-        with pytest.raises(UserError, match="not empty"):
+        with pytest.raises(UserError, match="choose another folder"):
             call(export, f"to={to} overwrite=true")
 
 

@@ -29,7 +29,7 @@ SETTINGS = {
     "dropout=0.5 bias=true layer_sharing=true max_iters=1 epochs=0.1 max_tokens=9 tokens_per_param=0.01 "
     "max_minutes=1e-9 optimizer=sgd learning_rate=0.1 embedding_lr=0.1 weight_decay=0.5 beta1=0.1 beta2=0.1 "
     "grad_clip=0.01 decay_lr=false warmup_iters=1 initial_lr=0 warmup_ratio=0.1 dtype=bfloat16 out_dir=other "
-    "save_weights=true plot=true sample_tokens=3 arch=gpt2 depth=1 n_layer=1 n_head=1 n_kv_head=1 n_embd=8 head_dim=4 "
+    "save_weights=true plot=true sample_tokens=3 arch=gpt2 n_layer=1 n_head=1 n_kv_head=1 n_embd=8 head_dim=4 "
     "n_hidden=8 norm=layer norm_eps=0.1 positions=learned rope_theta=2 rope_scaling={type:\\ linear,factor:\\ 2}"
     " mlp=gelu "
     "qk_norm=true qkv_bias=true tie_embeddings=false zero_init=true initializer_range=0.1 token_shift=true ngram=2 "
@@ -37,6 +37,7 @@ SETTINGS = {
     "tokenizer=char add_tokens=cat format=lines encoding=cp037 long_documents=truncate pretrained_models=other "
     "cache_dir=made tasks=tasks.jsonl prompts=prompts.txt",
     "block_size=4": "eval_iters=1",
+    "max_iters=2": "depth=1",
     LONG: "always_save_checkpoint=true save_total_limit=1",
     "warmup_iters=0": "lr_schedule=linear lr_decay_iters=1",
     "warmup_iters=0 lr_decay_iters=1": "min_lr=1e-3",

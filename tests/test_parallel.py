@@ -110,7 +110,7 @@ def test_eight_ranks_with_accumulation_two_and_a_cold_cache_match_one_process():
 
 
 def test_sharding_lowers_the_peak_memory_of_a_rank():
-    big = "n_layer=12 n_embd=768 n_hidden=2048 block_size=8 batch_size=1 max_iters=2 eval_at_start=false"
+    big = "n_layer=12 n_embd=768 n_hidden=2048 block_size=8 batch_size=1 max_iters=2 eval_at_start=false eval_tokens=1"
     # A process inherits the peak of the one that starts it, so a small one stands between pytest and the ranks.
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
