@@ -1,6 +1,7 @@
 """Run trainlet and a peer in turn, on the same data and threads, and print how they compare.
 
     python -m tools.bench nanogpt=CHECKOUT text=tinyshakespeare.txt pairs=preferences.json
+    python -m tools.bench nanochat=CHECKOUT text=CORPUS val=FILE depth=2
     python -m tools.bench cases=small,tokenize          without a checkout, the peer is transformers' Trainer
 
 A peer with several settings (eager and compiled, say) runs once in each, and then again in its best.
@@ -19,6 +20,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from bench.nanochat_race import NanochatRace
 from bench.parts import PARTS, Parts
 from bench.peers import NATIVE
 from bench.race import Race, Sides, Trial, draw_race
@@ -64,9 +66,13 @@ class Options(Section):
     """The keys of this command."""
 
     cases: Names = key(CPU_CASES, "what to measure; also gpu-gpt2, gpu-profile and gpu-recipe")
-    device: Literal["cpu", "cuda"] = key("cpu", f"for {', '.join(['decoding', *TUNING, *PARTS])}")
+    device: Literal["cpu", "cuda"] = key("cpu", f"for {', '.join(['nanochat', 'decoding', *TUNING, *PARTS])}")
     miniature: bool = key(False, "run gpu-gpt2 and gpu-profile on a tiny model on the CPU, to test the benchmark")
     nanogpt: str | None = key(None, "a checkout of nanoGPT; null: transformers' Trainer is the peer")
+    nanochat: str | None = key(None, "a checkout of nanochat; unless `cases` is given, only its race is run")
+    depth: int = key(2, "the size of both sides of that race", ge=1)
+    steps: int | None = key(None, "nanochat's steps in it; null: 200 x (depth + 1)", ge=1)
+    val: str | None = key(None, "what it is judged on; null: the corpus's last hundredth")
     text: str | None = key(None, "the corpus; null: Python's own documentation")
     pairs: str | None = key(None, "preference pairs for sft and dpo; null: made from the corpus")
     repeats: int = key(3, "runs of each side", ge=1)
@@ -289,6 +295,10 @@ class Bench(Race):
 
 
 def runner(case: str, bench: Bench) -> Callable[[], None]:
+    if case == "nanochat":
+        given = bench.options
+        steps = given.steps or 200 * (given.depth + 1)
+        return NanochatRace(bench, str(given.nanochat), given.val, given.depth, steps, given.try_compiled).run
     if case == "scale":
         return Scale(bench).run
     if case in PARTS:
@@ -299,13 +309,17 @@ def runner(case: str, bench: Bench) -> Callable[[], None]:
 
 
 def check_options(options: Options) -> None:
-    if unknown := set(options.cases) - {*CPU_CASES, *GPU_CASES}:
-        raise UserError(f"there is no case {min(unknown)}; choose from {', '.join(CPU_CASES + GPU_CASES)}")
+    if unknown := set(options.cases) - {*CPU_CASES, *GPU_CASES, "nanochat"}:
+        raise UserError(f"there is no case {min(unknown)}; choose from {', '.join(CPU_CASES + GPU_CASES)}, nanochat")
+    if "nanochat" in options.cases and not Path(options.nanochat or "", "nanochat/gpt.py").exists():
+        raise UserError("the nanochat case needs a checkout of it; set nanochat to the folder with nanochat/gpt.py")
+    if "nanochat" not in options.cases and (idle := options.model_fields_set & {"nanochat", "depth", "steps", "val"}):
+        raise UserError(f"{min(idle)} does nothing without the nanochat case; add that, or drop it")
     if options.nanogpt and not Path(options.nanogpt, "configurator.py").exists():
         raise UserError(f"nanogpt={options.nanogpt} is no checkout of nanoGPT; give the folder with its train.py")
-    for name, file in (("text", options.text), ("pairs", options.pairs)):
-        if file and not Path(file).is_file():
-            raise UserError(f"{name}={file} is no file; name one, or drop it")
+    for name, file in (("text", options.text), ("val", options.val), ("pairs", options.pairs)):
+        if file and not Path(file).exists():
+            raise UserError(f"{name}={file} does not exist; name one, or drop it")
     needs_gpu = options.device == "cuda" or (set(options.cases) & set(GPU_CASES) and not options.miniature)
     if needs_gpu and not torch.cuda.is_available():
         raise UserError("device=cuda and the gpu cases need a CUDA device, and torch finds none")
@@ -313,6 +327,8 @@ def check_options(options: Options) -> None:
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
+    if options.nanochat and "cases" not in options.model_fields_set:
+        options.cases = ["nanochat"]
     check_options(options)
     say(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {NATIVE} on the CPU")
     for case in options.cases:

@@ -50,8 +50,12 @@ def run_stage(arguments: list[str], seconds: float) -> tuple[str, str]:
 
 
 def stages(options: Options) -> dict[str, list[str]]:
-    given = options.model_dump(exclude={"cases", "minutes", "to"}, exclude_none=True)
-    given |= {name: Path(given[name]).resolve() for name in given.keys() & {"nanogpt", "text", "pairs", "plot"}}
+    given = options.model_dump(exclude={"cases", "minutes", "to"}, exclude_none=True, exclude_unset=True)
+    given["repeats"] = options.repeats
+    given |= {
+        name: Path(given[name]).resolve()
+        for name in given.keys() & {"nanogpt", "nanochat", "text", "val", "pairs", "plot"}
+    }
     settings = [f"{name}={value}" for name, value in given.items()]
     workers = "0" if options.miniature else "4"
     tests = ["-m", "pytest", "-q", "--tb=short", "-n", workers, "tests/test_gpu.py"]

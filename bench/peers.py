@@ -25,11 +25,13 @@ Result = dict[str, float]
 NATIVE = pick_dtype("auto", torch.device("cpu"))
 
 
-def windows_loss(logits_of: Callable[[torch.Tensor], torch.Tensor], file: str, block_size: int) -> float:
+def windows_loss(
+    logits_of: Callable[[torch.Tensor], torch.Tensor], file: str, block_size: int, batch: int = 64
+) -> float:
     """The mean loss over a whole token file, in consecutive windows, as `eval_tokens=0` takes it."""
     ids = torch.from_numpy(np.fromfile(file, np.uint16).astype(np.int64))
     rows = [ids[start : start + block_size + 1] for start in range(0, len(ids) - 1, block_size)]
-    batches = [*torch.stack(rows[:-1]).split(64), rows[-1][None]]
+    batches = [*torch.stack(rows[:-1]).split(batch), rows[-1][None]]
     with torch.no_grad():
         sums = [
             F.cross_entropy(logits_of(b[:, :-1].contiguous()).flatten(0, 1), b[:, 1:].flatten(), reduction="sum")
@@ -48,6 +50,22 @@ def nanogpt_loss(checkout: str, out_dir: str, val: str) -> Result:
 def trainer_loss(out_dir: str, val: str) -> Result:
     model = require("transformers").GPT2LMHeadModel.from_pretrained(out_dir)
     return {"loss": windows_loss(lambda ids: model(ids).logits, val, model.config.n_positions)}
+
+
+def nanochat(folder: str, scale: float, device: str, **job: Any) -> Result:
+    from bench import nanochat_peer
+    from bench.nanochat_race import CONTEXT, training_time
+
+    model, seconds = nanochat_peer.train(folder=folder, scale=scale, device=device, **job)
+    result = {"seconds": training_time(seconds), "rate scale": scale}
+    result["loss"] = windows_loss(lambda ids: model(ids.to(device)).cpu(), f"{folder}/val.bin", CONTEXT, batch=16)
+    return result | {"M parameters": sum(weight.numel() for weight in model.parameters()) / 1e6}
+
+
+def write_rows(**job: Any) -> Result:
+    from bench import nanochat_peer
+
+    return nanochat_peer.write_rows(**job)
 
 
 def step_printer() -> Any:
@@ -221,4 +239,5 @@ def trl(
 
 if __name__ == "__main__":
     jobs: list[Callable[..., Result | None]] = [nanogpt_loss, trainer_loss, trainer, sample, tokenize, overhead, trl]
+    jobs += [nanochat, write_rows]
     print("\n" + json.dumps({job.__name__: job for job in jobs}[sys.argv[1]](**json.loads(sys.argv[2])) or {}))

@@ -94,15 +94,19 @@ class Race:
             for name in [*best, *ours]:
                 trials[name].append((ours | peers)[name]())
             best = [min(best, key=lambda name: trials[name][0].seconds)]
-        say(f"\n{title}\n{'':<34}{unit:>12}  host GB  ratio (lowest to highest)")
-        for name, runs in trials.items():
-            ratios = sorted(theirs.seconds / mine.seconds for theirs, mine in zip(trials[best[0]], runs, strict=False))
-            seconds = statistics.median(run.seconds for run in runs)
-            ratio = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})" * (name in ours)
-            notes = "".join(f"  {note} " + "/".join(f"{run.note[note]:.3f}" for run in runs) for note in runs[0].note)
-            value = 1 / seconds if unit.endswith("/s") else seconds
-            say(f"  {name:<32}{value:>12,.2f}  {max(run.peak_gb for run in runs):>7.2f}  {ratio}{notes}")
+        print_table(title, unit, trials, list(ours), best[0])
         return trials
+
+
+def print_table(title: str, unit: str, trials: dict[str, list[Trial]], ours: list[str], peer: str) -> None:
+    say(f"\n{title}\n{'':<34}{unit:>12}  host GB  ratio (lowest to highest)")
+    for name, runs in trials.items():
+        ratios = sorted(theirs.seconds / mine.seconds for theirs, mine in zip(trials[peer], runs, strict=False))
+        seconds = statistics.median(run.seconds for run in runs)
+        ratio = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})" * (name in ours)
+        notes = "".join(f"  {note} " + "/".join(f"{run.note[note]:.4g}" for run in runs) for note in runs[0].note)
+        value = 1 / seconds if unit.endswith("/s") else seconds
+        say(f"  {name:<32}{value:>12,.2f}  {max(run.peak_gb for run in runs):>7.2f}  {ratio}{notes}")
 
 
 def draw_race(trials: dict[str, Trial], to: str) -> None:
