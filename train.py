@@ -114,7 +114,7 @@ def train(run: Run) -> None:
     )
     with catch_signals() as signals, saver:
         log = Log(run.folder, config, run.record["id"], state.step, cfg.max_iters)
-        warn_of_new_rate(log.last_update, lambda step: learning_rate(cfg, step, state.val_losses))
+        warn_of_new_rate(log.last_update, lambda step, seconds: learning_rate(cfg, step, state.val_losses, seconds))
         loop(cfg, wrapped.train(), objective, optimizer, scaler, state, saver, log, signals)
         log.close()
     if signal := max(gather(max(signals, default=0))):
@@ -156,8 +156,12 @@ def make_optimizer(groups: list[dict[str, Any]], cfg: TrainingConfig) -> torch.o
     return AdamW(groups, lr=cfg.learning_rate, betas=(cfg.beta1, cfg.beta2), eps=1e-8, fused=True)
 
 
-def learning_rate(cfg: TrainingConfig, step: int, val_losses: list[tuple[int, float]]) -> float:
+def learning_rate(cfg: TrainingConfig, step: int, val_losses: list[tuple[int, float]], seconds: float = 0) -> float:
     """The rate of the update that follows `step` finished ones: a linear warm-up, then a cosine down to min_lr."""
+    if cfg.max_minutes:
+        from engine.schedules import step_on_the_clock
+
+        step = step_on_the_clock(cfg, step, seconds)
     if step < cfg.warmup_iters and cfg.initial_lr is not None:
         return cfg.initial_lr + (cfg.learning_rate - cfg.initial_lr) * step / cfg.warmup_iters
     if step < cfg.warmup_iters:
@@ -206,9 +210,9 @@ def loop(
     if state.step == 0 and cfg.eval_at_start and not state.evaluated:
         evaluate()
     while True:
-        # Ranks must agree on when to stop, though only one of them may have been signalled.
-        interrupted, late = sum_over_ranks(len(signals), state.seconds >= 60 * (cfg.max_minutes or math.inf))
-        if interrupted or late or state.step >= cfg.max_iters:
+        # Ranks must agree on the time and on when to stop, though only one of them may have been signalled.
+        interrupted, seconds = sum_over_ranks(len(signals), state.seconds * (rank() == 0))
+        if interrupted or seconds >= 60 * (cfg.max_minutes or math.inf) or state.step >= cfg.max_iters:
             break
         if due(cfg.eval_interval) and not state.evaluated:
             evaluate()
@@ -217,7 +221,7 @@ def loop(
             save()
 
         started = time.perf_counter()
-        lr = learning_rate(cfg, state.step, state.val_losses)
+        lr = learning_rate(cfg, state.step, state.val_losses, seconds)
         for group in optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
         loss, grad_norm, sums = update(cfg, model, objective, optimizer, scaler, state)

@@ -120,7 +120,7 @@ class TrainingConfig(Section):
     epochs: float | None = key(None, "in place of max_iters: passes over the training data", gt=0)
     max_tokens: Count | None = key(None, "in place of max_iters: tokens to train on", gt=0)
     tokens_per_param: float | None = key(None, "in place of max_iters: tokens per parameter of blocks and head", gt=0)
-    max_minutes: float | None = key(None, "finish early after this much training time, summed over resumes", gt=0)
+    max_minutes: float | None = key(None, "end after this much training time, with the rate decayed", gt=0)
     # optimiser
     optimizer: str = key(
         "adamw", "muon updates the blocks' matrices and leaves the rest to AdamW", examples=OPTIMIZER_NAMES
@@ -128,6 +128,7 @@ class TrainingConfig(Section):
     learning_rate: float = key(4e-4, "peak learning rate", gt=0)
     embedding_lr: float | None = key(None, "peak rate of the embedding tables; null: learning_rate", gt=0)
     muon_lr: float = key(0.02, "peak rate of the matrices that Muon updates", gt=0)
+    lr_multiplier: float = key(1.0, "multiplies every rate, also those that `depth` sets", gt=0)
     momentum: float = key(0.95, "momentum of Muon and SGD", ge=0, lt=1)
     weight_decay: float = key(0.0, "weight decay of matrices (lion: 0.015 unless set)", ge=0)
     beta1: float = key(0.9, "first-moment decay (lion: 0.95 unless set)", ge=0, lt=1)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import math
 import os
 import shutil
 import sys
@@ -29,10 +30,11 @@ def compiling_pays(model: Model, cfg: TrainingConfig, device: torch.device) -> b
     flops = cfg.max_iters * cfg.rows_per_step * cfg.block_size * flops_per_token(model, cfg.block_size)
     if model.arch.n_expert and "grouped" not in trusted:  # they then run in turn, on ever new shapes
         return False
+    limit = 60 * (cfg.max_minutes or math.inf)
     if device.type != "cuda":
-        return device.type == "cpu" and flops / CPU_FLOPS > COMPILE_PAYS_AFTER
+        return device.type == "cpu" and min(flops / CPU_FLOPS, limit) > COMPILE_PAYS_AFTER
     launches = cfg.max_iters * cfg.gradient_accumulation_steps * model.arch.n_layer * GPU_SECONDS_PER_BLOCK
-    return max(flops / GPU_FLOPS, launches) > COMPILE_PAYS_AFTER / 5
+    return min(max(flops / GPU_FLOPS, launches), limit) > COMPILE_PAYS_AFTER / 5
 
 
 def should_compile(model: Model, cfg: TrainingConfig, device: torch.device, fixed_shapes: bool) -> bool:

@@ -71,10 +71,11 @@ def watch_for_spike(step: int, loss: float, state: State, cfg: TrainingConfig) -
         state.spikes = [(at, healed) for at, healed in state.spikes if step - at < FEWEST or now > healed]
 
 
-def warn_of_new_rate(last_row: dict[str, Any], schedule: Callable[[int], float]) -> None:
+def warn_of_new_rate(last_row: dict[str, Any], schedule: Callable[[int, float], float]) -> None:
     """On a resume: compare the last logged rate with what the schedule, as it now stands, gives for that update."""
     if before := last_row.get("lr"):
-        now = schedule(last_row["iter"] - 1)
+        step = last_row["iter"] - 1
+        now = schedule(step, last_row.get("seconds", 0) * step / (step + 1))
         if not 0.8 < now / before < 1.25:
             warn(
                 f"the learning rate jumps from {before:.3g} to {now:.3g}, as the schedule has changed"

@@ -2,12 +2,14 @@
 
 import torch
 
+from layers.head import compile_head
 from layers.trust import trusted
 from model import Model
 
 
 def choose_kernels(model: Model, device: torch.device, dtype: str, fixed_shapes: bool) -> None:
-    trusted.clear()
+    trusted.clear()  # an earlier run in this process must leave nothing behind
+    compile_head(on=False)
     if device.type != "cuda":
         return
     torch.set_float32_matmul_precision("high")  # TF32

@@ -39,6 +39,8 @@ def plan_run(
         f"{arch.arch} {arch.n_layer} x {arch.n_embd}, {parameters:,} parameters; "
         f"{steps_left:,} steps and {tokens:,.0f} tokens to go; {world_size()} x {device.type}, {dtype}"
     )
+    if cfg.max_minutes:
+        say(f"or as many as fit in max_minutes={cfg.max_minutes:g}")
     memory = memory_needed(model, config, dtype)
     needed, available = sum(memory.values()), capacity(device)
     if cfg.dry_run:
@@ -69,12 +71,15 @@ def count_steps(cfg: TrainingConfig, model: Model, data: Dataset, state: State) 
 
 
 def in_steps(cfg: TrainingConfig, max_iters: int) -> TrainingConfig:
-    """A copy in which the schedule has one name, and its warm-up and decay are numbers of steps."""
+    """A copy in which the schedule has one name, its lengths are in steps, and its rates are multiplied."""
+    rates = cfg.model_dump(include={"learning_rate", "embedding_lr", "muon_lr", "initial_lr", "min_lr"})
+    cfg = cfg.model_copy(update={name: rate * cfg.lr_multiplier for name, rate in rates.items() if rate})
     schedule = cfg.lr_schedule if cfg.decay_lr else "constant"
     warmup = cfg.warmup_iters if cfg.warmup_ratio is None else math.ceil(cfg.warmup_ratio * max_iters)
     return cfg.model_copy(
         update={
             "max_iters": max_iters,
+            "lr_multiplier": 1.0,
             "lr_schedule": "cosine" if schedule == "cosine_with_min_lr" else schedule,
             "warmup_iters": 0 if schedule == "constant" else warmup,
             "lr_decay_iters": cfg.lr_decay_iters or max_iters,

@@ -9,12 +9,22 @@ from collections.abc import Callable
 from trainer_config import TrainingConfig
 
 History = list[tuple[int, float]]  # the step and the validation loss of each evaluation so far
+ENDLESS = ("inverse_sqrt", "cosine_with_restarts")  # they count steps, and have no end to reach
 
 
 def progress(cfg: TrainingConfig, step: int) -> float:
     """0 at the end of the warm-up, and 1 from lr_decay_iters on."""
     end = cfg.lr_decay_iters or cfg.max_iters
     return min(1.0, (step - cfg.warmup_iters) / max(1, end - cfg.warmup_iters))
+
+
+def step_on_the_clock(cfg: TrainingConfig, step: int, seconds: float) -> int:
+    """A run that `max_minutes` would cut short skips ahead in its schedule, so that both end together."""
+    warming_up = step < cfg.warmup_iters and cfg.warmup_ratio is None  # a number of steps is meant as such
+    if warming_up or not cfg.max_minutes or cfg.lr_schedule in ENDLESS:
+        return step
+    end = max(cfg.lr_decay_iters or 0, cfg.max_iters)
+    return max(step, int(end * seconds / (60 * cfg.max_minutes)))
 
 
 def between(cfg: TrainingConfig, height: float) -> float:

@@ -17,7 +17,8 @@ train() { # STAGE START [key=value ...]
     batch_size=16 "gradient_accumulation_steps=$DEPTH" val_fraction=0.02 compile="${COMPILE:-auto}" "${@:3}"
 }
 
-train base scratch "data.train=$TEXT" tokenizer=bpe "bpe_vocab_size=$((1024 * DEPTH))" "tokens_per_param=$((DEPTH < 6 ? 3 : 20))"
+train base scratch "data.train=$TEXT" tokenizer=bpe "bpe_vocab_size=$((1024 * DEPTH))" \
+  "tokens_per_param=${TOKENS_PER_PARAM:-$((DEPTH < 6 ? 3 : 20))}"
 gentle=(optimizer=adamw embedding_lr=null eval_interval=50)
 train sft "$NAME-base" objective=sft "data.train=$CHATS" epochs=2 "learning_rate=$((2000 / DEPTH))e-6" "${gentle[@]}"
 train dpo "$NAME-sft" objective=dpo "data.train=$PAIRS" epochs=1 "learning_rate=$((200 / DEPTH))e-6" nll_loss_coef=0.5 "${gentle[@]}"

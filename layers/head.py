@@ -71,8 +71,8 @@ def softmax_(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 kernels: dict[str, Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]] = {"softmax": softmax_}
 
 
-def compile_head() -> None:
-    kernels["softmax"] = torch.compile(softmax_)
+def compile_head(on: bool = True) -> None:
+    kernels["softmax"] = torch.compile(softmax_) if on else softmax_
 
 
 def chunk_rows(x: Tensor, n_ids: int) -> int:

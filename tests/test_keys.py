@@ -28,6 +28,7 @@ SETTINGS = {
     "save_interval=1 init_from=base seed=1 dry_run=true gradient_accumulation_steps=1 batch_size=2 block_size=32 "
     "dropout=0.5 bias=true layer_sharing=true max_iters=1 epochs=0.1 max_tokens=9 tokens_per_param=0.01 "
     "max_minutes=1e-9 optimizer=sgd learning_rate=0.1 embedding_lr=0.1 weight_decay=0.5 beta1=0.1 beta2=0.1 "
+    "lr_multiplier=2 "
     "grad_clip=0.01 decay_lr=false warmup_iters=1 initial_lr=0 warmup_ratio=0.1 dtype=bfloat16 out_dir=other "
     "save_weights=true plot=true sample_tokens=3 arch=gpt2 n_layer=1 n_head=1 n_kv_head=1 n_embd=8 head_dim=4 "
     "n_hidden=8 norm=layer norm_eps=0.1 positions=learned rope_theta=2 rope_scaling={type:\\ linear,factor:\\ 2}"

@@ -1,4 +1,6 @@
+import itertools
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from engine.plan import in_steps
 from train import learning_rate, make_optimizer, parameter_groups
 from trainer_config import TrainingConfig
 
-from helpers import assert_same_run, random_model, train
+from helpers import assert_same_run, metrics, random_model, train, train_script
 
 
 class PaperLion(torch.optim.Optimizer):
@@ -112,3 +114,21 @@ def test_growing_restarts_and_plateaus_equal_torchs():
         history.append((step, 3 + math.sin(step) - step / 50))
         plateau.step(history[-1][1])
         assert learning_rate(cfg, step, history) == pytest.approx(plateau.get_last_lr()[0])
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "linear", "warmup_stable_decay decay_fraction=0.5"])
+def test_a_run_that_ends_on_time_has_the_rates_of_one_with_that_many_steps(schedule, monkeypatch):
+    """On a clock that makes each step take 3 seconds."""
+    monkeypatch.setattr(train_script, "time", SimpleNamespace(perf_counter=itertools.count(0, 3).__next__))
+    both = f"lr_schedule={schedule} warmup_iters=0 lr_decay_iters=null eval_interval=99"
+    train(f"{both} max_iters=20 out_dir=counted")
+    train(f"{both} max_iters=1e9 max_minutes=1")
+    train(f"{both} max_iters=20 max_minutes=9 out_dir=early")
+    assert metrics(name="lr") == pytest.approx(metrics("counted", "lr"))
+    assert_same_run("counted", "early")
+
+
+def test_one_key_scales_every_rate():
+    train("optimizer=muon learning_rate=0.01 embedding_lr=0.1 muon_lr=0.02 initial_lr=1e-3 min_lr=2e-3 lr_multiplier=2")
+    train("optimizer=muon learning_rate=0.02 embedding_lr=0.2 muon_lr=0.04 initial_lr=2e-3 min_lr=4e-3 out_dir=doubled")
+    assert_same_run("doubled", "default")

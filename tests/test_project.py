@@ -1,4 +1,5 @@
 import ast
+import os
 import re
 import subprocess
 import sys
@@ -145,3 +146,15 @@ def test_the_gpu_report_in_miniature_compares_profiles_and_goes_on_after_a_failu
 def test_a_stage_that_hangs_is_stopped_with_its_children():
     child = "import subprocess; print('begun'); subprocess.run(['sleep', '600'])"
     assert gpu_report.run_stage(["-c", child], 2) == ("out of time", "begun\n")
+
+
+def test_one_script_goes_from_text_to_a_chat_model_on_several_ranks():
+    for script in ("train.py", "sample.py"):
+        Path(script).symlink_to(ROOT / script)
+    small = {"DEPTH": "1", "GPUS": "2", "TOKENS_PER_PARAM": "0.05", "TEXT": "long.txt", "PAIRS": "rows.jsonl"}
+    Path("long.txt").write_text(Path("text.txt").read_text() * 5)
+    variables = os.environ | small | {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(["bash", ROOT / "examples/text_to_chat.sh"], env=variables, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("2 x cpu") == 3, done.stderr[-3000:]
+    assert metrics("chat-sft", "val/loss")[-1] < metrics("chat-sft", "val/loss")[0]
+    assert Path("runs/chat-export/model.safetensors").exists()
