@@ -36,6 +36,7 @@ class Log:
         self.folder, self.path = folder, folder / "metrics.jsonl"
         self.first_step, self.last_step = step, last_step
         self.plots = config.training.plot and rank() == 0 and importlib.util.find_spec("matplotlib") is not None
+        self.time_limit = 60 * (config.training.max_minutes or math.inf)
         self.started = time.monotonic()
         self.next_plot = self.started + PLOT_SECONDS
         self.last: dict[str, Any] = {}  # the file's last line, and where it starts
@@ -121,7 +122,8 @@ class Log:
             loss, speed = values["train/loss"], f"{values['tokens_per_s']:,.0f} tokens/s"
             if self.bar.disable:
                 pace = (time.monotonic() - self.started) / (step - self.first_step)
-                left = tqdm.format_interval(pace * (self.last_step - step))
+                time_left = max(0, self.time_limit - values["seconds"])
+                left = tqdm.format_interval(min(pace * (self.last_step - step), time_left))
                 say(f"step {step}/{self.last_step}: loss {loss:.4f}, {speed}, {left} left")
             else:
                 self.bar.set_postfix_str(f"loss {loss:.3f}, {speed}", refresh=False)
