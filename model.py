@@ -235,6 +235,11 @@ class Model(nn.Module):
         self.embed_tokens = embedding(arch, V)
         self.embed_positions = embedding(arch, arch.block_size) if arch.positions == "learned" else None
         self.embed_ngrams = embedding(arch, arch.ngram_rows, role="ngrams") if arch.ngram > 1 else None
+        self.recall = None
+        if arch.recall:
+            from layers.ngrams import Recall
+
+            self.recall = Recall(C, arch.recall, linear(arch, C, C, role="residual"))
         self.vision = None
         if arch.vision:
             from layers.vision import Vision
@@ -269,17 +274,17 @@ class Model(nn.Module):
     def new_cache(self) -> list[Cache]:
         return [{} for _ in range(len(self.order) + 1)]  # one for each depth, and the last for the embedding
 
-    def embed(self, ids: Tensor, positions: Tensor, not_first: Tensor, cache: Cache | None) -> Tensor:
+    def embed(self, ids: Tensor, positions: Tensor, cache: Cache | None) -> Tensor:
         x = self.embed_tokens(ids)
         if self.embed_positions is not None:
             x = x + self.embed_positions(positions)
-        if self.embed_ngrams is not None:  # hashes of the last 2, 3, ... tokens, each built from the one before
-            token = ids[..., None] + 1
-            codes = [token]
-            for n in range(2, self.arch.ngram + 1):
-                earlier = previous(codes[-1], not_first, cache, f"ngram{n}")
-                codes.append((earlier * 1_000_003 + token) % (2**31 - 1))
-            x = x + self.embed_ngrams(torch.stack(codes[1:])[..., 0] % self.arch.ngram_rows).sum(0)
+        if self.embed_ngrams is not None:  # a row for each hash of the last 2, 3, ... tokens
+            from layers.ngrams import ngram_codes
+
+            codes = ngram_codes(ids, positions, self.arch.ngram, cache)[1:]
+            x = x + self.embed_ngrams(codes % self.arch.ngram_rows).sum(0)
+        if self.recall is not None:
+            x = x + self.recall(ids, positions, self.embed_tokens, cache)
         return x
 
     def features(
@@ -300,7 +305,7 @@ class Model(nn.Module):
             mask=None if plain else document_mask(index, positions, seen + ids.shape[1]),
             angles=rotary_angles(self.arch, positions, self.head_width) if self.arch.positions == "rope" else None,
         )
-        x = self.embed(ids, positions, context.not_first, cache[-1] if cache else None)
+        x = self.embed(ids, positions, cache[-1] if cache else None)
         if self.vision is not None and images is not None:
             x = self.vision(x, *images)
         x = self.dropout(x)

@@ -84,7 +84,7 @@ def train(run: Run) -> None:
     else:
         model = Model(objective.arch).to(device)
     fixed_shapes = objective.fixed_shapes(config)
-    choose_kernels(model, device, dtype, fixed_shapes and not objective.joins_documents)
+    choose_kernels(model, config, device, dtype, fixed_shapes and not objective.joins_documents)
     if should_compile(model, cfg, device, fixed_shapes):
         for block in model.layers:  # in place, so no name changes; all blocks share one compiled graph
             block.compile(**block_options(device, fixed_shapes))
@@ -131,13 +131,14 @@ def parameter_groups(model: Model, cfg: TrainingConfig) -> list[dict[str, Any]]:
     lr = cfg.learning_rate
     groups: dict[str, dict[str, Any]] = {
         "embeddings": {"params": [], "weight_decay": cfg.weight_decay, "lr": cfg.embedding_lr or lr},
+        "n-grams": {"params": [], "weight_decay": cfg.weight_decay, "lr": cfg.embedding_lr or lr},
         "hidden": {"params": [], "weight_decay": cfg.weight_decay, "lr": lr},
         "other matrices": {"params": [], "weight_decay": cfg.weight_decay, "lr": lr},
         "vectors": {"params": [], "weight_decay": 0.0, "lr": lr},
     }
-    for weight in model.parameters():
+    for path, weight in model.named_parameters():
         if weight in tables:
-            name = "embeddings"
+            name = "n-grams" if path == "embed_ngrams.weight" else "embeddings"
         elif weight in hidden:
             name = "hidden"
         else:
@@ -278,8 +279,8 @@ def update(
         sums.append(batch_sums)
 
     scaler.unscale_(optimizer)
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    if hasattr(weights[0], "device_mesh"):  # FSDP has sharded them
+    weights = [weight for group in optimizer.param_groups if group.get("clipped", True) for weight in group["params"]]
+    if weights and hasattr(weights[0], "device_mesh"):  # FSDP has sharded them
         grad_norm = clip_shards(weights, cfg.grad_clip)
     else:
         grad_norm = nn.utils.clip_grad_norm_(weights, cfg.grad_clip or math.inf)

@@ -15,6 +15,7 @@ from engine import compiling, fusion, kernels, optimizers
 from layers import documents
 from layers.trust import trusted
 from model import Model
+from trainer_config import TrainerConfig
 from utils import HOME, say
 
 PROFILED = "profile: "  # starts each line of its table
@@ -27,8 +28,8 @@ def dense_mask() -> None:
 def experts(grouped: bool) -> None:
     choose_kernels = kernels.choose_kernels
 
-    def choose(model: Model, device: torch.device, dtype: str, fixed_shapes: bool) -> None:
-        choose_kernels(model, device, dtype, fixed_shapes)
+    def choose(model: Model, config: TrainerConfig, device: torch.device, dtype: str, fixed_shapes: bool) -> None:
+        choose_kernels(model, config, device, dtype, fixed_shapes)
         trusted.clear()
         if grouped:
             trusted["grouped"] = device.type

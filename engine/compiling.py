@@ -67,7 +67,8 @@ def compile_the_rest(model: Model, device: torch.device, dtype: str, joins_docum
     compile_head()
     if device.type != "cuda":
         return
-    model.embed = torch.compile(model.embed)  # type: ignore[method-assign]
+    if model.embed_ngrams is None or not model.embed_ngrams.sparse:  # the compiler makes no sparse gradients
+        model.embed = torch.compile(model.embed)  # type: ignore[method-assign]
     normalise = model.norm.forward
     model.norm.forward = torch.compile(lambda x: normalise(x))  # the compiler starts in no code of torch's own
     if joins_documents:

@@ -20,7 +20,7 @@ def switches(config: TrainerConfig) -> Needs:
         return cfg.decay_lr and (cfg.lr_schedule == name or cfg.lr_schedule not in SCHEDULE_NAMES)
 
     return [
-        ("muon_lr", optimizer_is("muon"), "optimizer=muon"),
+        ("muon_lr|ngram_lr", optimizer_is("muon"), "optimizer=muon"),
         ("momentum", optimizer_is("muon", "sgd"), "optimizer=muon or sgd"),
         ("beta1|beta2", optimizer_is("adamw", "muon", "lion"), "optimizer=adamw, muon or lion"),
         ("decay_fraction", schedule_is("warmup_stable_decay"), "lr_schedule=warmup_stable_decay"),
@@ -58,7 +58,7 @@ def circumstances(config: TrainerConfig) -> Needs:
         ("eval_iters|eval_tokens", validates, "validation data"),
         ("sample_tokens", can_sample or not cfg.sample_tokens, "an unsharded model that reads no images"),
         ("strategy|backend|timeout", world_size() > 1 or config.parallel.sharded, "several ranks"),
-        ("ngram_rows", model.ngram > 1, "ngram=2 or more"),
+        ("ngram_rows|ngram_lr", model.ngram > 1, "ngram=2 or more"),
         ("rope_theta", model.positions == "rope", "positions=rope"),
         ("qkv_bias", not cfg.bias, "bias=false"),
         ("initializer_range", not model.zero_init, "zero_init=false"),

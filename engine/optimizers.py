@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from engine.shared_work import ranks_sharing, share_out
+from engine.table import step_table
 from engine.torch_private import local, quick_start
 from trainer_config import TrainingConfig
 
@@ -55,11 +56,14 @@ def orthogonalize(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Orthogonalised Nesterov momentum for the group of hidden matrices, and fused AdamW for the other groups."""
+    """Orthogonalised Nesterov momentum for the hidden matrices, Adagrad for an n-gram table, and AdamW for the rest."""
 
     def __init__(self, groups: Groups, cfg: TrainingConfig) -> None:
-        own_rate = {"lr": cfg.muon_lr, "lr_scale": cfg.muon_lr / cfg.learning_rate}
-        groups = [group | own_rate if group["name"] == "hidden" else group for group in groups]
+        own: dict[str, Any] = {"hidden": {"lr": cfg.muon_lr, "lr_scale": cfg.muon_lr / cfg.learning_rate}}
+        if cfg.ngram_lr:  # its steps are bounded anyway, and its gradient may be sparse
+            own["n-grams"] = {"lr": cfg.ngram_lr, "lr_scale": cfg.ngram_lr / cfg.learning_rate, "clipped": False}
+        groups = [group | own.get(group["name"], {}) for group in groups]
+        self.by_rows = bool(cfg.ngram_lr)
         betas = (cfg.beta1, cfg.beta2)
         super().__init__(groups, {"lr": cfg.learning_rate, "betas": betas, "momentum": cfg.momentum, "fused": True})
         self.dtype = torch.bfloat16 if "bfloat16" in cfg.dtype else torch.float32
@@ -70,6 +74,8 @@ class Muon(torch.optim.Optimizer):
             params = [p for p in group["params"] if p.grad is not None]
             if params and group["name"] == "hidden":
                 self.step_muon(group, params)
+            elif params and group["name"] == "n-grams" and self.by_rows:
+                step_table(params[0], self.state[params[0]], group["lr"])
             elif params:
                 self.step_adamw(group, params)
 

@@ -72,7 +72,7 @@ def count_steps(cfg: TrainingConfig, model: Model, data: Dataset, state: State) 
 
 def in_steps(cfg: TrainingConfig, max_iters: int) -> TrainingConfig:
     """A copy in which the schedule has one name, its lengths are in steps, and its rates are multiplied."""
-    rates = cfg.model_dump(include={"learning_rate", "embedding_lr", "muon_lr", "initial_lr", "min_lr"})
+    rates = cfg.model_dump(include={"learning_rate", "embedding_lr", "muon_lr", "ngram_lr", "initial_lr", "min_lr"})
     cfg = cfg.model_copy(update={name: rate * cfg.lr_multiplier for name, rate in rates.items() if rate})
     schedule = cfg.lr_schedule if cfg.decay_lr else "constant"
     warmup = cfg.warmup_iters if cfg.warmup_ratio is None else math.ceil(cfg.warmup_ratio * max_iters)

@@ -129,6 +129,8 @@ def allowed_changes(stored: Settings, after: TrainerConfig, folder: Path) -> dic
             continue
         if FIXED.fullmatch(key) or (key == "grpo.reward_fn" and (folder / "reward_model").exists()):
             raise UserError(f"{key} cannot change from {show(old[key])} to {show(value)} in a resume; start a new run")
+        if key == "training.ngram_lr" and None in (value, old[key]):
+            raise UserError(f"{key} chooses the table's optimiser, so a resume cannot set or unset it; start a new run")
         changes[key] = f"{show(old[key] if key in stored else None)} -> {show(value)}"
     return changes
 

@@ -53,5 +53,14 @@ def local(tensor: Any) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def sparse_parts(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """An embedding's sparse gradient as row numbers and values, with repeats: to merge them, a GPU would wait."""
+    return gradient._indices()[0], gradient._values()
+
+
+def leave_out_of_ddp(model: torch.nn.Module, name: str) -> None:
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, [name])
+
+
 def scale_all(tensors: list[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tensors, factor)

@@ -27,7 +27,7 @@ class Differs(Exception):
 
 def stock_type(arch: Architecture, tokenizer: Tokenizer) -> str | None:
     parts = (arch.norm, arch.positions, arch.mlp)
-    if arch.token_shift or arch.ngram > 1:
+    if arch.token_shift or arch.ngram > 1 or arch.recall:
         return None
     if parts == ("layer", "learned", "gelu"):
         plain_heads = arch.kv_heads == arch.n_head and arch.head_width * arch.n_head == arch.n_embd

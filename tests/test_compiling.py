@@ -91,7 +91,7 @@ def test_conversations_compile_in_a_few_lengths_and_train_alike(name, graphs):
 def test_grouped_experts_compile_to_one_graph(graphs, monkeypatch):
     settings = "n_expert=4 n_hidden=32 bias=true dtype=bfloat16 optimizer=sgd max_iters=3"
     train(f"{settings} out_dir=eager")
-    monkeypatch.setattr(train_script, "choose_kernels", lambda model, *given: check_grouped(model, *given[:2]))
+    monkeypatch.setattr(train_script, "choose_kernels", lambda model, *given: check_grouped(model, *given[1:3]))
     assert graphs(settings) == [1, 1]
     assert_same_run("eager", "default", 0.01)
 

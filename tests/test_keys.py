@@ -32,7 +32,7 @@ SETTINGS = {
     "grad_clip=0.01 decay_lr=false warmup_iters=1 initial_lr=0 warmup_ratio=0.1 dtype=bfloat16 out_dir=other "
     "save_weights=true plot=true sample_tokens=3 arch=gpt2 n_layer=1 n_head=1 n_kv_head=1 n_embd=8 head_dim=4 "
     "n_hidden=8 norm=layer norm_eps=0.1 positions=learned rope_theta=2 rope_scaling={type:\\ linear,factor:\\ 2}"
-    " mlp=gelu "
+    " mlp=gelu recall=2 "
     "qk_norm=true qkv_bias=true tie_embeddings=false zero_init=true initializer_range=0.1 token_shift=true ngram=2 "
     "n_expert=2 train=other.txt val=other.txt sources={a:\\ {train:\\ other.txt}} val_fraction=0 shuffle=false "
     "tokenizer=char add_tokens=cat format=lines encoding=cp037 long_documents=truncate pretrained_models=other "
@@ -58,6 +58,7 @@ SETTINGS = {
     "tokenizer=bpe": "bpe_vocab_size=260",
     "layer_sharing=true": "layer_groups=2",
     "ngram=2": "ngram_rows=8",
+    "ngram=2 optimizer=muon": "ngram_lr=0.5",
     "n_expert=3": "experts_per_token=1 aux_loss_coef=1",
     "tasks=tasks.jsonl": "few_shot=9",
     PROMPTS: "generation_tokens=1 generation_temperature=2",
