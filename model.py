@@ -187,8 +187,8 @@ class MLP(nn.Module):
         h = self.up_proj(x)
         if self.kind == "swiglu":
             return self.down_proj(F.silu(self.gate_proj(x)) * h)
-        if self.kind == "gelu":
-            return self.down_proj(F.gelu(h, approximate="tanh"))
+        if self.kind in ("gelu", "exact_gelu"):
+            return self.down_proj(F.gelu(h, approximate="tanh" if self.kind == "gelu" else "none"))
         h = F.relu(h)
         return self.down_proj(h * h)
 
@@ -239,7 +239,7 @@ class Model(nn.Module):
         if arch.recall:
             from layers.ngrams import Recall
 
-            self.recall = Recall(C, arch.recall, linear(arch, C, C, role="residual"))
+            self.recall = Recall(C, arch.recall)
         self.vision = None
         if arch.vision:
             from layers.vision import Vision
@@ -251,7 +251,8 @@ class Model(nn.Module):
         self.order = [i * distinct // arch.n_layer for i in range(arch.n_layer)]  # the block that runs at each depth
         self.norm = norm(arch, C)
         self.score = linear(arch, C, 1) if arch.reward_head else None
-        self.lm_head = None if arch.tie_embeddings or arch.reward_head else linear(arch, C, V, role="head")
+        headless = arch.tie_embeddings or (arch.reward_head and not arch.recall)
+        self.lm_head = None if headless else linear(arch, C, V, role="head")
         if not blank:
             for name, _ in self.named_parameters():
                 self.init_weight(name)
@@ -284,7 +285,7 @@ class Model(nn.Module):
             codes = ngram_codes(ids, positions, self.arch.ngram, cache)[1:]
             x = x + self.embed_ngrams(codes % self.arch.ngram_rows).sum(0)
         if self.recall is not None:
-            x = x + self.recall(ids, positions, self.embed_tokens, cache)
+            x = x + self.recall(ids, positions, self.head_weight, cache)
         return x
 
     def features(

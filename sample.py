@@ -20,23 +20,17 @@ from data.tokenizer import IMAGE
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.hardware import autocast, pick_device, pick_dtype, tune
-from engine.options import DeviceOptions, parse_options
+from engine.options import DeviceOptions, SamplingOptions, parse_options
 from engine.writing import stream_text
 from trainer_config import Files, key
 from utils import UserError, printable
 
 
-class Options(DeviceOptions):
+class Options(SamplingOptions, DeviceOptions):
     """The keys of this command."""
 
     prompt: str | None = key(None, "the text to continue, or the message to answer")
-    max_new_tokens: int = key(200, "most tokens to write", ge=0)
-    temperature: float = key(0.8, "0: always the likeliest token", ge=0)
-    top_k: int = key(0, "sample among this many likeliest tokens; 0: all", ge=0)
-    top_p: float = key(1.0, "sample among the likeliest tokens that hold this much probability", gt=0, le=1)
-    seed: int = key(1337, "the same seed gives the same text")
     num_samples: int = key(1, "how many texts to write", ge=1)
-    chat: bool | None = key(None, "use the chat template; null: if the model has one")
     system: str | None = key(None, "a chat's system message")
     image: Files = key([], "a picture to show a model that was trained with images")
 

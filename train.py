@@ -16,6 +16,7 @@ import os
 import time
 from contextlib import nullcontext
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 from engine.build import build_model, needs_building
 from engine.checkpoint import State
 from engine.compiling import block_options, compile_the_rest, should_compile
-from engine.farewell import say_what_next
+from engine.farewell import say_what_next, what_ended
 from engine.hardware import loss_scaler, pick_device, pick_dtype, tune
 from engine.health import check_steps, stop_at, warn_of_new_rate
 from engine.kernels import choose_kernels
@@ -34,7 +35,7 @@ from engine.launch import open_run
 from engine.means import Sums, means_of
 from engine.memory import explain_out_of_memory
 from engine.metrics import Log, say_evaluation
-from engine.plan import plan_run
+from engine.plan import describe_run, plan_run
 from engine.rendezvous import explain_lost_rank, fresh_store, pick_backend
 from engine.run import Run
 from engine.saving import Saver
@@ -104,16 +105,16 @@ def train(run: Run) -> None:
         optimizer = make_optimizer(parameter_groups(model, cfg), cfg)
     scaler = loss_scaler(device, dtype, config.parallel.offload)  # small gradients would vanish in float16
     frozen = frozen_weights(model, run.start)
-    saver = Saver(run.folder, config, model, optimizer, scaler, frozen, device.type != "cpu", run.finished_steps(state))
+    saver = Saver(run.folder, config, model, optimizer, scaler, frozen, device.type != "cpu", run.kept_steps(state))
     if checkpoint:
         saver.restore(checkpoint)
 
     # ---- train
-    run.begin(
-        objective.arch, objective.tokenizer.dumps(), objective.data.fingerprint, state, cfg.max_iters, bool(frozen)
-    )
+    facts = describe_run(model, cfg, objective.tokenizer, objective.data.fingerprint, objective.val_data)
+    run.begin(objective.arch, objective.tokenizer.dumps(), facts, state, bool(frozen))
     with catch_signals() as signals, saver:
         log = Log(run.folder, config, run.record["id"], state.step, cfg.max_iters)
+        log.watch(model, optimizer, state, cfg)
         warn_of_new_rate(log.last_update, lambda step, seconds: learning_rate(cfg, step, state.val_losses, seconds))
         loop(cfg, wrapped.train(), objective, optimizer, scaler, state, saver, log, signals)
         log.close()
@@ -121,8 +122,7 @@ def train(run: Run) -> None:
         say_what_next(run.folder, config, state.step, None, objective.reward_head)
         raise SystemExit(128 + signal)
     show_sample(objective)
-    spent = "max_iters" if state.step >= cfg.max_iters else "max_minutes"
-    say_what_next(run.folder, config, state.step, spent, objective.reward_head)
+    say_what_next(run.folder, config, state.step, what_ended(cfg, state), objective.reward_head)
 
 
 def parameter_groups(model: Model, cfg: TrainingConfig) -> list[dict[str, Any]]:
@@ -213,12 +213,15 @@ def loop(
     while True:
         # Ranks must agree on the time and on when to stop, though only one of them may have been signalled.
         interrupted, seconds = sum_over_ranks(len(signals), state.seconds * (rank() == 0))
-        if interrupted or seconds >= 60 * (cfg.max_minutes or math.inf) or state.step >= cfg.max_iters:
+        late = seconds >= 60 * (cfg.max_minutes or math.inf)
+        stalled = state.stalls >= (cfg.early_stopping or math.inf)
+        if interrupted or late or stalled or state.step >= cfg.max_iters:
             break
         if due(cfg.eval_interval) and not state.evaluated:
             evaluate()
             save()
-        elif due(cfg.save_interval):
+            continue
+        if (due(cfg.save_interval) or state.step in cfg.keep_steps) and not state.evaluated:
             save()
 
         started = time.perf_counter()
@@ -293,11 +296,13 @@ def update(
     return torch.stack(losses).sum() / count, grad_norm, sums
 
 
-def main(argv: list[str]) -> None:
+def main(argv: list[str]) -> Path:
+    """Returns the run's folder."""
     with open_run(argv, OBJECTIVES, __doc__) as run, explain_out_of_memory(run.config), explain_lost_rank():
         train(run)
     if dist.is_initialized():
         dist.destroy_process_group()
+    return run.folder
 
 
 if __name__ == "__main__":

@@ -25,6 +25,9 @@ Count = Annotated[int, BeforeValidator(whole_number)]
 Names = Annotated[
     list[str], BeforeValidator(lambda v: [s.strip() for s in v.split(",") if s] if isinstance(v, str) else v)
 ]
+Steps = Annotated[
+    list[Annotated[Count, Field(ge=1)]], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)
+]
 Files = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "pure_bfloat16"]
@@ -98,11 +101,19 @@ class TrainingConfig(Section):
     save_interval: Count | None = key(None, "also save every this many steps; each evaluation saves anyway", ge=1)
     always_save_checkpoint: bool = key(False, "keep every evaluation's checkpoint, not only the best and newest two")
     save_total_limit: int | None = key(None, "most checkpoints kept, besides the best", ge=1)
+    keep_steps: Steps = key([], "steps whose checkpoints are saved and kept for good, such as 500,1000")
+    early_stopping: int | None = key(None, "end after this many evaluations in a row without a lower loss", ge=1)
     # start
+    fork: str | None = key(None, "RUN@STEP: go on from that checkpoint as a new run, with its optimiser and settings")
     init_from: str = key("scratch", "scratch, resume, auto (resume if possible), gpt2*, a Hub id, or a folder")
     seed: int = key(1337, "decides the initial weights, the order of the data, and dropout")
     overwrite: bool = key(False, "let a fresh start replace the run in out_dir")
     dry_run: bool = key(False, "print parameters, tokens, memory and estimated time; do not train")
+    # looking inside
+    log_layers: bool = key(False, "also log each layer's gradient, weight and update norms")
+    log_attention: bool = key(False, "also log the largest attention logit, from one more forward pass")
+    profile_steps: int = key(0, "trace this many steps, after a launch's third, into the run's trace.json", ge=0)
+    tensorboard: bool = key(False, "also log to the run's tensorboard/")
     # wandb
     wandb_log: bool = key(False, "also log to Weights & Biases (offline if not logged in)")
     wandb_project: str = key("trainlet", "wandb project")
@@ -226,7 +237,7 @@ class ModelConfig(Section):
     positions: Literal["rope", "learned"] = key("rope", "rotary positions, or a learned table")
     rope_theta: float = key(10000.0, "base of the rotary wavelengths", gt=1)
     rope_scaling: RopeScaling | None = key(None, "a longer context: {type: linear|dynamic|yarn|llama3, factor: 4}")
-    mlp: Literal["swiglu", "gelu", "relu2"] = key("swiglu", "the MLP's activation")
+    mlp: Literal["swiglu", "gelu", "exact_gelu", "relu2"] = key("swiglu", "the MLP's activation; gelu is GPT-2's")
     qk_norm: bool = key(False, "normalise each head's queries and keys")
     qkv_bias: bool = key(False, "biases on queries, keys and values alone, as in Qwen2")
     tie_embeddings: bool = key(True, "the head and the embedding are one matrix")

@@ -45,8 +45,10 @@ def name_list(names: Iterable[str]) -> str:
     return ", ".join(pattern if len(group) > 1 else group[0] for pattern, group in alike.items())
 
 
-def run_command(main: Callable[[list[str]], None]) -> None:
+def run_command(main: Callable[[list[str]], object]) -> None:
     """Call `main` with the command line, and turn the user's mistakes into one line and exit code 1."""
+    if Path(".trainlet-core").exists() and "trainlet.flat" not in sys.modules:
+        warn("this command passes over the core that was copied here; `trainlet COMMAND` runs that")
     try:
         main(sys.argv[1:])
     except BrokenPipeError:  # as in `sample.py | head`
@@ -62,7 +64,7 @@ def run_command(main: Callable[[list[str]], None]) -> None:
 
 def command(name: str) -> str:
     """How this user starts `train`, `sample` or a tool: from the checkout, or through the installed launcher."""
-    if (HOME / "__main__.py").exists():
+    if "trainlet.flat" in sys.modules or __name__ != "utils" or (HOME / "__main__.py").exists():
         return f"trainlet {name}"
     return f"python {os.path.relpath(HOME / name)}.py" if name in ("train", "sample") else f"python -m tools.{name}"
 

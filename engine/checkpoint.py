@@ -31,12 +31,14 @@ class State:
 
     step: int = 0  # finished updates
     rows: int = 0  # sequences used, which is the position in the data
+    earlier_rows: int = 0  # that a fork's parents took from other data
     tokens: int = 0
     seconds: float = 0.0
     val_losses: list[tuple[int, float]] = field(default_factory=list)  # (step, loss) of every evaluation
     val_data: str = ""  # what they were measured on
     earlier_bests: list[int] = field(default_factory=list)  # by validation data that has since changed
     evaluated_at: int = -1
+    stalls: int = 0  # evaluations since the best one
     recent_losses: list[float] = field(default_factory=list)  # see engine/health.py
     spikes: list[tuple[int, float]] = field(default_factory=list)  # (step, the loss at which it will have healed)
     scaler: dict[str, Any] = field(default_factory=dict)
@@ -52,13 +54,14 @@ class State:
             say("the validation data has changed, so the best checkpoint and any plateau are counted from here")
             if self.best_step:
                 self.earlier_bests.append(self.best_step)
-            self.val_losses, self.evaluated_at = [], -1
+            self.val_losses, self.evaluated_at, self.stalls = [], -1, 0
         self.val_data = data
 
     def note_evaluation(self, val_loss: float | None) -> None:
         self.evaluated_at = self.step
         if val_loss is not None:
             self.val_losses.append((self.step, val_loss))
+            self.stalls = sum(step > (self.best_step or 0) for step, _ in self.val_losses)
 
     @property
     def evaluated(self) -> bool:

@@ -55,7 +55,7 @@ def circumstances(config: TrainerConfig) -> Needs:
         ("lr_decay_iters", not endless, "an lr_schedule that ends, such as cosine"),
         ("embedding_lr", trains_tables, "embeddings that train"),
         ("wandb_project|wandb_run_name", cfg.wandb_log, "wandb_log=true"),
-        ("eval_iters|eval_tokens", validates, "validation data"),
+        ("eval_iters|eval_tokens|early_stopping", validates, "validation data"),
         ("sample_tokens", can_sample or not cfg.sample_tokens, "an unsharded model that reads no images"),
         ("strategy|backend|timeout", world_size() > 1 or config.parallel.sharded, "several ranks"),
         ("ngram_rows|ngram_lr", model.ngram > 1, "ngram=2 or more"),

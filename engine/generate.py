@@ -38,7 +38,7 @@ def choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
         return logits.argmax(-1, keepdim=True)
     ids = None
     if sampling.top_k or sampling.top_p < 1:
-        logits, ids = logits.topk(min(sampling.top_k or sampling.n_ids, sampling.n_ids))
+        logits, ids = logits.topk(min(sampling.top_k or sampling.n_ids, logits.shape[1]))
     probs = (logits / sampling.temperature).softmax(-1)
     if sampling.top_p < 1:
         probs = probs * (probs.cumsum(-1) - probs < sampling.top_p)

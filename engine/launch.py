@@ -15,7 +15,7 @@ from engine.run import Run
 from engine.settings import Settings, make_config, merge, only, peek_recipe, read_recipe
 from storage.trained import TrainedModel
 from trainer_config import TrainerConfig
-from utils import UserError, say, warn
+from utils import UserError, require, say, warn
 
 Launch = tuple[TrainerConfig, dict[str, Any], TrainedModel | None]  # the config, run.json so far, the starting model
 
@@ -43,7 +43,14 @@ def open_run(argv: list[str], objectives: Objectives, usage: str | None = None, 
             settings.parse_recipe(path)  # it has to say where the run is
         if again and not is_run(folder):
             raise no_run(folder, root)
-        if again:
+        parent = None
+        forks = (peek_recipe(path) | overrides).get("training.fork")
+        if not resumed and (forks or (again and "parent" in read_record(folder))):
+            from engine.fork import launch_fork
+
+            named = path if recipes or (forks and "training.fork" not in overrides) else None
+            config, record, start, parent = launch_fork(folder, named, overrides, place, objectives, bool(forks))
+        elif again:
             asked_by = path if recipes or "training.init_from" not in overrides else None
             config, record, start = launch_again(folder, asked_by, overrides, place, objectives)
         else:
@@ -51,16 +58,19 @@ def open_run(argv: list[str], objectives: Objectives, usage: str | None = None, 
     except UserError as error:
         from engine.diagnosis import with_all_problems
 
-        raise with_all_problems(error, None if again else path, pairs, objectives) from None
+        inherits = again or pairs.keys() & {"fork", "training.fork"}
+        raise with_all_problems(error, None if inherits else path, pairs, objectives) from None
     cfg = config.training
     writes = writes and not (cfg.eval_only or cfg.dry_run)
-    if cfg.eval_only and not (resumed or start) and saved_steps(folder):
+    if cfg.eval_only and not (resumed or start or parent) and saved_steps(folder):
         raise UserError(f"eval_only would score new random weights; add init_from=resume to score {folder}")
     if cfg.overwrite and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         raise UserError("overwrite=true would wipe the run at each of torchrun's restarts; use init_from=auto")
+    if writes and cfg.tensorboard:
+        require("tensorboard")
     if writes and not resumed:
         check_out_dir(folder, config)
-    run = Run(folder, config, record, resumed, start, writes)
+    run = Run(folder, config, record, resumed, start, writes, argv, parent)
     if is_run(folder):
         run.claim()
     return run

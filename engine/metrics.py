@@ -1,4 +1,4 @@
-"""Where numbers go: metrics.jsonl always, the terminal, the run's plot, and wandb when asked."""
+"""Where numbers go: metrics.jsonl always, the terminal, the run's plot, and wandb or TensorBoard when asked."""
 
 import importlib.util
 import json
@@ -12,12 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 from tqdm import tqdm
 
+from engine.checkpoint import State
 from engine.plot import draw, parse_line
 from engine.sharding import whole
+from model import Model
 from storage.atomic import cannot_write
-from trainer_config import TrainerConfig
+from trainer_config import TrainerConfig, TrainingConfig
 from utils import rank, say
 
 PLOT_SECONDS = 60  # at least this long between two drawings
@@ -43,16 +46,29 @@ class Log:
         self.last_start = 0
         self.last_update: dict[str, Any] = {}  # the last line with a learning rate that an earlier launch wrote
         self.wandb: Any = None
+        self.board: Any = None
+        self.probes: list[Any] = []
         hidden = rank() > 0 or not sys.stderr.isatty()
         self.bar = tqdm(total=last_step, initial=step, unit="step", dynamic_ncols=True, leave=False, disable=hidden)
         if rank() > 0:
             return
         self.cut_after(step)
+        if config.training.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(folder / "tensorboard", purge_step=step and step + 1)  # as in cut_after
         if config.training.wandb_log:
             with self.side_show("wandb"):
                 from engine.wandb_run import start_wandb
 
                 self.wandb = start_wandb(folder, config, run_id)
+
+    def watch(self, model: Model, optimizer: Optimizer, state: State, cfg: TrainingConfig) -> None:
+        """Attach what the config asks to see of the model's insides."""
+        if cfg.log_layers or cfg.log_attention or cfg.profile_steps:
+            from engine.probes import attach_probes
+
+            self.probes = attach_probes(cfg, model, optimizer, state, self.folder)
 
     def cut_after(self, step: int) -> None:
         """Later steps will be made again. A line that a kill tore goes too."""
@@ -79,10 +95,14 @@ class Log:
             say(f"warning: {what} failed, and training goes on without it ({str(error)[:200]})")
             if what == "wandb":
                 self.wandb = None
+            elif what == "TensorBoard":
+                self.board = None
 
     def write(self, step: int, metrics: Mapping[str, float | Tensor]) -> None:
         """Record numbers, or tensors of one number. A step has one line, which a second call for it adds to."""
         values = {name: whole(value).item() if isinstance(value, Tensor) else value for name, value in metrics.items()}
+        for probe in self.probes:
+            values |= probe.read()
         self.show(step, values)
         if rank() > 0:
             return
@@ -95,6 +115,10 @@ class Log:
         if self.wandb:
             with self.side_show("wandb"):
                 self.wandb.log(row)
+        if self.board:
+            with self.side_show("TensorBoard"):
+                for name in row.keys() - {"iter"}:
+                    self.board.add_scalar(name, row[name], step)
         if "train/loss" not in values and time.monotonic() > self.next_plot:
             self.plot()
 
@@ -138,6 +162,12 @@ class Log:
     def close(self) -> None:
         self.bar.close()
         self.plot()
+        for probe in self.probes:
+            with self.side_show("the trace"):
+                probe.close()
+        if self.board:
+            with self.side_show("TensorBoard"):
+                self.board.close()
         if self.wandb:
             with self.side_show("wandb"):
                 self.wandb.finish()

@@ -27,7 +27,7 @@ from trainer_config import Section
 from utils import gather, warn
 
 # Saved apart, or made anew at each launch.
-NOT_SETTINGS = re.compile(r"group .*/(params|lr)|attribute/(state|param_groups|defaults)")
+NOT_SETTINGS = re.compile(r"group .*/(params|lr)|attribute/(state|param_groups|defaults|.*_hooks)")
 CONSTANTS = (torch.dtype, torch.device, Section)
 SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 

@@ -15,7 +15,7 @@ from engine.settings import (
     typed,
     validate,
 )
-from engine.source import open_run_source, open_source
+from engine.source import CHECKPOINTS, open_run_source, open_source
 from storage.trained import TrainedModel
 from trainer_config import Device, Dtype, OutputsConfig, Section, key
 from utils import UserError
@@ -26,7 +26,7 @@ class ModelOptions(Section):
 
     out_dir: str | None = key(None, "the run; null: the one in config.yaml")
     init_from: str | None = key(None, "in place of a run: gpt2*, a Hub id, or a model folder")
-    checkpoint: str = key("best", "best, last, or a step", pattern=r"^(best|last|\d+)$")
+    checkpoint: str = key("best", "best, last, a step, or several to average: 400,500", pattern=CHECKPOINTS)
 
     def open(self) -> TrainedModel:
         if self.init_from not in (None, "resume") and self.out_dir:
@@ -41,6 +41,17 @@ class DeviceOptions(ModelOptions):
 
     device: Device = key("auto", "auto, cpu, mps, cuda or cuda:N")
     dtype: Dtype = key("auto", "auto, float32, bfloat16 or float16")
+
+
+class SamplingOptions(Section):
+    """How text is written."""
+
+    max_new_tokens: int = key(200, "most tokens to write", ge=0)
+    temperature: float = key(0.8, "0: always the likeliest token", ge=0)
+    top_k: int = key(0, "sample among this many likeliest tokens; 0: all", ge=0)
+    top_p: float = key(1.0, "sample among the likeliest tokens that hold this much probability", gt=0, le=1)
+    seed: int = key(1337, "the same seed gives the same text")
+    chat: bool | None = key(None, "use the chat template; null: if the model has one")
 
 
 def runs_root() -> str:

@@ -17,7 +17,8 @@ REPLACED = ".replaced"
 PATIENCE = 2  # seconds to wait for a run's lock: a killed predecessor may still be on its way out
 SUBFOLDERS = ("checkpoints", "generations", "margins", "samples")  # each has its own .replaced/: it may be another disk
 OWN_FILE = re.compile(
-    r"config\.yaml|vocabulary\.json|metrics\.(jsonl|png)|best\.safetensors|step-\d{8,}(\.jsonl|\.damaged(-\d+)?)?"
+    r"config\.yaml|vocabulary\.json|launches\.jsonl|trace\.json|metrics\.(jsonl|png)|best\.safetensors"
+    r"|step-\d{8,}(\.jsonl|\.damaged(-\d+)?)?"
 )
 ROLES = ("base", "teacher", "reward_model")  # the models that a run holds on to
 OWN_NAME = "|".join([OWN_FILE.pattern, *ROLES, r"run\.json|manifest\.json|\.replaced"])

@@ -1,10 +1,12 @@
 """What a launch is about to do: how many steps that is, and what it will ask of the machine."""
 
 import math
+from typing import Any
 
 import torch
 
 from data.order import Dataset
+from data.tokenizer import Tokenizer
 from engine.build import freeze
 from engine.checkpoint import State
 from engine.memory import capacity, less_memory, memory_needed
@@ -39,6 +41,10 @@ def plan_run(
         f"{arch.arch} {arch.n_layer} x {arch.n_embd}, {parameters:,} parameters; "
         f"{steps_left:,} steps and {tokens:,.0f} tokens to go; {world_size()} x {device.type}, {dtype}"
     )
+    if beyond := [str(step) for step in cfg.keep_steps if step > max_iters]:
+        say(f"note: keep_steps has {','.join(beyond)}, but the run ends at step {max_iters}")
+    if cfg.fork and not steps_left and not cfg.eval_only:
+        say(f"note: the budget is spent at step {state.step}; raise max_iters to train on")
     if cfg.max_minutes:
         say(f"or as many as fit in max_minutes={cfg.max_minutes:g}")
     memory = memory_needed(model, config, dtype)
@@ -56,14 +62,26 @@ def plan_run(
     return cfg
 
 
+def describe_run(model: Model, cfg: TrainingConfig, tokenizer: Tokenizer, data: str, val_data: str) -> dict[str, Any]:
+    """What run.json tells a resume, and whoever compares runs. `data` and `val_data` are fingerprints."""
+    return {
+        "data": data,
+        "val_data": val_data,
+        "tokenizer": tokenizer.fingerprint,
+        "last_step": cfg.max_iters,
+        "working_parameters": working_params(model),
+        "flops_per_token": flops_per_token(model, cfg.block_size),
+    }
+
+
 def count_steps(cfg: TrainingConfig, model: Model, data: Dataset, state: State) -> int:
     """The step at which the budget is spent. Earlier steps may have had another size."""
     if cfg.epochs:
         rows = cfg.epochs * (data.rows_per_epoch * data.repeats)
     elif cfg.max_tokens:
-        rows = cfg.max_tokens / data.tokens_per_row
+        rows = cfg.max_tokens / data.tokens_per_row - state.earlier_rows
     elif cfg.tokens_per_param:
-        rows = cfg.tokens_per_param * working_params(model) / data.tokens_per_row
+        rows = cfg.tokens_per_param * working_params(model) / data.tokens_per_row - state.earlier_rows
     else:
         return cfg.max_iters
     rows_left = max(0, math.ceil(rows) - state.rows)

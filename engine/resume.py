@@ -17,7 +17,7 @@ THIS_LAUNCH_ONLY = ("training.eval_only", "training.dry_run", "training.overwrit
 # What the saved weights, optimiser state and tokenizer depend on.
 FIXED = re.compile(
     r"model\.(?!aux_loss_coef).*|adapter\.(?!lora_dropout).*|distill\.teacher|grpo\.group_size"
-    r"|training\.(bias|layer_sharing|block_size|objective|optimizer)"
+    r"|training\.(bias|layer_sharing|block_size|objective|optimizer|fork)"
     r"|data\.(tokenizer|bpe_vocab_size|add_tokens|chat_template)"
 )
 PLACE = ("training.init_from", "training.out_dir", "outputs.pretrained_models")
@@ -35,6 +35,7 @@ PATH_KEYS = (
 
 def stored_settings(record: dict[str, Any]) -> Settings:
     stored = {key: value for key, value in known_settings(record).items() if key not in THIS_LAUNCH_ONLY}
+    stored.setdefault("training.ngram_lr", None)  # or today's dial would set it
     if "training.eval_tokens" not in stored:  # the first release's: it goes on with the rows that it has always read
         rows = stored.pop("training.eval_iters") * stored["training.batch_size"]
         stored["training.eval_tokens"] = rows * stored["training.block_size"]
@@ -113,24 +114,26 @@ def edited_settings(
     )
     as_written = parse_yaml(yaml.safe_dump(record["settings"]), "")
     by_hand = {key: value for key, value in own.items() if value != as_written.get(key)}
-    layers = [{key: value for key, value in stored.items() if key not in removed}]
-    for layer in (by_hand, edits, overrides):
-        if str(layer.get("model.depth")) == str(stored.get("model.depth")):  # the first launch applied this dial
-            layer = {key: value for key, value in layer.items() if key != "model.depth"}
-        layers.append(layer)
-    return merge(*layers), {key: f"{path}: " for key in edits}
+    kept = {key: value for key, value in stored.items() if key not in removed}
+    return layered(kept, [by_hand, edits, overrides]), {key: f"{path}: " for key in edits}
 
 
-def allowed_changes(stored: Settings, after: TrainerConfig, folder: Path) -> dict[str, str]:
+def layered(stored: Settings, layers: list[Settings]) -> Settings:
+    """The first launch has applied the run's own `depth`, so in a later layer that dials nothing."""
+    dialled = ("model.depth", str(stored.get("model.depth")))
+    return merge(stored, *({key: v for key, v in layer.items() if (key, str(v)) != dialled} for layer in layers))
+
+
+def allowed_changes(stored: Settings, after: TrainerConfig, folder: Path, what: str = "a resume") -> dict[str, str]:
     """By key, each change in words. One that the saved run cannot follow is refused."""
     old, changes = flatten(make_config(stored)), {}
     for key, value in flatten(after).items():
         if value == old[key] or key in THIS_LAUNCH_ONLY:
             continue
         if FIXED.fullmatch(key) or (key == "grpo.reward_fn" and (folder / "reward_model").exists()):
-            raise UserError(f"{key} cannot change from {show(old[key])} to {show(value)} in a resume; start a new run")
+            raise UserError(f"{key} cannot change from {show(old[key])} to {show(value)} in {what}; start a new run")
         if key == "training.ngram_lr" and None in (value, old[key]):
-            raise UserError(f"{key} chooses the table's optimiser, so a resume cannot set or unset it; start a new run")
+            raise UserError(f"{key} chooses the table's optimiser, so {what} cannot set or unset it; start a new run")
         changes[key] = f"{show(old[key] if key in stored else None)} -> {show(value)}"
     return changes
 

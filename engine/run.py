@@ -11,6 +11,7 @@ import yaml
 from engine.architecture import new_architecture
 from engine.checkpoint import Checkpoint, State, find_checkpoint, saved_steps
 from engine.overwriting import OWN_NAME, PATIENCE, drop_unsaved, has_weights, restore_replaced, set_aside
+from engine.provenance import code_marks, note_launch, say_what_changed
 from storage.atomic import clear_scratch, remove, replacing, write_atomically
 from storage.locks import locked
 from storage.trained import TrainedModel
@@ -28,14 +29,23 @@ class Run:
     resumed: bool
     start: TrainedModel | None  # the model that the run began from, if this launch needs it
     writes: bool
+    command: list[str] = field(default_factory=list)  # train.py's arguments
+    parent: Checkpoint | None = None  # where a fork starts, until it has a checkpoint of its own
     locks: list[ExitStack] = field(default_factory=list)  # the folder's, once it is claimed
     kept: dict[str, TrainedModel] = field(default_factory=dict)  # by role, what `keep` was asked for
 
     @property
+    def continues(self) -> Path | None:
+        """The folder of the run that this launch goes on with: its own, or a fork's parent."""
+        if self.parent:
+            return self.parent.folder.parent.parent
+        return self.folder if self.resumed else None
+
+    @property
     def origin(self) -> tuple[str, Path] | None:
         """The name and folder of the model whose tokenizer this run uses."""
-        if self.resumed:
-            return "", self.folder
+        if self.continues:
+            return "", self.continues
         return (self.start.name, self.start.folder) if self.start else None
 
     def __enter__(self) -> "Run":
@@ -56,6 +66,9 @@ class Run:
             return open_source(str(self.folder / role))
         if role in self.kept:
             return self.kept[role]
+        if self.continues and (self.continues / role).exists():
+            self.kept[role] = open_source(str(self.continues / role))
+            return self.kept[role]
         source = open_source(name, self.config.outputs.pretrained_models) if name else self.start
         if source is None:
             raise UserError("this objective needs a trained model; set init_from=RUN_OR_HUB_ID")
@@ -65,14 +78,14 @@ class Run:
         return source
 
     def architecture(self, vocab_size: int, reward_head: bool) -> Architecture:
-        if not self.resumed:
+        if not self.continues:
             return new_architecture(self.config, self.start, vocab_size, reward_head)
         adjustable = {"dropout": self.config.training.dropout, "aux_loss_coef": self.config.model.aux_loss_coef}
         return Architecture(**self.record["architecture"] | adjustable)
 
     def last_checkpoint(self) -> Checkpoint | None:
         if not self.resumed:
-            return None
+            return self.parent
         return gather(find_checkpoint(self.folder, "last", ("model", "optim")) if rank() == 0 else None)[0]
 
     def finished_steps(self, state: State) -> list[int]:
@@ -84,6 +97,11 @@ class Run:
         spent = state.evaluated if last_step is None else state.step == last_step
         late = state.seconds >= 60 * (before.get("training.max_minutes") or float("inf"))
         return sorted({*self.record.get("finished_steps", []), *([state.step] if spent or late else [])})
+
+    def kept_steps(self, state: State) -> list[int]:
+        """Those whose checkpoints are never removed. A step that was once kept stays so, whatever a resume says."""
+        earlier = [step for step in self.record.get("kept_steps", []) if step <= state.step]
+        return sorted({*self.finished_steps(state), *earlier, *self.config.training.keep_steps})
 
     def claim(self) -> None:
         """The system drops the lock when its process dies, so a killed run leaves none behind."""
@@ -98,24 +116,24 @@ class Run:
                 ) from None
             self.locks.append(lock)
 
-    def begin(
-        self, arch: Architecture, vocabulary: str, data: str, state: State, last_step: int, partial: bool
-    ) -> None:
+    def begin(self, arch: Architecture, vocabulary: str, facts: dict[str, Any], state: State, partial: bool) -> None:
         """Write the folder. This comes last in set-up, so that a launch that fails leaves it as it was.
 
-        `data` is the training data's fingerprint. The checkpoints of a `partial` run leave frozen weights to its base.
+        `facts` are for run.json. The checkpoints of a `partial` run leave frozen weights to its base.
         """
-        if self.record.get("data", data) != data:
+        if self.record.get("data", facts["data"]) != facts["data"]:
             say("warning: the training data differs from what this run has used so far, so the resume is not exact")
+        code = code_marks()
+        say_what_changed(self.record.get("code", {}), code)
         finished = self.finished_steps(state)
-        if state.step in finished and state.step < last_step:
+        if state.step in finished and state.step < facts["last_step"]:
             say(f"the run had finished at step {state.step}, so that checkpoint is kept for good")
         if partial:
             self.keep("base")
         sections = resolved(self.config)
         settings = {f"{name}.{key}": value for name in sections for key, value in sections[name].items()}
-        record = self.record | {"architecture": arch.model_dump(), "data": data, "settings": settings}
-        record |= {"last_step": last_step, "finished_steps": finished}
+        record = self.record | facts | {"architecture": arch.model_dump(), "settings": settings, "code": code}
+        record |= {"finished_steps": finished, "kept_steps": self.kept_steps(state)}
         record["partial"] = partial or self.record.get("partial", False)  # older checkpoints may still need the base
         gather(None)  # every rank has read the folder
         if rank() == 0 and self.writes:
@@ -129,6 +147,11 @@ class Run:
             if not self.resumed:
                 write_atomically(self.folder / "vocabulary.json", vocabulary)
                 drop_unsaved(self.folder)
+            if self.parent:
+                from engine.fork import copy_metrics
+
+                copy_metrics(self.parent, self.folder)
+            note_launch(self.folder, self.command, state.step, facts["data"])
             for role, source in self.kept.items():
                 from engine.pinning import note_holder, pin
 

@@ -61,11 +61,12 @@ class Saver:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Give the optimiser and the scaler their saved state. The model has its weights already."""
-        say(f"resuming from {checkpoint.folder}")
+        is_own = checkpoint.folder.parent.parent == self.folder
+        say(f"{'resuming' if is_own else 'forking'} from {checkpoint.folder}")
         self.optimizer.load(checkpoint)
         if checkpoint.state.scaler:
             self.scaler.load_state_dict(checkpoint.state.scaler)
-        self.saved_step = checkpoint.state.step
+        self.saved_step = checkpoint.state.step if is_own else None
 
     def save(self, state: State) -> None:
         """Saving a step a second time only updates its `state`."""

@@ -89,7 +89,7 @@ def read_overrides(pairs: dict[str, str]) -> Settings:
 def find_recipe(name: str) -> Path:
     """A recipe here, or else the one of that name that ships with trainlet."""
     for path in (Path(name), HOME / name):
-        if path.is_file() and path.suffix not in (".yaml", ".yml"):
+        if path.is_file() and path.suffix not in (".yaml", ".yml", ".py"):
             raise UserError(f"{name} is no .yaml recipe; to train on it, pass data.train={name}")
         if path.is_file():
             return path
@@ -98,6 +98,10 @@ def find_recipe(name: str) -> Path:
 
 def parse_recipe(path: Path, also_known: Collection[str] = ()) -> tuple[Settings, list[str]]:
     """The keys that it sets, and what is wrong with the rest."""
+    if path.suffix == ".py":
+        from engine.nanogpt_config import parse_nanogpt_config
+
+        return parse_nanogpt_config(path)
     settings, problems = {}, []
     for section, values in load_config(path).items():
         if section not in SECTIONS:

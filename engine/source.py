@@ -1,37 +1,53 @@
 """Opening a trained model, wherever it lies: a run folder, a Hugging Face folder, or the Hub."""
 
 import json
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+from torch import Tensor
 
 from engine.checkpoint import Checkpoint, find_checkpoint
 from engine.folders import is_run, known_settings, read_record, run_folder
 from engine.overwriting import settle
 from engine.settings import make_config
-from storage.tensors import Tensors
+from storage.tensors import Tensors, Weights
 from storage.trained import TrainedModel, describe_files, is_adapter
 from trainer_config import Architecture
 from utils import UserError
 
+CHECKPOINTS = r"^(best|last|\d+(,\d+)*)$"
+
 
 def open_source(name: str, root: str = ".", checkpoint: str = "best") -> TrainedModel:
-    """`name` is a run inside `root`, a folder or a Hub id. No weight is read until it is asked for."""
+    """`name` is a run inside `root`, a folder, a ckpt.pt or a Hub id. No weight is read until it is asked for."""
     folder = run_folder(name, root)
     settle(folder)
     if is_run(folder):
         return open_run_source(folder, checkpoint)
-    from hf.pretrained import open_pretrained
-    from storage.download import hub_folder
-
     if not (folder / "origin.json").exists():
-        return open_pretrained(name, hub_folder(name))
+        return open_foreign(name)
     origin = json.loads((folder / "origin.json").read_bytes())  # which engine/pinning.py wrote
-    source = open_pretrained(origin["name"], hub_folder(origin["name"], origin["revision"]))
+    source = open_foreign(origin["name"], origin["revision"])
     if origin["files"] != describe_files(source.folder):
-        raise UserError(f"{source.folder} has changed since {folder.parent} began from it; put the original back")
+        changed = source.name if Path(source.name).is_file() else source.folder
+        raise UserError(f"{changed} has changed since {folder.parent} began from it; put the original back")
     return source
 
 
+def open_foreign(name: str, revision: str | None = None) -> TrainedModel:
+    from hf.nanogpt import converted, find_ckpt
+    from hf.pretrained import open_pretrained
+    from storage.download import hub_folder
+
+    if ckpt := find_ckpt(name):
+        return open_pretrained(str(ckpt), converted(ckpt))
+    return open_pretrained(name, hub_folder(name, revision))
+
+
 def open_run_source(folder: Path, which: str) -> TrainedModel:
+    if "," in which:
+        return average([open_run_source(folder, step) for step in which.split(",")])
     record = read_record(folder)
     arch = Architecture(**record["architecture"])
     config = make_config(known_settings(record))
@@ -57,6 +73,19 @@ def open_run_source(folder: Path, which: str) -> TrainedModel:
         checkpoint.manifest,
         base,
     )
+
+
+def average(models: list[TrainedModel]) -> TrainedModel:
+    """The mean of their weights, each with its adapter merged in. What is no float is the last one's."""
+
+    def read(name: str) -> Tensor:
+        last = models[-1].weights[name]()
+        if not last.is_floating_point():
+            return last
+        return sum((model.weights[name]().float() for model in models[:-1]), last.float()) / len(models)
+
+    weights: Weights = {name: partial(read, name) for name in models[-1].weights}
+    return replace(models[-1], weights=weights, unmerged=weights, adapter={})
 
 
 def hold_checkpoint(folder: Path, which: str) -> tuple[Checkpoint, Tensors]:

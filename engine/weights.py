@@ -13,6 +13,8 @@ from storage.tensors import Weights
 from storage.trained import TrainedModel, is_adapter, plain_name
 from utils import UserError, name_list
 
+BY_TOKEN = ("embed_tokens.weight", "lm_head.weight")  # these have a row for each id
+
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Each parameter once, and the buffers that torch would save."""
@@ -57,7 +59,7 @@ def refuse_random_buffers(model: Model) -> None:
 def read_weight(name: str, weights: Weights, shape: torch.Size, may_grow: bool = False) -> Tensor:
     """With `may_grow`, added tokens start as the mean of the others."""
     value = weights[name]()
-    if may_grow and name in ("embed_tokens.weight", "lm_head.weight") and len(value) < shape[0]:
+    if may_grow and name in BY_TOKEN and len(value) < shape[0]:
         value = value.float()
         value = torch.cat((value, value.mean(0).expand(shape[0] - len(value), -1)))
     if value.numel() == shape.numel() == 1:  # FSDP gives a scalar one dimension
@@ -70,10 +72,11 @@ def read_weight(name: str, weights: Weights, shape: torch.Size, may_grow: bool =
     return value
 
 
-def frozen_weights(model: nn.Module, start: TrainedModel | None) -> list[str]:
+def frozen_weights(model: Model, start: TrainedModel | None) -> list[str]:
     """Those that are still as the starting model has them, which checkpoints can therefore leave out."""
     names = [plain_name(name) for name, weight in model.named_parameters() if not weight.requires_grad]
-    return [name for name in names if start and name in start.weights]
+    grown = BY_TOKEN if start and model.arch.vocab_size > start.arch.vocab_size else ()
+    return [name for name in names if start and name in start.weights and name not in grown]
 
 
 def model_shards(model: nn.Module, skip: Collection[str]) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """Writing a model as a stock transformers class where one computes the same, and else with its own code alongside."""
 
 import ast
+import inspect
 import json
 import re
 from pathlib import Path
@@ -19,8 +20,9 @@ from utils import HOME, UserError, warn
 def with_room_for(model: Model, token: int) -> Model:
     """A reward model's padding token may lie beyond its vocabulary."""
     missing = token + 1 - model.arch.vocab_size
-    if missing > 0:
-        model.embed_tokens.weight.data = F.pad(model.embed_tokens.weight.data, (0, 0, 0, missing))
+    if missing > 0 and model.arch.reward_head:
+        for weight in {model.embed_tokens.weight, model.head_weight}:
+            weight.data = F.pad(weight.data, (0, 0, 0, missing))
         model.arch = model.arch.model_copy(update={"vocab_size": token + 1})
     return model
 
@@ -66,14 +68,19 @@ def portable_code(file: Path) -> str:
 def save_with_code(model: Model, token_ids: dict[str, Any], auto: str, folder: Path, dtype: torch.dtype) -> None:
     """model.py and layers/ travel as they are, so the export follows any edit to them. They need only torch."""
     arch = model.arch
-    for file in [HOME / "model.py", *HOME.glob("layers/[!_]*.py"), Path(__file__).with_name("modeling_trainlet.py")]:
+    for file in [
+        Path(inspect.getfile(Model)),
+        *HOME.glob("layers/[!_]*.py"),
+        Path(__file__).with_name("modeling_trainlet.py"),
+    ]:
         (folder / file.name).write_text(portable_code(file), "utf-8")
     name = auto.replace("AutoModel", "Trainlet")
     properties = [key for key in dir(type(arch)) if isinstance(getattr(type(arch), key, None), property)]
+    classes = {"AutoConfig": "TrainletConfig", "AutoModel": "TrainletModel", auto: name}
     config = token_ids | {
         "model_type": "trainlet",
         "architectures": [name],
-        "auto_map": {"AutoConfig": "modeling_trainlet.TrainletConfig", auto: f"modeling_trainlet.{name}"},
+        "auto_map": {key: f"modeling_trainlet.{kind}" for key, kind in classes.items()},
         "dtype": str(dtype).removeprefix("torch."),
         "vocab_size": arch.vocab_size,
         "hidden_size": arch.n_embd,

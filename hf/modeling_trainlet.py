@@ -1,5 +1,6 @@
 """trainlet's decoder behind the interface of transformers. An export carries this file beside model.py."""
 
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast, SequenceClassifierOutput
+from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast, SequenceClassifierOutput
 
 from model import Model
 
@@ -34,7 +35,7 @@ class TrainletCache:
 
 
 class TrainletModel(PreTrainedModel):
-    """The decoder, without a head."""
+    """What AutoModel loads: the decoder, without a head."""
 
     config_class = TrainletConfig
     base_model_prefix = "model"
@@ -60,6 +61,29 @@ class TrainletModel(PreTrainedModel):
         images = (pixels, slots) if pixels is not None and slots is not None and len(slots) else None
         return self.model.features(ids, positions, cache and cache.layers, images)[0]
 
+    def states(self, keep_all: bool | None, *inputs: Any) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+        """The last hidden state and, as transformers' own models give them, each block's input and then that one."""
+        if not (self.config.output_hidden_states if keep_all is None else keep_all):
+            return self.hidden(*inputs), None
+        seen: list[Tensor] = []
+        with ExitStack() as hooks:
+            for block in self.model.layers:
+                hooks.enter_context(block.register_forward_pre_hook(lambda _, given: seen.append(given[0])))
+            last = self.hidden(*inputs)
+        return last, (*seen, last)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        output_hidden_states: bool | None = None,
+        pixel_values: Tensor | None = None,
+        **unused: Any,
+    ) -> Any:
+        last, states = self.states(output_hidden_states, input_ids, attention_mask, None, pixel_values)
+        return BaseModelOutput(last_hidden_state=last, hidden_states=states)
+
 
 class TrainletForCausalLM(TrainletModel, GenerationMixin):
     """What AutoModelForCausalLM loads."""
@@ -76,14 +100,16 @@ class TrainletForCausalLM(TrainletModel, GenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool = False,
         pixel_values: Tensor | None = None,
+        output_hidden_states: bool | None = None,
         **unused: Any,
     ) -> CausalLMOutputWithPast:
         cache = past_key_values or (TrainletCache(self.model.new_cache()) if use_cache else None)
-        logits = self.model.logits(self.hidden(input_ids, attention_mask, cache, pixel_values))
+        last, states = self.states(output_hidden_states, input_ids, attention_mask, cache, pixel_values)
+        logits = self.model.logits(last)
         loss = (
             None if labels is None else F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
         )
-        return CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=cache)
+        return CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=cache, hidden_states=states)
 
 
 class TrainletForSequenceClassification(TrainletModel):

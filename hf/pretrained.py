@@ -70,7 +70,8 @@ def read_architecture(folder: Path, name: str) -> Architecture:
             raise UserError(f"{name} is a {kind} model; trainlet loads gpt2, {', '.join(LLAMA_FAMILY)}")
         odd = ["quantization_config", "scale_attn_by_inverse_layer_idx", "use_sliding_window"]
         odd = [key for key in odd if config.get(key)]
-        for key, usual in (("activation_function", ("gelu_new", "gelu_pytorch_tanh")), ("hidden_act", ("silu",))):
+        gelus = ("gelu_new", "gelu_pytorch_tanh", "gelu")
+        for key, usual in (("activation_function", gelus), ("hidden_act", ("silu",))):
             odd += [key] * (config.get(key, usual[0]) not in usual)
         odd += ["sliding_window"] * bool(kind == "mistral" and config.get("sliding_window"))
         if odd:
@@ -80,6 +81,7 @@ def read_architecture(folder: Path, name: str) -> Architecture:
                 "n_layer": config["n_layer"], "n_head": config["n_head"], "n_embd": config["n_embd"],
                 "block_size": config["n_positions"], "n_hidden": config.get("n_inner"),
                 "norm_eps": config["layer_norm_epsilon"], "tie_embeddings": config.get("tie_word_embeddings", True),
+                "mlp": "exact_gelu" if config.get("activation_function") == "gelu" else "gelu",
             }  # fmt: skip
         else:
             values = LLAMA_SWITCHES | read_rope(config, name) | {

@@ -29,7 +29,7 @@ def stock_type(arch: Architecture, tokenizer: Tokenizer) -> str | None:
     parts = (arch.norm, arch.positions, arch.mlp)
     if arch.token_shift or arch.ngram > 1 or arch.recall:
         return None
-    if parts == ("layer", "learned", "gelu"):
+    if parts in (("layer", "learned", "gelu"), ("layer", "learned", "exact_gelu")):
         plain_heads = arch.kv_heads == arch.n_head and arch.head_width * arch.n_head == arch.n_embd
         return "gpt2" if plain_heads and not (arch.qk_norm or arch.n_expert or arch.vision) else None
     if parts != ("rms", "rope", "swiglu") or arch.n_embd % arch.n_head:
@@ -48,6 +48,7 @@ def stock_config(arch: Architecture, kind: str) -> dict[str, Any]:
     if kind == "gpt2":
         sizes = {"n_layer": arch.n_layer, "n_head": arch.n_head, "n_embd": arch.n_embd, "n_inner": arch.mlp_width}
         dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), arch.dropout)
+        config["activation_function"] = "gelu_new" if arch.mlp == "gelu" else "gelu"
         return config | sizes | dropout | {"n_positions": arch.block_size, "layer_norm_epsilon": arch.norm_eps}
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": arch.rope_theta}
     context: int | None = arch.block_size
@@ -159,7 +160,7 @@ def first_difference(model: Model, stock: Any, length: int, end: int) -> str | N
     arch = model.arch
     ordinary = max(1, arch.vocab_size - 2)  # the last ids may stand for padding or an image
     ids = torch.randint(ordinary, (1, length), generator=torch.Generator().manual_seed(0))
-    ids[0, length // 3 :: 97] = end  # an edit may act on the ends of documents
+    ids[0, length // 3 :: 97] = min(end, arch.vocab_size - 1)  # an edit may act on the ends of documents
     ours = model.features(ids)[0][0]
     theirs = stock.base_model(ids, use_cache=False).last_hidden_state[0]
     if ours.shape != theirs.shape:

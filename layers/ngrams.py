@@ -1,7 +1,5 @@
 """Two shortcuts to what a small model is slow to learn: which tokens follow which, in its corpus and in its context."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -43,15 +41,18 @@ def recall(ids: Tensor, positions: Tensor, longest: int) -> tuple[Tensor, Tensor
 
 
 class Recall(nn.Module):
-    """Tells each position what came next when its last tokens last occurred, as an induction head learns to."""
+    """Tells each position what came next when its last tokens last occurred, as an induction head learns to.
 
-    def __init__(self, width: int, longest: int, projection: nn.Linear) -> None:
+    That token comes as its row of the head, which is the direction that makes it likelier.
+    """
+
+    def __init__(self, width: int, longest: int) -> None:
         super().__init__()
-        self.longest, self.projection = longest, projection
+        self.longest = longest
         self.trust = nn.Parameter(torch.ones(longest + 1, width))  # in the recalled token, by the run's length
         self.mark = nn.Parameter(torch.zeros(longest + 1, width))  # tells the blocks that length
 
-    def forward(self, ids: Tensor, positions: Tensor, embed: Callable[[Tensor], Tensor], cache: Cache | None) -> Tensor:
+    def forward(self, ids: Tensor, positions: Tensor, head: Tensor, cache: Cache | None) -> Tensor:
         new, positions = ids.shape[1], positions.expand_as(ids)
         if cache and "ids" in cache:
             ids = torch.cat((cache["ids"], ids), dim=1)
@@ -59,5 +60,5 @@ class Recall(nn.Module):
         if cache is not None:
             cache["ids"], cache["positions"] = ids, positions
         token, length = (found[:, -new:] for found in recall(ids, positions, self.longest))
-        recalled = embed(token) * F.embedding(length, self.trust) * (length > 0)[..., None]
-        return self.projection(recalled) + F.embedding(length, self.mark)
+        row = F.layer_norm(F.embedding(token, head), head.shape[1:], eps=1e-2)  # the head starts at zero
+        return row * F.embedding(length, self.trust) * (length > 0)[..., None] + F.embedding(length, self.mark)

@@ -1,6 +1,7 @@
 """What is optimised. docs/hacking.md shows how to add an objective."""
 
 import pkgutil
+import re
 from collections import UserDict
 from typing import Any
 
@@ -15,7 +16,9 @@ class ImportedOnUse(UserDict[str, Any]):
 
     def __getitem__(self, name: str) -> type[Objective]:
         kind = self.data[name]
-        return pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
+        if not isinstance(kind, str):
+            return kind
+        return pkgutil.resolve_name(re.sub(r"^objectives\b", __name__, kind))  # see trainlet/apart.py
 
 
 OBJECTIVES = ImportedOnUse(

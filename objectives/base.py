@@ -33,7 +33,7 @@ class Objective(Needs, ABC):
         self.pack_to = run.config.training.block_size if run.config.data.pack else 0  # see data.batch.collate
         self.sources: dict[str, DataSource] = data_sources(run.config)
         self.chat = self.reads_conversations(run.config, self.sources)
-        self.tokenizer = run_tokenizer(run.config, self.sources, run.origin, run.resumed, self.chat)
+        self.tokenizer = run_tokenizer(run.config, self.sources, run.origin, bool(run.continues), self.chat)
         self.uses_buckets = run.config.training.compile is True and not self.fixed_shapes(run.config)
         self.joins_documents = self.uses_buckets or run.config.data.mask_documents
         self.arch = run.architecture(self.tokenizer.size, self.reward_head)
@@ -44,7 +44,7 @@ class Objective(Needs, ABC):
             context = run.config.training.block_size
             self.judge = Judge(run.config.evaluation, self.tokenizer, context, run.config.data.encoding)
         self.data = self.load_data()
-        self.check_data(run.config, self.sources, self.data, run.resumed)
+        self.check_data(run.config, self.sources, self.data, bool(run.continues))
         self.seen: list[dict[str, Any]] = []  # what `score` has noted of this evaluation's validation rows
         self.prefetcher = ThreadPoolExecutor(1) if device.type != "cpu" else None  # a CPU has no idle time to use
         self.ahead: dict[int, Future[list[Batch]]] = {}  # by its first row, the step that is being prepared

@@ -36,7 +36,7 @@ class Judge:
         self.prompts = read_prompts(cfg.prompts, tokenizer, encoding)
 
     def score_tasks(self, model: Model) -> dict[str, float]:
-        """Accuracy per group, over all ranks."""
+        """Accuracy per group, over all ranks, and the mean of several groups."""
         means, device = Means(), next(model.parameters()).device
         for part in filter(None, my_share(range(len(self.questions)), QUESTIONS_PER_BATCH)):
             questions = [self.questions[index] for index in part]
@@ -49,7 +49,9 @@ class Judge:
                 means.add({"accuracy": (is_right(total, question.answer), 1)}, prefix)
                 if question.per_token:
                     means.add({"accuracy_per_token": (is_right(total / length, question.answer), 1)}, prefix)
-        return means.read()
+        scores = means.read()
+        groups = [value for name, value in scores.items() if name.endswith("/accuracy")]
+        return scores | ({"task/mean_accuracy": sum(groups) / len(groups)} if len(groups) > 1 else {})
 
     def complete_prompts(self, model: Model) -> list[dict[str, Any]]:
         """With fixed seeds, so that what changes from one evaluation to the next is the model."""

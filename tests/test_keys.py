@@ -25,10 +25,11 @@ PLATEAU = f"{LONG} lr_schedule=reduce_lr_on_plateau learning_rate=1e-9 min_lr=0"
 # By the arguments that let them work, a value for every key.
 SETTINGS = {
     "": "eval_interval=1 log_interval=2 eval_tokens=64 eval_train=true eval_only=true eval_at_start=false "
+    "fork=base "
     "save_interval=1 init_from=base seed=1 dry_run=true gradient_accumulation_steps=1 batch_size=2 block_size=32 "
     "dropout=0.5 bias=true layer_sharing=true max_iters=1 epochs=0.1 max_tokens=9 tokens_per_param=0.01 "
     "max_minutes=1e-9 optimizer=sgd learning_rate=0.1 embedding_lr=0.1 weight_decay=0.5 beta1=0.1 beta2=0.1 "
-    "lr_multiplier=2 "
+    "lr_multiplier=2 keep_steps=1 log_layers=true log_attention=true profile_steps=1 tensorboard=true "
     "grad_clip=0.01 decay_lr=false warmup_iters=1 initial_lr=0 warmup_ratio=0.1 dtype=bfloat16 out_dir=other "
     "save_weights=true plot=true sample_tokens=3 arch=gpt2 n_layer=1 n_head=1 n_kv_head=1 n_embd=8 head_dim=4 "
     "n_hidden=8 norm=layer norm_eps=0.1 positions=learned rope_theta=2 rope_scaling={type:\\ linear,factor:\\ 2}"
@@ -47,6 +48,7 @@ SETTINGS = {
     "warmup_iters=0 max_iters=3 lr_schedule=cosine_with_restarts restart_period=1": "restart_period_mul=2",
     "warmup_iters=0 lr_schedule=polynomial": "polynomial_power=3",
     PLATEAU: "plateau_patience=0 plateau_factor=0.1",
+    f"{LONG} learning_rate=1e-30 min_lr=0": "early_stopping=1",
     "optimizer=muon": "muon_lr=0.1 momentum=0.1",
     "out_dir=base": "overwrite=true",
     "dev=other.txt": "train_or_dev=dev",
@@ -149,7 +151,11 @@ def test_each_key_changes_the_plain_run_or_is_said_not_to(files, capsys):
     needing_more += ["wandb_project=p", "wandb_run_name=n", "backend=gloo", "timeout=9", "strategy=zero1", "pack=false"]
     needing_more += ["image_size=56", "freeze_encoder=false", "freeze_decoder=true", "offload=true"]
     silent = [pair for pair in needing_more if outcome(f"{LONG} '{pair}'", capsys) == plain]
-    assert silent == ["eval_iters=1", "overwrite=true"]  # a limit that is not reached, and a permission not needed
+    assert silent == [
+        "eval_iters=1",
+        "early_stopping=1",
+        "overwrite=true",
+    ]  # limits not reached, a permission not needed
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ OPT_IN = re.compile(
     r"|matplotlib|pyarrow|jinja2|hf|bench|tools|storage\.download|data\.(chat|example.*|images|tasks|tables|json_rows|archives|bare_ids)|layers\.(?!blank$|head$|trust$).*"
     r"|objectives\.(balance|distill|dpo|grpo|judge|pairs|reference|reward_.*)"
     r"|engine\.(optimizers|schedules|source|inherit|resume|pinning|wandb_run|diagnosis|fusion|kernel_checks)"
+    r"|engine\.(fork|probes|study|progress|table|loading|nanogpt_config)|tensorboard|trainlet"
 )
 
 

@@ -69,7 +69,7 @@ def main(argv: list[str]) -> None:
     if OBJECTIVES[run.config.training.objective].reads_conversations(run.config, sources):
         OBJECTIVES[run.config.training.objective](run, torch.device("cpu"), "float32")  # which reads its data
         return
-    tokenizer = run_tokenizer(run.config, sources, run.origin, run.resumed, chat=False)
+    tokenizer = run_tokenizer(run.config, sources, run.origin, bool(run.continues), chat=False)
     for source in sources.values():
         for files in filter(None, (source.train, source.val)):
             stream = open_stream(files, source, tokenizer)

@@ -1,34 +1,46 @@
 """usage: trainlet COMMAND [key=value ...]          (COMMAND --help lists its keys)
 
-init       write config.yaml and configs/ here, to edit
+init       write config.yaml and configs/ here, to edit; core=true adds train.py, model.py and trainer_config.py
 train      train; gpus=all, or gpus=N, starts one rank per GPU
 sample     generate text, or chat
 prepare    tokenize ahead of time, or shard a large file
 evaluate   perplexity, tasks, generations and reward scores
 export     write a Hugging Face model or adapter
+sweep      train every combination of some values
+compare    a table and curves of several runs
 plot       draw one run or several
 bench      compare speed with a peer (in a checkout)
 """
 
+import importlib
 import os
 import runpy
-import shutil
 import sys
 from pathlib import Path
 
-PACKAGE = Path(__file__).parent
-HOME = PACKAGE if (PACKAGE / "train.py").exists() else PACKAGE.parent  # an editable install runs the checkout
-TOOLS = ("prepare", "evaluate", "export", "plot", "bench")
+from trainlet.places import CORE, HOME, MARK, SET_UP
+
+TOOLS = ("prepare", "evaluate", "export", "sweep", "compare", "plot", "bench")
 
 
-def init() -> None:
-    for source in [HOME / "config.yaml", *sorted(HOME.glob("configs/*.yaml"))]:
+def init(arguments: list[str]) -> None:
+    choices = {"core=true": True, "core": True, "core=false": False}
+    copies_core = choices.get(arguments[-1].removeprefix("--").lower()) if arguments else False
+    if copies_core is None:
+        sys.exit(f"error: init takes core=true, and not {arguments[-1]}")
+    core = [HOME / f"{name}.py" for name in CORE] if copies_core else []
+    if not Path(MARK).exists() and (taken := [file.name for file in core if Path(file.name).exists()]):
+        sys.exit(f"error: {taken[0]} is here already, and is no copy of trainlet's; move it, or use another folder")
+    if core:
+        Path(MARK).write_text(f"While this file is here, trainlet runs this folder's {', '.join(CORE)}.\n")
+    for source in [HOME / "config.yaml", *sorted(HOME.glob("configs/*.yaml")), *core]:
         target = source.relative_to(HOME)
         print(f"kept {target}" if target.exists() else f"wrote {target}")
         if not target.exists():
             target.parent.mkdir(exist_ok=True)
             scratch = target.with_name(f".{target.name}.tmp")  # a half-written recipe would be kept the next time
-            shutil.copyfile(source, scratch)
+            text = source.read_text("utf-8").replace("\nimport utils ", f"\n{SET_UP}import utils ")
+            scratch.write_text(text, "utf-8")
             scratch.replace(target)
 
 
@@ -57,17 +69,17 @@ def launch_ranks(gpus: str, arguments: list[str]) -> None:
 
 def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
-    if name in ("-h", "--help") or (name == "init" and arguments):
+    if name in ("-h", "--help") or (name == "init" and {"-h", "--help"} & set(arguments)):
         print(__doc__)
     elif name == "init":
-        init()
+        init(arguments)
     elif name not in ("train", "sample", *TOOLS):
         sys.exit(f"error: unknown command {name}; `trainlet --help` lists them")
     elif name == "train" and (gpus := [item for item in arguments if item.removeprefix("--").startswith("gpus=")]):
         launch_ranks(gpus[-1].partition("=")[2], [item for item in arguments if item not in gpus])
     else:
-        sys.path.insert(0, str(HOME))
         sys.argv = [name, *arguments]
+        importlib.import_module("trainlet.flat")
         runpy.run_module(f"tools.{name}" if name in TOOLS else name, run_name="__main__", alter_sys=True)
 
 

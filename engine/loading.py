@@ -1,0 +1,41 @@
+"""What `trainlet.load` gives: a trained model that writes text."""
+
+from typing import Any
+
+import torch
+
+from data.chat import Chat, Messages
+from data.vocabulary import model_tokenizer
+from engine.build import load_model
+from engine.hardware import autocast, pick_device, pick_dtype
+from engine.options import DeviceOptions, SamplingOptions
+from engine.settings import validate
+from engine.writing import stream_text
+from utils import UserError
+
+
+class Writer:
+    """A model and its tokenizer. It runs in float32 unless told otherwise, so that `model(ids)` needs no autocast."""
+
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
+        given = validate(DeviceOptions, {"dtype": "float32"} | {key: str(value) for key, value in options.items()})
+        source = given.model_copy(update={"init_from": name}).open()
+        self.name, self.device = source.name, pick_device(given.device)
+        self.dtype = pick_dtype(given.dtype, self.device)
+        self.model = load_model(source, self.device, self.dtype)
+        self.tokenizer = model_tokenizer(source.name, source.folder)
+
+    def write(self, prompt: str | Messages, **options: Any) -> str:
+        given = validate(SamplingOptions, options)
+        if self.model.arch.reward_head:
+            raise UserError(f"{self.name} is a reward model, which writes no text; its `model(ids)` gives scores")
+        chat = bool(self.tokenizer.spec.get("chat_template")) if given.chat is None else given.chat
+        if isinstance(prompt, str) and not chat:
+            start, ids = prompt, self.tokenizer.prompt_ids(prompt)
+        else:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            start, ids = "", Chat(self.tokenizer).prompt(messages)
+        sampling = given.model_dump(include={"temperature", "top_k", "top_p"})
+        with torch.inference_mode(), autocast(self.device, self.dtype):
+            pieces = stream_text(self.model, self.tokenizer, ids, given.max_new_tokens, given.seed, **sampling)
+            return start + "".join(pieces)

@@ -1,0 +1,157 @@
+"""Several runs as one study: which share a setting, what sets the settings apart, and whether their losses compare."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data.tokenizer import read_tokenizer
+from engine.folders import read_record
+from engine.plot import metric_rows
+from engine.progress import is_finished, saved_state
+from engine.settings import FIELDS, Settings, dial, full_key, show
+from engine.speed import flops_per_token, working_params
+from model import Model
+from trainer_config import Architecture
+
+# These change how a run is watched or where it lies, and not what it learns. The seed is pooled.
+NO_SETTING = re.compile(
+    r"outputs\..*|data\.show_example|parallel\.timeout|training\.(seed|out_dir|overwrite|plot|tensorboard|wandb_.*"
+    r"|log_.*|profile_steps|sample_tokens|save_.*|always_save_checkpoint|keep_steps|eval_at_start|eval_only|dry_run)"
+)
+Row = dict[str, Any]
+
+
+@dataclass
+class Measured:
+    """One run: its settings, and the rows of its metrics that have the metric under study."""
+
+    folder: Path
+    settings: Settings
+    rows: list[Row]
+    finished: bool
+    tokenizer: str
+    val_data: str
+    parameters: int  # that a token is multiplied by
+
+
+@dataclass
+class Setting:
+    """The runs that differ only in their seed. `keys` are those in which it differs from the other settings."""
+
+    keys: dict[str, str]
+    runs: list[Measured]
+
+    def last(self, name: str) -> list[float]:
+        return [run.rows[-1][name] for run in self.runs if name in run.rows[-1]]
+
+    def mean(self, name: str) -> float:
+        return float(np.mean(values)) if (values := self.last(name)) else math.nan
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.keys.items()) or self.runs[0].folder.name
+
+
+def measure(folder: Path, metric: str) -> Measured:
+    record, state = read_record(folder), saved_state(folder)
+    settings = {key: field.default for key, field in FIELDS.items()} | record["settings"]
+    if "flops_per_token" not in record:  # the first release did not store these
+        model = Model(Architecture(**record["architecture"]), blank=True)
+        record["flops_per_token"] = flops_per_token(model, settings["training.block_size"])
+        record |= {"working_parameters": working_params(model), "tokenizer": read_tokenizer(folder).fingerprint}
+    path = folder / "metrics.jsonl"
+    rows = [row for row in metric_rows(path) if metric in row] if path.exists() else []
+    rows = [row | {"flops": row.get("tokens", 0) * record["flops_per_token"]} for row in rows]
+    return Measured(
+        folder,
+        {key: value for key, value in settings.items() if not NO_SETTING.fullmatch(key)},
+        rows,
+        finished=state is not None and is_finished(record, state),
+        tokenizer=record["tokenizer"],
+        val_data=record.get("val_data") or (state.val_data if state else ""),
+        parameters=record["working_parameters"],
+    )
+
+
+def differing_keys(runs: list[Measured]) -> list[str]:
+    """Without those that only follow `depth`."""
+
+    def follows_depth(key: str, settings: Settings) -> bool:
+        return bool(settings["model.depth"]) and dial(settings["model.depth"]).get(key, ...) == settings.get(key)
+
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    differing = [key for key in keys if len({show(run.settings.get(key)) for run in runs}) > 1]
+    return [key for key in differing if not all(follows_depth(key, run.settings) for run in runs)]
+
+
+def group(runs: list[Measured]) -> list[Setting]:
+    """An unfinished run is not pooled with those that have come further."""
+    names = {}
+    for key in differing_keys(runs):
+        bare = key.partition(".")[2]
+        names[key] = bare if key in FIELDS and full_key(bare) == key else key
+    settings: dict[tuple[str, ...], Setting] = {}
+    for run in runs:
+        keys = {name: cell(run.settings.get(key)) for key, name in names.items()}
+        if not all(other.finished for other in runs):
+            keys["unfinished_at"] = "" if run.finished else str(run.rows[-1]["iter"])
+        settings.setdefault(tuple(keys.values()), Setting(keys, [])).runs.append(run)
+    return list(settings.values())
+
+
+def cell(value: Any) -> str:
+    return ",".join(map(show, value)) if isinstance(value, list) and value else show(value)
+
+
+def doubts(runs: list[Measured], metric: str) -> list[str]:
+    """Why these runs' values of `metric` may not compare."""
+
+    def two_that_differ(among: list[Measured], trait: Any) -> str | None:
+        other = next((run for run in among if trait(run) != trait(among[0])), None)
+        return f"{among[0].folder} and {other.folder}" if other else None
+
+    def val_text(run: Measured) -> str:
+        keys = ["val"] if run.settings["data.val"] else ["train", "sources", "val_fraction"]
+        return show([run.settings[f"data.{key}"] for key in keys])
+
+    found = []
+    if pair := two_that_differ(runs, lambda run: run.settings["training.objective"].replace("distill", "pretrain")):
+        found.append(f"{pair} have different objectives, so their {metric} does not compare")
+    if "loss" in metric and (pair := two_that_differ(runs, lambda run: run.tokenizer)):
+        found.append(f"{pair} have different tokenizers, so losses do not compare; metric=val/bpb, bits per byte, does")
+    by_tokenizer = [[run for run in runs if run.tokenizer == name] for name in {run.tokenizer for run in runs}]
+    pairs = [two_that_differ(alike, lambda run: run.val_data) for alike in by_tokenizer]
+    pairs += [two_that_differ(runs, val_text)] if len(by_tokenizer) > 1 else []
+    if metric.startswith("val/") and (pair := next(filter(None, pairs), None)):
+        found.append(f"{pair} were validated on different rows, so their {metric} does not compare exactly")
+    return found
+
+
+def fit_power_law(x: list[float], y: list[float]) -> tuple[float, float, float]:
+    """The floor, factor and exponent of y = floor + factor x^-exponent. Under four points cannot show a floor."""
+    logs, values = np.log(x), np.array(y)
+    fits = []
+    for floor in np.linspace(0, values.min(), 2000, endpoint=False) if len(x) > 3 else [0.0]:
+        slope, intercept = np.polyfit(logs, np.log(values - floor), 1)
+        error = np.square(floor + np.exp(intercept + slope * logs) - values).sum()
+        fits.append((float(error), float(floor), math.exp(intercept), -float(slope)))
+    return min(fits)[1:]
+
+
+def scaling_law(settings: list[Setting], metric: str) -> str | None:
+    """Through the best finished setting of each size, if there are three sizes or more."""
+    best: dict[int, Setting] = {}
+    for setting in sorted(settings, key=lambda setting: setting.mean(metric)):
+        if setting.runs[0].finished and setting.mean("flops") > 0 and setting.mean(metric) > 0:
+            best.setdefault(setting.runs[0].parameters, setting)
+    flops, values = ([setting.mean(name) for setting in best.values()] for name in ("flops", metric))
+    if len(set(flops)) < 3 or not re.search("loss|bpb", metric):
+        return None
+    floor, factor, exponent = fit_power_law(flops, values)
+    miss = max(abs(floor + factor * x**-exponent - y) for x, y in zip(flops, values, strict=True))
+    law = f"{floor:.3f} + " * bool(floor) + f"{factor:.4g} x FLOPs^{-exponent:.4f}"
+    return f"scaling law over {len(best)} sizes: {metric} = {law}; it misses a size by at most {miss:.3f}"

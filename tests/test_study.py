@@ -1,0 +1,131 @@
+"""tools.sweep and tools.compare."""
+
+import csv
+import re
+import shlex
+import signal
+import statistics
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from engine.study import fit_power_law
+from tools import compare, sweep
+from utils import UserError
+
+from helpers import ROOT, assert_same_run, call, finish, metrics, python, steps, train, wait_for
+
+
+def table(name="table.csv"):
+    with Path(name).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_study_of_the_docs_in_short():
+    page = (ROOT / "docs/experiments.md").read_text("utf-8").replace("\\\n", " ")
+    lines = re.search(r"```sh\n(.*?)```", page, re.S)[1].splitlines()
+    short = {"configs/laptop.yaml": "", "depth=1": "optimizer=muon lr_schedule=warmup_stable_decay", "1,2,3": "1,2"}
+    short |= {"0.25,0.5,1,2": "1,0.5", "=my.txt": "=text.txt"}
+    for line in (line.partition("#")[0] for line in lines if line.startswith("python")):
+        for long, brief in short.items():
+            line = line.replace(long, brief)
+        line = re.sub(r"(?<=[=@,])(\d+)00\b", r"\1", line)  # a step for each hundred
+        _, program, arguments = line.replace("-m ", "").split(maxsplit=2)
+        if program == "train.py":
+            train(arguments)
+        else:
+            call({"tools.sweep": sweep, "tools.compare": compare}[program], arguments)
+    rows = table("rates.csv")
+    assert len(rows) == 2 and list(rows[0])[:4] == ["lr_multiplier", "runs", "val/loss", "spread"]
+    for row in rows:
+        runs = [f"rates/lr_multiplier-{float(row['lr_multiplier']):g}_seed-{seed}" for seed in (1, 2)]
+        losses = [metrics(run, "val/loss")[-1] for run in runs]
+        assert float(row["val/loss"]) == pytest.approx(statistics.mean(losses), abs=1e-4)
+        assert float(row["spread"]) == pytest.approx(statistics.stdev(losses), abs=1e-4)
+        assert int(row["tokens"]) == metrics(runs[0], "tokens")[-1]
+        multiplied = 257 * 16 + 2 * (4 * 16 * 16 + 3 * 16 * 24 + 2 * 16)
+        assert float(row["flops"]) == pytest.approx(int(row["tokens"]) * (6 * multiplied + 12 * 2 * 16 * 64), rel=0.01)
+    assert all(Path(name).read_bytes().startswith(b"\x89PNG") for name in ("rates.png", "cooling.png"))
+    assert Path("cooling.md").read_text().count("\n") == 4
+
+
+def test_a_sweep_survives_a_failure_and_an_interruption_and_redoes_only_what_is_missing(monkeypatch, capsys):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    grid = "grid.learning_rate=1e30,0.01,0.02 max_iters=150 eval_interval=50 n_layer=1 out_dir=group"
+    process = subprocess.Popen(python(f"-m tools.sweep {grid} jobs=1"), stdout=subprocess.PIPE, text=True)
+    last = Path("runs/group/learning_rate-0.02/metrics.jsonl")
+    wait_for(lambda: last.exists() and last.read_text().count("\n") > 2, process)
+    process.send_signal(signal.SIGINT)
+    output = finish(process, 130)
+    assert "learning_rate-1e30: failed" in output and "not finite" in output
+    assert 0 < steps("group/learning_rate-0.02")[-1] < 150
+    call(sweep, f"{grid} print=true")
+    first, second = capsys.readouterr().out.splitlines()
+    assert "learning_rate=1e30" in first and first.endswith("init_from=auto") and "init_from=resume" in second
+    with pytest.raises(UserError, match="1 of 3 runs failed"):
+        call(sweep, grid)
+    assert Path("runs/group/learning_rate-0.01/launches.jsonl").read_text().count("\n") == 1
+    train(shlex.join(shlex.split(first.replace("1e30", "0.02").replace("group/", ""))[2:]))
+    assert_same_run("learning_rate-0.02", "group/learning_rate-0.02")
+    with pytest.raises(UserError, match="holds a run with max_iters=150"):
+        call(sweep, grid.replace("150", "160"))
+
+
+def test_a_bad_sweep_gets_one_line_before_any_run():
+    train("out_dir=taken max_iters=1")
+    Path("runs/mine/seed-2").mkdir(parents=True)
+    Path("runs/mine/seed-2/notes.txt").touch()
+    before = set(Path("runs").rglob("*"))
+    for arguments, cause in {
+        "grid.lerning_rate=1,2 out_dir=new": "did you mean training.learning_rate",
+        "grid.n_head=2,3 grid.seed=1,2 out_dir=new": "n_head-3_seed-1: n_embd=16 must be a multiple",
+        "grid.train=text.txt,lost.txt out_dir=new": "lost.txt",
+        "grid.fork=taken@1,taken@2 out_dir=new": "no checkpoint of step 2",
+        "grid.seed=1,2 out_dir=taken": "is taken",
+        "grid.seed=1,2 out_dir=mine": "holds files that are not a run",
+        "grid.seed=1,1 out_dir=new": "values that differ",
+        "grid.seed=1,2 seed=3 out_dir=new": "both in the grid and beside it",
+        "grid.seed=1,2": "needs out_dir=GROUP",
+        "out_dir=new": "there is no grid",
+    }.items():
+        with pytest.raises(UserError, match=cause) as error:
+            call(sweep, arguments)
+        assert len(error.value.args) == 1, error.value
+    assert set(Path("runs").rglob("*")) == before
+
+
+def test_each_run_gets_gpus_of_its_own(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,5,6,7")
+    slots = sweep.slots(sweep.Options(gpus_per_run=2), on_gpu=True, count=9)
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slots] == ["2,3", "5,6"]
+
+
+def test_compare_warns_of_what_does_not_compare_and_keeps_text_as_text(capsys):
+    Path("a|*b*.txt").write_text(Path("text.txt").read_text()[::-1])
+    train("out_dir=bytes max_iters=1")
+    train("out_dir=chars max_iters=1 tokenizer=char")
+    train("out_dir=other max_iters=1 'train=a|*b*.txt'")
+    for runs, warning in {"bytes,chars": "different tokenizers", "bytes,other": "different rows"}.items():
+        capsys.readouterr()
+        call(compare, f"out_dir={runs} to=table.md")
+        assert [warning in line for line in capsys.readouterr().err.splitlines()] == [True]
+    assert r"| a\|\*b\*.txt |" in Path("table.md").read_text()
+    call(compare, "out_dir=bytes,chars metric=val/bpb to=table.csv")
+    assert not capsys.readouterr().err
+    assert {float(row["val/bpb"]) for row in table()} == {
+        round(metrics(r, "val/bpb")[-1], 4) for r in ("bytes", "chars")
+    }
+
+
+def test_a_scaling_law_is_fitted_over_depths(capsys):
+    flops = torch.logspace(12, 16, 5, dtype=torch.float64)
+    assert fit_power_law(flops.tolist(), (1.7 + 90 * flops**-0.15).tolist()) == pytest.approx((1.7, 90, 0.15), rel=0.02)
+    for depth in (1, 2, 3):
+        train(f"depth={depth} ngram=1 max_iters={2 * depth} out_dir=sizes/{depth}")
+    call(compare, "out_dir=sizes to=table.csv")
+    factor, exponent = map(float, re.search(r"= (\S+) x FLOPs\^(\S+);", capsys.readouterr().out).groups())
+    assert list(table()[0])[:3] == ["max_iters", "depth", "runs"]
+    for row in table():
+        assert factor * float(row["flops"]) ** exponent == pytest.approx(float(row["val/loss"]), rel=0.25)
