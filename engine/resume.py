@@ -8,8 +8,9 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from engine.dial import dial
 from engine.folders import known_settings, run_folder
-from engine.settings import FIELDS, RIVALS, Settings, dial, flatten, make_config, merge, read_recipe, show, spelled
+from engine.settings import FIELDS, RIVALS, Settings, flatten, make_config, merge, read_recipe, show, spelled
 from trainer_config import OutputsConfig, TrainerConfig
 from utils import UserError, parse_yaml, say
 

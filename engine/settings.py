@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import math
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from engine.dial import dial, step_tokens
 from trainer_config import SECTIONS, RopeScaling, Section, SourceConfig, TrainerConfig
 from utils import HOME, UserError, load_config, parse_yaml, say
 
@@ -133,27 +133,13 @@ def peek_recipe(path: Path) -> Settings:
         return {}
 
 
-def dial(depth: int) -> Settings:
-    """Everything that follows from `depth`, for the fast preset."""
-    width = 64 * depth
-    return {
-        "model.arch": "fast", "model.n_layer": depth, "model.n_embd": width,
-        "model.n_head": depth // 2 if depth >= 12 and depth % 2 == 0 else depth,
-        "model.ngram_rows": 4096 * depth, "model.n_hidden": None, "model.n_kv_head": None, "model.head_dim": None,
-        "training.optimizer": "muon", "training.muon_lr": 0.02, "training.beta1": 0.8, "training.min_lr": 0,
-        "training.learning_rate": round(0.005 * math.sqrt(128 / width), 5),
-        "training.embedding_lr": round(0.1 * math.sqrt(128 / width), 4),
-        "training.lr_schedule": "warmup_stable_decay", "training.decay_fraction": 0.6, "training.warmup_iters": 0,
-        "training.lr_decay_iters": None, "training.tokens_per_param": 20,
-    }  # fmt: skip
-
-
 def merge(*layers: Settings) -> Settings:
     """Later layers win. A layer's `depth` stands for the keys that it dials, where the layer does not set them."""
     merged: Settings = {}
+    tokens = step_tokens({key: value for layer in layers for key, value in layer.items()})
     for layer in layers:
         depth = str(layer.get("model.depth"))
-        for part in (dial(int(depth)) if depth.isdecimal() and int(depth) else {}, layer):
+        for part in (dial(int(depth), tokens) if depth.isdecimal() and int(depth) else {}, layer):
             for rivals in RIVALS:
                 named = {".".join(key.split(".")[:2]) for key, value in part.items() if value not in (None, [], {})}
                 chosen = sorted(rivals & named)

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from data.tokenizer import read_tokenizer
+from engine.dial import dial, step_tokens
 from engine.folders import read_record
 from engine.plot import metric_rows
 from engine.progress import is_finished, saved_state
-from engine.settings import FIELDS, Settings, dial, full_key, show
+from engine.settings import FIELDS, Settings, full_key, show
 from engine.speed import flops_per_token, working_params
 from model import Model
 from trainer_config import Architecture
@@ -81,7 +82,8 @@ def differing_keys(runs: list[Measured]) -> list[str]:
     """Without those that only follow `depth`."""
 
     def follows_depth(key: str, settings: Settings) -> bool:
-        return bool(settings["model.depth"]) and dial(settings["model.depth"]).get(key, ...) == settings.get(key)
+        depth = settings["model.depth"]
+        return bool(depth) and dial(depth, step_tokens(settings)).get(key, ...) == settings.get(key)
 
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     differing = [key for key in keys if len({show(run.settings.get(key)) for run in runs}) > 1]

@@ -16,7 +16,7 @@ from model import Model
 from trainer_config import TrainerConfig
 from utils import gather, world_size
 
-DAMPING = 4.0  # a row starts as if it had had this many usual gradients
+DAMPING = 16.0  # a row starts as if it had had this many usual gradients
 MEMORY = 0.99  # what is left of each sum after a step
 
 

@@ -1,0 +1,55 @@
+"""The size dial: everything that follows from `depth`. docs/performance.md has the sweeps behind these rules."""
+
+from typing import Any
+
+from trainer_config import TrainingConfig
+
+# The rates at width 128 and 4,096 tokens a step, and the powers by which they follow those two.
+RATES = {"muon_lr": 0.04, "learning_rate": 0.017, "embedding_lr": 0.2}
+BY_WIDTH, BY_BATCH = -0.5, 0.1
+LARGEST_TABLE = 1 << 28  # numbers, or 1 GB
+BATCH_KEYS = ("block_size", "batch_size", "gradient_accumulation_steps")
+
+
+def step_tokens(settings: dict[str, Any]) -> float:
+    """Tokens in one step. The values may still be text; one that is no size is refused later, by its name."""
+    tokens = 1.0
+    for name in BATCH_KEYS:
+        try:
+            tokens *= max(1.0, float(settings.get(f"training.{name}", TrainingConfig.model_fields[name].default)))
+        except (TypeError, ValueError):
+            continue
+    return min(tokens, 1e12)
+
+
+def dial(depth: int, tokens: float = 4096) -> dict[str, Any]:
+    """For steps of this many `tokens`."""
+    width = 64 * depth
+    scale = (width / 128) ** BY_WIDTH * (tokens / 4096) ** BY_BATCH
+    model = {
+        "arch": "fast",
+        "n_layer": depth,
+        "n_embd": width,
+        "n_head": depth // 2 if depth >= 12 and depth % 2 == 0 else depth,
+        "n_hidden": None,
+        "n_kv_head": None,
+        "head_dim": None,
+        "recall": 3,
+        "ngram": 3,
+        "ngram_rows": min(depth << 17, LARGEST_TABLE // width),
+    }
+    training = {name: float(f"{rate * scale:.3g}") for name, rate in RATES.items()} | {
+        "ngram_lr": 1.2,
+        "optimizer": "muon",
+        "momentum": 0.85,
+        "beta1": 0.6,
+        "beta2": 0.99,
+        "weight_decay": 0.0,
+        "lr_schedule": "warmup_stable_decay",
+        "warmup_iters": 0,
+        "decay_fraction": 0.5,
+        "lr_decay_iters": None,
+        "min_lr": 0,
+        "tokens_per_param": 20,
+    }
+    return {f"model.{key}": model[key] for key in model} | {f"training.{key}": training[key] for key in training}
