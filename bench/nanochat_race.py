@@ -84,7 +84,8 @@ class NanochatRace:
             trials["nanochat"].append(peer)
             scales = [peer.note["rate scale"]]
             for name, settings in sides.items():
-                guess = int(trials[name][-1].note["steps"]) if trials[name] else self.steps
+                first_guess = math.ceil(self.steps / (1.8 if settings else 3.8))
+                guess = int(trials[name][-1].note["steps"]) if trials[name] else first_guess
                 run = partial(self.ours, seed=seed, **settings)
                 trials[name].append(shortest_run(run, peer.note["loss"], guess, most))
         title = f"Time to nanochat's loss after {self.steps} steps, at depth {self.settings['depth']}, in {self.dtype}"
