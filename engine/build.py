@@ -3,6 +3,7 @@
 That goes one block at a time, so with sharding no rank ever holds all of the model.
 """
 
+import sys
 from collections.abc import Iterator
 from functools import partial
 from types import MethodType
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recompute
 
 from engine.checkpoint import Checkpoint
+from engine.provenance import code_marks
 from engine.sharding import make_mesh, shard, whole
 from engine.weights import differences, read_weight, require_same_names, stored_tensors
 from model import Model
@@ -133,6 +135,8 @@ def frozen_model(
 
 def load_model(source: TrainedModel, device: torch.device, dtype: str) -> Model:
     """For sampling, evaluation and export, or as a teacher."""
+    if source.model_code not in (None, code_marks()["model.py"]):
+        say(f"note: {source.name} was trained with another model.py; its launches.jsonl says which", sys.stderr)
     return frozen_model(source.arch, source.weights, device, dtype, exactly_as=source.name)
 
 

@@ -1,6 +1,7 @@
 """Finding a run's folder, and reading its run.json."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,11 @@ def is_run(folder: Path) -> bool:
 
 
 def no_run(folder: Path, root: str) -> UserError:
+    for theirs in (folder, Path(os.path.relpath(folder, root))):
+        if (theirs / "ckpt.pt").exists():
+            return UserError(
+                f"{theirs} holds a ckpt.pt of nanoGPT's, which is no run; start from it: init_from={theirs}"
+            )
     others = sorted(path.parent.name for path in Path(root).glob("*/run.json"))
     fix = f"set out_dir to one of {', '.join(others)}" if others else "set out_dir, or train first"
     return UserError(f"there is no run in {folder}; {fix}")

@@ -3,6 +3,7 @@
 The parent is only read. Once the fork has saved a step it needs the parent no more.
 """
 
+import glob
 import os
 import re
 import uuid
@@ -19,6 +20,7 @@ from engine.metrics import STEP_OF_LINE
 from engine.overwriting import settle
 from engine.settings import Settings, make_config, read_recipe, show
 from engine.source import open_source
+from engine.study import lineage
 from storage.atomic import replacing
 from storage.trained import TrainedModel
 from trainer_config import TrainerConfig
@@ -59,7 +61,12 @@ def launch_fork(
     stored = {key: value for key, value in stored.items() if key not in NOT_INHERITED}
     where = {"training.out_dir": place.training.out_dir, "outputs.pretrained_models": root, "training.fork": name}
     where["training.init_from"] = stored["training.init_from"]
-    if overrides.get("training.init_from", "auto") not in ("auto", "resume", where["training.init_from"]):
+    if (values | overrides).get("training.init_from", "auto") not in (
+        "auto",
+        "resume",
+        "scratch",
+        where["training.init_from"],
+    ):
         raise UserError("fork and init_from both say where to start; keep one")
     # Of the parent's own recipe only the edits apply, so that the arguments it was launched with still hold.
     own_recipe = recipe and (str(recipe.resolve()) == theirs["recipe"] or values == theirs["recipe_values"])
@@ -77,10 +84,12 @@ def launch_fork(
     check_effect(config, {}, changed_overrides, objectives[config.training.objective].idle_keys(config))
     for key, change in changes.items():
         say(f"{key}: {change}")
-    moved = resume.moved_files(config, Path(theirs["cwd"]))
+    config = checked_config(given | resume.moved_files(config, Path(theirs["cwd"])), objectives, origins)
+    before = make_config(stored | resume.moved_files(before, Path(theirs["cwd"])))
     carry_over(checkpoint.state, before, config, objectives[config.training.objective].fixed_shapes(config))
-    record = {"format": RUN_FORMAT, "id": uuid.uuid4().hex[:12], "cwd": os.getcwd()}
+    record: dict[str, Any] = {"format": RUN_FORMAT, "id": uuid.uuid4().hex[:12], "cwd": os.getcwd()}
     record["parent"] = {"folder": str(parent.resolve()), "id": theirs["id"], "step": checkpoint.state.step}
+    record["parent"]["lineage"] = lineage(theirs, checkpoint.state.step)
     record |= {"recipe": str(recipe.resolve()) if recipe else theirs["recipe"]}
     record |= {"recipe_values": values or theirs["recipe_values"]}
     record |= {"overridden": sorted({*theirs["overridden"], *overrides}), "code": theirs.get("code", {})}
@@ -88,7 +97,7 @@ def launch_fork(
     if not any(key.startswith("data.") or key == "training.block_size" for key in changes):
         record["data"] = theirs["data"]  # so that a change to the files themselves gets its warning
     start = open_source(str(parent / "base")) if theirs["partial"] else None
-    return checked_config(given | moved, objectives, origins), record, start, checkpoint
+    return config, record, start, checkpoint
 
 
 def with_context(architecture: dict[str, Any], block_size: int, parent: Path) -> dict[str, Any]:
@@ -98,9 +107,15 @@ def with_context(architecture: dict[str, Any], block_size: int, parent: Path) ->
     return architecture | {"block_size": max(known, block_size)}
 
 
-def training_files(config: TrainerConfig) -> set[str]:
-    split = config.training.train_or_dev
-    return {name for source in [config.data, *config.data.sources.values()] for name in getattr(source, split)}
+def training_files(config: TrainerConfig) -> set[Path | str]:
+    """However they are named. A name that is no local file, or none any more, stands for itself."""
+    files: set[Path | str] = set()
+    for source in [config.data, *config.data.sources.values()]:
+        for name in getattr(source, config.training.train_or_dev):
+            path = Path(name).expanduser()
+            found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))
+            files |= {file.resolve() for top in found for file in [top, *top.glob("**/*")] if file.is_file()} or {name}
+    return files
 
 
 def carry_over(state: State, before: TrainerConfig, after: TrainerConfig, full_rows: bool) -> None:

@@ -14,11 +14,16 @@ from engine.writing import stream_text
 from utils import UserError
 
 
+def as_text(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value).removeprefix("torch.")
+
+
 class Writer:
     """A model and its tokenizer. It runs in float32 unless told otherwise, so that `model(ids)` needs no autocast."""
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:
-        given = validate(DeviceOptions, {"dtype": "float32"} | {key: str(value) for key, value in options.items()})
+        texts = {key: as_text(value) for key, value in options.items() if value is not None}
+        given = validate(DeviceOptions, {"dtype": "float32"} | texts)
         source = given.model_copy(update={"init_from": name}).open()
         self.name, self.device = source.name, pick_device(given.device)
         self.dtype = pick_dtype(given.dtype, self.device)
@@ -27,6 +32,8 @@ class Writer:
 
     def write(self, prompt: str | Messages, **options: Any) -> str:
         given = validate(SamplingOptions, options)
+        if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(isinstance(m, dict) for m in prompt))):
+            raise UserError("generate takes one text, or one list of messages; call it once for each prompt")
         if self.model.arch.reward_head:
             raise UserError(f"{self.name} is a reward model, which writes no text; its `model(ids)` gives scores")
         chat = bool(self.tokenizer.spec.get("chat_template")) if given.chat is None else given.chat

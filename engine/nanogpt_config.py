@@ -76,7 +76,7 @@ def assignments(path: Path) -> tuple[dict[str, Any], list[str]]:
                 say_once(f"note: {where}: {name} is no constant, so wandb gets the run folder's name")
             else:
                 problems.append(f"{where}: {name} is no constant, and this file is parsed and not run; write its value")
-    return values, problems
+    return values, problems if values or problems else [f"{path} sets nothing; write lines of `key = value`"]
 
 
 def parse_nanogpt_config(path: Path) -> tuple[Settings, list[str]]:

@@ -69,7 +69,6 @@ def describe_run(model: Model, cfg: TrainingConfig, tokenizer: Tokenizer, data: 
         "val_data": val_data,
         "tokenizer": tokenizer.fingerprint,
         "last_step": cfg.max_iters,
-        "working_parameters": working_params(model),
         "flops_per_token": flops_per_token(model, cfg.block_size),
     }
 

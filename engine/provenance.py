@@ -30,10 +30,10 @@ def code_marks() -> dict[str, int]:
     return {name: zlib.crc32(file.read_bytes()) for name, file in source_files().items()}
 
 
-def say_what_changed(before: dict[str, int], now: dict[str, int]) -> None:
+def say_what_changed(before: dict[str, int], now: dict[str, int], since: str = "this run's last launch") -> None:
     if before and (changed := sorted(name for name in before | now if before.get(name) != now.get(name))):
         more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
-        say(f"note: the code has changed since this run's last launch: {', '.join(changed[:5])}{more}")
+        say(f"note: the code has changed since {since}: {', '.join(changed[:5])}{more}")
 
 
 def git(*arguments: str) -> str:

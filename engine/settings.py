@@ -28,7 +28,7 @@ RIVALS = [
 
 def did_you_mean(name: str, known: list[str]) -> str:
     known_as = {"lr": "learning_rate", "computeType": "dtype", "ddpTimeout": "timeout", "max_steps": "max_iters"}
-    known_as |= {"num_sequences": "batch_size", "booster": "compile"}
+    known_as |= {"num_sequences": "batch_size", "booster": "compile", "dataset": "train"}
     name = known_as.get(name.rpartition(".")[2], name)
     bare = {key.rpartition(".")[2]: key for key in reversed(known)}
     close = difflib.get_close_matches(name.rpartition(".")[2], bare, n=1)

@@ -72,6 +72,7 @@ def open_run_source(folder: Path, which: str) -> TrainedModel:
         saved,
         checkpoint.manifest,
         base,
+        record.get("code", {}).get("model.py"),
     )
 
 

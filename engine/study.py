@@ -1,5 +1,6 @@
 """Several runs as one study: which share a setting, what sets the settings apart, and whether their losses compare."""
 
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -8,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from data.files import digest
 from data.tokenizer import read_tokenizer
 from engine.dial import dial, step_tokens
 from engine.folders import read_record
 from engine.plot import metric_rows
 from engine.progress import is_finished, saved_state
 from engine.settings import FIELDS, Settings, full_key, show
-from engine.speed import flops_per_token, working_params
+from engine.speed import flops_per_token
 from model import Model
 from trainer_config import Architecture
 
@@ -36,7 +38,13 @@ class Measured:
     finished: bool
     tokenizer: str
     val_data: str
-    parameters: int  # that a token is multiplied by
+    code: dict[str, int]  # checksums of the source
+    seed: int
+    lineage: str  # for a fork: its parents' settings, but for their seeds, and the steps at which it left them
+
+    @property
+    def size(self) -> str:
+        return show([self.settings[f"model.{key}"] for key in ("n_layer", "n_embd", "n_hidden")])
 
 
 @dataclass
@@ -57,13 +65,26 @@ class Setting:
         return " ".join(f"{key}={value}" for key, value in self.keys.items()) or self.runs[0].folder.name
 
 
+def lineage(record: dict[str, Any], step: int) -> str:
+    """What a fork of this run at this step shares with the forks of its other seeds."""
+    settings = {key: plain_number(value) for key, value in record["settings"].items() if key != "training.fork"}
+    own = sorted((key, value) for key, value in settings.items() if not NO_SETTING.fullmatch(key))
+    return digest(own, step, record.get("parent", {}).get("lineage"))
+
+
+def plain_number(value: Any) -> Any:
+    """A resume stores a default of 16 as 16.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def measure(folder: Path, metric: str) -> Measured:
     record, state = read_record(folder), saved_state(folder)
     settings = {key: field.default for key, field in FIELDS.items()} | record["settings"]
+    settings = {key: plain_number(value) for key, value in settings.items()}
     if "flops_per_token" not in record:  # the first release did not store these
         model = Model(Architecture(**record["architecture"]), blank=True)
         record["flops_per_token"] = flops_per_token(model, settings["training.block_size"])
-        record |= {"working_parameters": working_params(model), "tokenizer": read_tokenizer(folder).fingerprint}
+        record["tokenizer"] = read_tokenizer(folder).fingerprint
     path = folder / "metrics.jsonl"
     rows = [row for row in metric_rows(path) if metric in row] if path.exists() else []
     rows = [row | {"flops": row.get("tokens", 0) * record["flops_per_token"]} for row in rows]
@@ -74,7 +95,9 @@ def measure(folder: Path, metric: str) -> Measured:
         finished=state is not None and is_finished(record, state),
         tokenizer=record["tokenizer"],
         val_data=record.get("val_data") or (state.val_data if state else ""),
-        parameters=record["working_parameters"],
+        code=record.get("code", {}),
+        seed=settings["training.seed"],
+        lineage=record.get("parent", {}).get("lineage", ""),
     )
 
 
@@ -92,6 +115,9 @@ def differing_keys(runs: list[Measured]) -> list[str]:
 
 def group(runs: list[Measured]) -> list[Setting]:
     """An unfinished run is not pooled with those that have come further."""
+    first_of_lineage: dict[str, Measured] = {}
+    for run in (run for run in runs if run.lineage):  # forks of seeds of one setting go by the first one's parent
+        run.settings["training.fork"] = first_of_lineage.setdefault(run.lineage, run).settings["training.fork"]
     names = {}
     for key in differing_keys(runs):
         bare = key.partition(".")[2]
@@ -116,6 +142,9 @@ def doubts(runs: list[Measured], metric: str) -> list[str]:
         other = next((run for run in among if trait(run) != trait(among[0])), None)
         return f"{among[0].folder} and {other.folder}" if other else None
 
+    def is_same(first: Measured, second: Measured) -> bool:
+        return (first.seed, first.settings) == (second.seed, second.settings)
+
     def val_text(run: Measured) -> str:
         keys = ["val"] if run.settings["data.val"] else ["train", "sources", "val_fraction"]
         return show([run.settings[f"data.{key}"] for key in keys])
@@ -125,6 +154,10 @@ def doubts(runs: list[Measured], metric: str) -> list[str]:
         found.append(f"{pair} have different objectives, so their {metric} does not compare")
     if "loss" in metric and (pair := two_that_differ(runs, lambda run: run.tokenizer)):
         found.append(f"{pair} have different tokenizers, so losses do not compare; metric=val/bpb, bits per byte, does")
+    if pair := two_that_differ([run for run in runs if run.code], lambda run: run.code):
+        found.append(f"{pair} ran different code; their launches.jsonl says how")
+    if twin := next((b for a, b in itertools.combinations(runs, 2) if is_same(a, b)), None):
+        found.append(f"{twin.folder} has another run's settings and seed, so the spread is too small")
     by_tokenizer = [[run for run in runs if run.tokenizer == name] for name in {run.tokenizer for run in runs}]
     pairs = [two_that_differ(alike, lambda run: run.val_data) for alike in by_tokenizer]
     pairs += [two_that_differ(runs, val_text)] if len(by_tokenizer) > 1 else []
@@ -146,10 +179,10 @@ def fit_power_law(x: list[float], y: list[float]) -> tuple[float, float, float]:
 
 def scaling_law(settings: list[Setting], metric: str) -> str | None:
     """Through the best finished setting of each size, if there are three sizes or more."""
-    best: dict[int, Setting] = {}
+    best: dict[str, Setting] = {}
     for setting in sorted(settings, key=lambda setting: setting.mean(metric)):
         if setting.runs[0].finished and setting.mean("flops") > 0 and setting.mean(metric) > 0:
-            best.setdefault(setting.runs[0].parameters, setting)
+            best.setdefault(setting.runs[0].size, setting)
     flops, values = ([setting.mean(name) for setting in best.values()] for name in ("flops", metric))
     if len(set(flops)) < 3 or not re.search("loss|bpb", metric):
         return None

@@ -34,6 +34,11 @@ class TrainletCache:
         self.layers = [{name: tensor[rows] for name, tensor in layer.items()} for layer in self.layers]
 
 
+def refuse_other_inputs(given: dict[str, Any]) -> None:
+    if names := [name for name in ("position_ids", "inputs_embeds") if given.get(name) is not None]:
+        raise ValueError(f"this model takes no {names[0]}; give input_ids, and an attention_mask for padding")
+
+
 class TrainletModel(PreTrainedModel):
     """What AutoModel loads: the decoder, without a head."""
 
@@ -81,6 +86,7 @@ class TrainletModel(PreTrainedModel):
         pixel_values: Tensor | None = None,
         **unused: Any,
     ) -> Any:
+        refuse_other_inputs(unused)
         last, states = self.states(output_hidden_states, input_ids, attention_mask, None, pixel_values)
         return BaseModelOutput(last_hidden_state=last, hidden_states=states)
 

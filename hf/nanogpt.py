@@ -30,7 +30,7 @@ def find_ckpt(name: str) -> Path | None:
 def read_ckpt(file: Path) -> dict[str, Any]:
     try:
         saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, ValueError):
+    except (pickle.UnpicklingError, RuntimeError, ValueError, OSError):
         saved = None
     if not isinstance(saved, dict) or not {"model", "model_args"} <= saved.keys():
         raise UserError(f"{file} is no whole ckpt.pt of nanoGPT's; name one, a run, or a model's folder")

@@ -24,6 +24,7 @@ class TrainedModel:
     saved: Tensors | None = None  # that checkpoint's weights and its manifest, which outlast its folder
     manifest: dict[str, Any] = field(default_factory=dict)
     base: "TrainedModel | None" = None  # where a run's frozen weights come from
+    model_code: int | None = None  # the checksum of the model.py that a run was last trained with
 
     def folders(self) -> list[Path]:
         """All that it is read from."""

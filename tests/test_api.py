@@ -50,13 +50,13 @@ def test_it_trains_and_writes_as_the_commands_do(capsys):
     state = torch.get_rng_state()
     with torch.no_grad():
         result = trainlet.train(
-            Path("config.yaml"), keep_steps=[1, 2], lr_decay_iters=None, training={"learning_rate": 0.02}
+            Path("config.yaml"), keep_steps=range(1, 3), lr_decay_iters=None, training={"learning_rate": 0.02}
         )
     assert_same_run("command", "default")
     assert result.metrics == metrics() and torch.get_rng_state().equal(state)
     capsys.readouterr()
     call(sample, "prompt=the max_new_tokens=9 temperature=0 checkpoint=2 dtype=float32")
-    lm = trainlet.load(result, checkpoint=2)
+    lm = trainlet.load(result, checkpoint=[2], dtype=torch.float32)
     assert lm.generate("the", max_new_tokens=9, temperature=0) + "\n" == capsys.readouterr().out
     assert lm.model(torch.tensor([lm.tokenizer.encode("the").tolist()]))[0].shape == (1, 3, 257)
     thread = threading.Thread(target=trainlet.train, kwargs={"init_from": "resume", "max_iters": 7})
@@ -71,6 +71,7 @@ def test_it_raises_and_never_exits(monkeypatch):
         (lambda: trainlet.train(), "already holds a run"),
         (lambda: trainlet.train("--help"), "no recipe"),
         (lambda: trainlet.load("default", checkpoint=5), "no checkpoint of step 5"),
+        (lambda: lm.generate(["a", "b"]), "once for each prompt"),
         (lambda: lm.generate("the", max_tokens=5), "did you mean max_new_tokens"),
     ]:
         with pytest.raises(trainlet.UserError, match=cause):

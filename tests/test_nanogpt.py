@@ -75,7 +75,7 @@ def test_a_checkpoint_that_cannot_be_read_is_named_and_never_run():
     torch.save(saved | {"extra": Runs()}, "code.pt")
     torch.save(saved, "lone.pt")
     torch.save(saved | {"model": saved["model"] | {"transformer.gate": torch.ones(1)}}, "nano/out/edited.pt")
-    Path("cut.pt").write_bytes(Path("lone.pt").read_bytes()[:999])
+    Path("cut.pt").write_bytes(Path("lone.pt").read_bytes()[:20000])
     causes = dict.fromkeys(["code.pt", "cut.pt", "text.txt"], "no whole ckpt.pt")
     for name, cause in (causes | {"lone.pt": "meta.pkl beside it", "nano/out/edited.pt": "differ in gate"}).items():
         with pytest.raises(UserError, match=cause):

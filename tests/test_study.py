@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import sample
 from engine.study import fit_power_law
 from tools import compare, sweep
 from utils import UserError
@@ -85,6 +86,7 @@ def test_a_bad_sweep_gets_one_line_before_any_run():
         "grid.fork=taken@1,taken@2 out_dir=new": "no checkpoint of step 2",
         "grid.seed=1,2 out_dir=taken": "is taken",
         "grid.seed=1,2 out_dir=mine": "holds files that are not a run",
+        "grid.min_lr=1e-3,0.001 out_dir=new": "are the same run",
         "grid.seed=1,1 out_dir=new": "values that differ",
         "grid.seed=1,2 seed=3 out_dir=new": "both in the grid and beside it",
         "grid.seed=1,2": "needs out_dir=GROUP",
@@ -117,6 +119,22 @@ def test_compare_warns_of_what_does_not_compare_and_keeps_text_as_text(capsys):
     assert {float(row["val/bpb"]) for row in table()} == {
         round(metrics(r, "val/bpb")[-1], 4) for r in ("bytes", "chars")
     }
+
+
+def test_seeds_are_pooled_also_when_resumed_or_forked_and_other_code_is_named(capsys, monkeypatch):
+    for seed in (1, 2):
+        train(f"seed={seed} max_iters=2 keep_steps=1 out_dir=long/{seed}")
+    train("init_from=resume out_dir=long/2")
+    for seed in (1, 2):
+        train(f"fork=long/{seed}@1 learning_rate=0.001 train=./text.txt out_dir=cooled/{seed}")
+        assert metrics(f"cooled/{seed}", "train/loss") == metrics(f"long/{seed}", "train/loss")  # the same rows
+    call(compare, "out_dir=long,cooled to=table.csv")
+    assert [row["runs"] for row in table()] == ["2", "2"] and len(table()[0]) == 11 and not capsys.readouterr().err
+    monkeypatch.setattr("engine.run.code_marks", lambda: {"model.py": 0})
+    train("init_from=resume out_dir=long/2")
+    call(compare, "out_dir=long")
+    call(sample, "out_dir=long/2 max_new_tokens=1")
+    assert re.search("ran different code.*trained with another model.py", capsys.readouterr().err, re.S)
 
 
 def test_a_scaling_law_is_fitted_over_depths(capsys):

@@ -28,6 +28,7 @@ from engine.folders import check_out_dir, is_run, read_record, run_folder
 from engine.hardware import pick_device
 from engine.launch import open_run
 from engine.progress import is_finished, saved_state
+from engine.provenance import code_marks, say_what_changed
 from engine.run import resolved
 from engine.settings import (
     describe,
@@ -72,15 +73,18 @@ class Job:
     started: bool = False
     finished: bool = False
     on_gpu: bool = False
+    settings: str = ""  # all that its arguments come to, but for its folder
 
 
 def read_grid(pairs: dict[str, str]) -> dict[str, list[str]]:
     """Commas part the values, but for those inside brackets: grid.target_modules=[q_proj,v_proj],[o_proj]."""
-    grid = {}
+    grid: dict[str, list[str]] = {}
     for name, text in pairs.items():
         values = [value.strip() for value in re.findall(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+", text)]
         if full_key(name) in PLACE:
             raise UserError(f"the sweep names each run's folder; write {name}=GROUP, without `grid.`")
+        if full_key(name) in map(full_key, grid):
+            raise UserError(f"{full_key(name)} is in the grid twice; keep one")
         if not values or len(set(values)) < len(values):
             raise UserError(f"grid.{name}={text} needs values that differ, such as grid.seed=1,2")
         grid[name] = values
@@ -93,7 +97,7 @@ def read_grid(pairs: dict[str, str]) -> dict[str, list[str]]:
 
 def run_name(point: dict[str, str]) -> str:
     """Where a value cannot stand in a name as it is, a hash keeps the names apart, also on a disk that ignores case."""
-    name = "_".join(f"{key}-{value}" for key, value in point.items())
+    name = "_".join(f"{key}-{value}" for key, value in sorted(point.items()))
     safe = re.sub(r"[^\w.+-]+", "-", name)[:100].lower()
     return name if safe == name else f"{safe}-{digest(name)[:6]}"
 
@@ -104,6 +108,7 @@ def check(job: Job, recipe: list[str]) -> None:
         config = run.config.model_copy(deep=True)
         config.training.overwrite = False
         job.on_gpu = pick_device(config.training.device).type == "cuda"
+        job.settings = config.model_dump_json(exclude={"training": {"out_dir"}})
         state = saved_state(job.folder) if is_run(job.folder) else None
         if state is None:
             check_out_dir(job.folder, config)
@@ -115,6 +120,7 @@ def check(job: Job, recipe: list[str]) -> None:
             stored = record["settings"].get(f"{section}.{name}")
             if stored != value and f"{section}.{name}" not in (*PLACE, *ONE_LAUNCH_ONLY):
                 raise UserError(f"{job.folder} holds a run with {name}={show(stored)}; choose another out_dir")
+    say_what_changed(record.get("code", {}), code_marks(), "this sweep's earlier runs")
     job.started, job.finished = True, is_finished(record, state)
 
 
@@ -131,6 +137,9 @@ def check_all(jobs: list[Job], recipe: list[str]) -> None:
                 problems.setdefault(line.replace(job.name, ""), line if job.name in line else f"{job.name}: {line}")
     if problems:
         raise UserError(*problems.values())
+    for first, second in itertools.combinations(jobs, 2):
+        if first.settings == second.settings:
+            raise UserError(f"{first.name} and {second.name} are the same run; give values that differ")
     for note in dict.fromkeys(line for line in said.getvalue().splitlines() if line.startswith(("note", "warning"))):
         say(note, sys.stderr)
 

@@ -23,6 +23,10 @@ class Result:
     folder: Path
     metrics: list[dict[str, Any]] = field(repr=False)
 
+    def __str__(self) -> str:
+        """So that it names its run, as in `init_from=result` or `fork=f"{result}@400"`."""
+        return str(self.folder)
+
 
 @contextmanager
 def own_errors() -> Iterator[None]:
@@ -40,14 +44,15 @@ def as_arguments(settings: dict[str, Any]) -> list[str]:
     for key, value in settings.items():
         if isinstance(value, dict) and key in trainer_module("trainer_config").SECTIONS:
             arguments += as_arguments({f"{key}.{name}": inner for name, inner in value.items()})
-        elif value is None or isinstance(value, list | tuple | dict):
+        elif value is None or isinstance(value, list | tuple | range | dict):
+            value = list(value) if isinstance(value, range) else value
             arguments.append(f"{key}={json.dumps(value, default=str, ensure_ascii=False)}")
         else:
             arguments.append(f"{key}={value}")
     return arguments
 
 
-def train(recipe: str | os.PathLike[str] | None = None, /, **settings: Any) -> Result:
+def train(recipe: str | os.PathLike[str] | None = None, **settings: Any) -> Result:
     """As `python train.py RECIPE key=value ...`. Ctrl-C saves the run, and then raises KeyboardInterrupt."""
     script, torch = trainer_module("train"), trainer_module("utils").torch
     arguments = ([os.fspath(recipe)] if recipe else []) + as_arguments(settings)
@@ -69,14 +74,13 @@ class LoadedModel:
         self.model, self.tokenizer, self.write = model, tokenizer, write
 
     def generate(self, prompt: str | list[dict[str, Any]] = "", **options: Any) -> str:
-        """The prompt and what follows it, or a chat model's answer. The options are sample.py's."""
+        """The prompt and what follows it, or a chat model's answer. The options are those of SamplingOptions."""
         with own_errors():
             return self.write(prompt, **options)
 
 
 def load(name: str | os.PathLike[str] | Result, **options: Any) -> LoadedModel:
     """A run, a model's folder, a Hub id or nanoGPT's ckpt.pt. The options are `checkpoint`, `device` and `dtype`."""
-    name = name.folder if isinstance(name, Result) else name
     with own_errors():
         writer = trainer_module("engine.loading").Writer(str(name), options)
     return LoadedModel(writer.model, writer.tokenizer, writer.write)
