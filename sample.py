@@ -14,8 +14,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from data.chat import Chat, Messages
+from data.chat import Chat
 from data.images import expand, load_pixels
+from data.messages import Messages
 from data.tokenizer import IMAGE
 from data.vocabulary import model_tokenizer
 from engine.build import load_model

@@ -28,6 +28,7 @@ Names = Annotated[
 Steps = Annotated[
     list[Annotated[Count, Field(ge=1)]], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)
 ]
+Numbers = Annotated[list[float], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)]
 Files = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "pure_bfloat16"]
@@ -347,6 +348,7 @@ class DataConfig(Section):
     )
     mask_documents: bool = key(False, "attention stops at document boundaries")
     chat_template: str = key("auto", "auto: the tokenizer's, or else a simple one; none: plain text; or a Jinja file")
+    template_args: dict[str, Any] = key({}, "defaults for the template's arguments, such as {enable_thinking: false}")
     mask_prompt: bool = key(True, "only assistant tokens and their end token are targets")
     pack: bool = key(True, "lay a batch's examples end to end instead of padding them; the loss is the same")
     critical_tokens: Names = key([], "ids of the tokens that weigh critical_alpha as targets")
@@ -445,7 +447,10 @@ class RewardConfig(Section):
 class GrpoConfig(Section):
     """Read by objective=grpo."""
 
-    reward_fn: str = key("answer", "answer (match the row's answer), FILE.py:FUNCTION, or a reward model's run")
+    reward_fn: Annotated[str, BeforeValidator(lambda v: ",".join(map(str, v)) if isinstance(v, list) else v)] = key(
+        "answer", "answer (match the row's answer), FILE.py:FUNCTION, or a reward model's run; or several: a,b"
+    )
+    reward_weights: Numbers = key([], "the weight of each reward in their sum; none: all 1")
     group_size: int = key(8, "completions per prompt", ge=2)
     grpo_steps: int = key(1, "updates per rollout", ge=1)
     clip_eps: float = key(0.2, "the probability ratio is clipped to 1 +- this", gt=0)
@@ -455,6 +460,14 @@ class GrpoConfig(Section):
     top_k: int = key(0, "sample among this many likeliest tokens; 0: all", ge=0)
     top_p: float = key(1.0, "sample among the likeliest tokens that hold this much probability", gt=0, le=1)
     suppress_tokens: list[int] = key([], "ids that are never sampled, such as [0, 2]")
+
+    @property
+    def reward_names(self) -> list[str]:
+        return [name.strip() for name in self.reward_fn.removeprefix("[").removesuffix("]").split(",")]
+
+    def problems(self) -> Iterator[str]:
+        if self.reward_weights and len(self.reward_weights) != len(self.reward_names):
+            yield f"reward_weights needs a weight for each of the {len(self.reward_names)} rewards in reward_fn"
 
 
 class DistillConfig(Section):

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bench.race import Race, Sides, Trial
-from data.chat import read_pair
 from data.readers import Reader
+from data.rows import Row, read_pair
 from utils import HOME
 
 TUNING = ["sft", "dpo", "grpo", "buckets"]
@@ -22,7 +22,7 @@ class Tuning:
     def __init__(self, race: Race, pairs: str | None) -> None:
         self.race = race
         if pairs:
-            chats = [read_pair(row) for _, row in Reader().rows(Path(pairs))]
+            chats = [read_pair(Row(row)) for _, row in Reader().rows(Path(pairs))]
             self.texts = [(good[-2]["content"] + "\n", good[-1]["content"], bad[-1]["content"]) for good, bad in chats]
         else:
             lines = [line.strip() for line in race.text.read_text("utf-8").splitlines() if line.strip()]

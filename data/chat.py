@@ -1,282 +1,275 @@
-"""Conversations: the shapes that rows come in, and chat templates that turn them into tokens with marked targets."""
+"""Conversations as tokens. Each answer is trained after the very prompt that the model gets when it writes one.
 
-import json
-import math
+So a conversation is one example only while each prompt begins with the prompt and the answer before it. Where the
+template rewrites earlier turns, as by leaving out their reasoning, a new example begins.
+"""
+
+import itertools
 import os
 import re
-from datetime import datetime
-from functools import lru_cache
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from data.batch import Example
-from data.readers import UNREADABLE, BadRow
+from data.messages import Message, Messages
+from data.readers import BadRow
+from data.template import ASKED, CALLED, INLINE_THOUGHT, SAID, Template
 from data.tokenizer import IMAGE, Tokenizer
-from trainer_config import DataConfig
 from utils import UserError
 
-Messages = list[dict[str, Any]]
-
-# It needs no new tokens. The answer starts a line, so it is tokenized alike with and without the prompt.
-DEFAULT_TEMPLATE = (
-    "{% for m in messages %}{{ m.role | capitalize + ':\\n' + m.content }}"
-    "{{ (eos_token if m.role == 'assistant' else '') + '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
-)
-PLAIN_TEMPLATE = "{% for m in messages %}{{ m.content + (eos_token if m.role == 'assistant' else '') }}{% endfor %}"
-TRANSCRIPT_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
-ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-SPLIT, CLOSE = "\ufdd0", "\ufdd1"  # noncharacters, which Unicode reserves for use inside a program
-NEARBY = 4  # messages on each side that may change how a template writes an answer
-LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
-LIST_FIELDS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
-# What the readers below look at.
-FIELDS = {
-    *LIST_FIELDS, "instruction", "question", "input", "context", "history", "system", "system_prompt",
-    "output", "response", "answer", "selected", "images", "image",
-}  # fmt: skip
+# Noncharacters, which Unicode reserves for use inside a program. SPLIT keeps the name of a special token from becoming
+# that token. HIDE is taken out after rendering: it marks a place, or hides a tag from the template.
+SPLIT, HIDE = "\ufdd0", "\ufdd1"
+THINK_TAGS = ("<think>", "</think>")
+LONG = 16  # messages, beyond which a turn is rendered among its neighbours alone
+Options = dict[str, Any]  # the template's arguments, such as `tools`
 
 
-def choose_template(data: DataConfig, tokenizer: Tokenizer | None) -> str:
-    if data.chat_template == "auto" and tokenizer and tokenizer.spec.get("chat_template"):
-        return tokenizer.spec["chat_template"]
-    if data.chat_template in ("auto", "none"):
-        begin = "{{ bos_token }}" if tokenizer and tokenizer.start_ids else ""
-        return begin + (PLAIN_TEMPLATE if data.chat_template == "none" else DEFAULT_TEMPLATE)
-    if not Path(data.chat_template).is_file():
-        raise UserError(f"chat_template={data.chat_template[:40]} is no file; use auto, none or a Jinja file")
-    return Path(data.chat_template).read_text("utf-8-sig")
+class Turn(NamedTuple):
+    """The text up to an answer, what the model is to write with its stop token, and what the template adds to that."""
 
-
-def as_messages(value: Any, role: str) -> Messages:
-    """A string, a message or a list of messages, in OpenAI's or ShareGPT's spelling."""
-    messages = []
-    for item in value if isinstance(value, list) else [value]:
-        message = item if isinstance(item, dict) else {"role": role, "content": item}
-        speaker, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
-        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-            content = "".join(IMAGE if "image" in str(part.get("type")) else part.get("text") or "" for part in content)
-        if type(content) is int or (type(content) is float and math.isfinite(content)):
-            content = str(content)
-        if message.get("tool_calls"):
-            raise BadRow("tool calls are not read; write them into the content")
-        if not isinstance(speaker, str) or not isinstance(content, str) or UNREADABLE.search(content):
-            raise BadRow(f"a message needs a role and text content, and {ascii(item)[:60]} lacks one")
-        speaker = ROLES.get(speaker.lower(), speaker.lower())
-        if speaker not in ("system", "user", "assistant", "tool", "developer"):
-            raise BadRow(f"the role {speaker!r} is none of system, user, assistant and tool")
-        messages.append({"role": speaker, "content": content} | ({"weight": 0} if message.get("weight") == 0 else {}))
-    return messages
-
-
-def with_lists(row: Any) -> Any:
-    """A CSV cell, and often a Parquet one, holds its messages as JSON text."""
-    for name in LIST_FIELDS if isinstance(row, dict) else ():
-        if isinstance(row.get(name), str) and LIST_AS_TEXT.match(row[name]):
-            try:
-                row = row | {name: json.loads(row[name])}
-            except json.JSONDecodeError:
-                raise BadRow(f"{name} holds messages as text that is not JSON (write them with json.dumps)") from None
-    return row
-
-
-def first_of(row: dict[str, Any], *names: str) -> Any:
-    return next((row[name] for name in names if row.get(name) is not None), None)
-
-
-def with_system(row: dict[str, Any], messages: Messages) -> Messages:
-    system = first_of(row, "system", "system_prompt")
-    return (
-        as_messages(system, "system") if system and not (messages and messages[0]["role"] == "system") else []
-    ) + messages
-
-
-def read_turns(row: Any) -> Messages:
-    """All that a row has before its answer fields: for `messages` and ShareGPT rows, the whole conversation."""
-    if not isinstance(row, dict):
-        raise BadRow(f"{ascii(row)[:40]} is no object with fields")
-    given = first_of(row, "messages", "conversations", "instruction", "prompt", "question")
-    if not isinstance(given, list | dict):
-        texts = [
-            as_messages(part, "user")[0]["content"]
-            for part in (given, row.get("input"), row.get("context"))
-            if part not in (None, "")
-        ]
-        given = "\n\n".join(texts) if texts or given is not None else []
-    history = row.get("history") or []
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise BadRow("history must be a list of [question, answer]")
-    earlier = [
-        message for pair in history for message in as_messages(pair[0], "user") + as_messages(pair[1], "assistant")
-    ]
-    return earlier + as_messages(given, "user")
-
-
-def unanswered(messages: Messages) -> Messages:
-    while messages and messages[-1]["role"] == "assistant":
-        messages = messages[:-1]
-    return messages
-
-
-def read_prompt(row: Any) -> Messages:
-    """What the assistant is to answer."""
-    row = with_lists(row)
-    is_pair = isinstance(row, dict) and row.get("rejected") is not None
-    return unanswered(read_pair(row)[0] if is_pair else with_system(row, read_turns(row)))
-
-
-def read_conversation(row: Any) -> Messages:
-    row = with_lists(row)
-    messages = read_turns(row)
-    answer = first_of(row, "completion", "output", "response", "answer")
-    if answer is None and row.get("rejected") is not None:
-        return read_pair(row)[0]
-    if messages and answer is not None:
-        turns = as_messages(answer, "assistant")
-        if messages[-1]["role"] != "assistant":
-            messages += turns
-        elif turns and row.get("completion") is not None:  # the prompt began the answer
-            messages[-1]["content"] += turns[0]["content"]
-    if not any(message["role"] == "assistant" for message in messages):
-        shapes = "messages, conversations, instruction and output, or prompt and completion"
-        raise BadRow(f"no assistant turn in {', '.join(row)}: use {shapes}")
-    return with_system(row, messages)
-
-
-def read_transcript(text: str) -> Messages:
-    """hh-rlhf's form, in which turns begin with `Human:` and `Assistant:` after an empty line."""
-    _, *parts = TRANSCRIPT_TURN.split(text)
-    return as_messages(
-        [{"role": role, "content": said} for role, said in zip(parts[::2], parts[1::2], strict=True)], ""
-    )
-
-
-def read_pair(row: Any) -> tuple[Messages, Messages]:
-    """The chosen and the rejected conversation. Each side may repeat the prompt, or leave it out."""
-    row = with_lists(row)
-    prompt, chosen, rejected = unanswered(read_turns(row)), first_of(row, "chosen", "selected"), row.get("rejected")
-    if chosen is None or rejected is None:
-        raise BadRow(f"a pair needs chosen (or selected) and rejected, and this has {', '.join(row)}")
-    if not prompt and isinstance(chosen, str) and isinstance(rejected, str):
-        if TRANSCRIPT_TURN.match(chosen):
-            chosen, rejected = read_transcript(chosen), read_transcript(rejected)
-        elif (cut := os.path.commonprefix([chosen, rejected]).rfind(" ")) > 0:  # the shared start is the prompt
-            prompt, chosen, rejected = as_messages(chosen[:cut], "user"), chosen[cut:], rejected[cut:]
-
-    def whole(side: Messages) -> Messages:
-        # A prompt given as text beside whole conversations only repeats part of them.
-        repeats = side and side[0]["role"] != "assistant" and (len(prompt) == 1 or side[:1] == prompt[:1])
-        side = side if repeats else prompt + side
-        if not side or side[-1]["role"] != "assistant" or not any(message["role"] == "user" for message in side):
-            raise BadRow("chosen and rejected each need a prompt, and must end with the assistant's answer")
-        return with_system(row, side)
-
-    return whole(as_messages(chosen, "assistant")), whole(as_messages(rejected, "assistant"))
-
-
-@lru_cache
-def compile_template(source: str) -> Any:
-    """As transformers does it. A template is someone else's code, so it runs in Jinja's sandbox."""
-    from jinja2 import TemplateError
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    def refuse(message: str) -> None:
-        raise BadRow(f"the chat template refuses it: {message}")
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    # A fixed date, so that a resume on another day sees the same tokens.
-    sandbox.globals |= {"raise_exception": refuse, "strftime_now": datetime(2026, 1, 1).strftime}
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    try:
-        return sandbox.from_string(re.sub(r"(\{%-?\s*)(end)?generation(\s*-?%\})", r"\1\2with\3", source))
-    except TemplateError as error:
-        raise UserError(f"the chat template is no valid Jinja ({error}); fix it, or set chat_template=FILE") from None
+    prompt: str
+    answer: str
+    after: str
+    weight: float
 
 
 class Chat:
     """Turns conversations into tokens, by a tokenizer's chat template."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
-        self.template = compile_template(tokenizer.spec.get("chat_template") or DEFAULT_TEMPLATE)
-        self.special = re.compile("|".join(map(re.escape, tokenizer.specials)))
-        probe = self.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], marked=True)
-        turn_end = self.special.search(probe, probe.rfind(CLOSE))
-        if CLOSE not in probe or not turn_end:
-            raise UserError("the chat template must write each answer and then an end token such as eos_token; fix it")
-        self.stop_ids = sorted({tokenizer.end_id, tokenizer.specials[turn_end[0]]})
-
-    def render(self, messages: Messages, marked: bool = False, prompt: bool = False) -> str:
-        """With `marked`, CLOSE follows each answer."""
-        shown = []
-        for message in messages:  # SPLIT keeps a special token's name in a message from becoming that token
-            text = re.sub(f"[{SPLIT}-{CLOSE}]", "", message["content"])
-            text = self.special.sub(lambda name: name[0][0] + SPLIT + name[0][1:], text)
-            shown.append(message | {"content": text + CLOSE if marked and message["role"] == "assistant" else text})
-        tokens = {"eos_token": self.tokenizer.end_token, "bos_token": self.tokenizer.spec.get("begin") or ""}
+        self.tokenizer, self.template = tokenizer, Template(tokenizer)
         try:
-            return self.template.render(messages=shown, add_generation_prompt=prompt, **tokens)
-        except BadRow:
-            raise
-        except Exception as error:  # a template can raise whatever Python does
-            raise UserError(f"the chat template fails ({error}); fix it, or set chat_template=FILE") from None
+            last, earlier = (self.template.render(talk, {}) for talk in ([ASKED, SAID], [ASKED, SAID, ASKED]))
+        except BadRow as error:
+            raise UserError(str(error)) from None
+        written = [name for name in tokenizer.added if name != IMAGE and (name in earlier or name in last)]
+        self.ids_of = tokenizer.specials | {name: tokenizer.added[name] for name in written}
+        self.marker = re.compile("|".join(map(re.escape, sorted(self.ids_of, key=len, reverse=True))))
+        self.starts = tuple({name[:cut] for name in self.ids_of for cut in range(1, len(name))})
+        self.ends = tuple({name[cut:] for name in self.ids_of for cut in range(1, len(name))})
+        last, earlier = last.partition("Azx")[2], earlier.partition("Azx")[2].partition("Qzx")[0]
+        found = self.marker.findall(last) or self.marker.findall(earlier)  # some end a turn only by starting the next
+        if not found:
+            raise UserError("the chat template must write each answer and then an end token such as eos_token; fix it")
+        self.stop = tokenizer.end_token if tokenizer.end_token in os.path.commonprefix([last, earlier]) else found[0]
+        self.stop_after_call = self.find_stop_after_call()
+        self.stop_ids = sorted({tokenizer.end_id, self.ids_of[self.stop], self.ids_of[self.stop_after_call]})
+
+    def find_stop_after_call(self) -> str:
+        with suppress(BadRow):
+            last = self.template.render([ASKED, CALLED], {}).partition("vzx")[2]
+            if self.stop in last or not last:
+                return self.stop
+            result = {"role": "tool", "content": "Tzx", "tool_call_id": "zx0000001"}
+            ends_turns = self.stop in self.template.render([ASKED, SAID], {}).partition("Azx")[2]
+            if ends_turns:
+                return (self.marker.findall(last) or [self.stop])[-1]
+            following = self.template.render([ASKED, CALLED, result], {}).partition("vzx")[2].removeprefix(last)
+            return (self.marker.findall(following) or [self.stop])[0]
+        return self.stop
+
+    # ---- users' text stays text
+
+    def escaped(self, value: Any, keep: tuple[str, ...] = ()) -> Any:
+        """With a SPLIT in each name of a special token, but for those in `keep`."""
+        if isinstance(value, dict):
+            return {self.escaped(key): self.escaped(inner, keep) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [self.escaped(item, keep) for item in value]
+        if not isinstance(value, str):
+            return value
+        text = re.sub(f"[{SPLIT}-{HIDE}]", "", value)
+        return self.marker.sub(lambda name: name[0] if name[0] in keep else name[0][0] + SPLIT + name[0][1:], text)
+
+    def guarded(self, message: Message) -> Message:
+        """Also at the content's edges, where what stands next to it could complete a name."""
+        message = self.escaped(message, THINK_TAGS if message["role"] == "assistant" else ())
+        core = message["content"].strip()
+        if core.startswith(self.ends) or core.endswith(self.starts):
+            safe = SPLIT * core.startswith(self.ends) + core + SPLIT * core.endswith(self.starts)
+            message["content"] = message["content"].replace(core, safe, 1)
+        return message
+
+    def render(self, messages: Messages, options: Options, prompt: bool = False) -> str:
+        text = self.template.render(messages, options, prompt)
+        return text.replace("\\ufdd0", SPLIT).replace("\\ufdd1", HIDE)  # as `tojson` may have written them
 
     def ids(self, text: str) -> np.ndarray:
-        return np.concatenate([self.tokenizer.encode(part, specials=True) for part in text.split(SPLIT)]).astype(
-            np.int32
-        )
+        """A SPLIT cuts the text only where it stands inside a name, so that other text has the tokenizer's own ids."""
+        pieces = text.replace(HIDE, "").split(SPLIT)
+        whole, cuts = "".join(pieces), set(itertools.accumulate(map(len, pieces[:-1])))
+        inside = {at for name in self.marker.finditer(whole) for at in range(*name.span())[1:]} if cuts else set()
+        edges = [0, *sorted(cuts & inside), len(whole)]
+        parts = [self.tokenizer.encode(whole[start:end], specials=True) for start, end in itertools.pairwise(edges)]
+        return np.concatenate(parts).astype(np.int32)
 
-    def prompt(self, messages: Messages) -> list[int]:
-        """The tokens after which the assistant speaks."""
-        return self.ids(self.render(messages, prompt=True)).tolist() or [self.tokenizer.end_id]
+    # ---- one turn
 
-    def marked_text(self, messages: Messages) -> tuple[str, dict[int, int]]:
-        """The conversation as text, and for each answer's place among the messages, where in the text it stops."""
-        marked = self.render(messages, marked=True)
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        stops = [mark.start() - count for count, mark in enumerate(re.finditer(CLOSE, marked))]
-        if len(stops) != len(turns):
-            raise BadRow("the chat template does not write each answer once")
-        return marked.replace(CLOSE, ""), dict(zip(turns, stops, strict=True))
+    def turn(self, messages: Messages, options: Options) -> Turn:
+        """The last of these messages, which are guarded."""
+        *before, message = messages
+        prompt = self.render(before, options, prompt=True) if before else ""
+        said = message
+        if not self.template.reasoning_key:  # such a template may cut reasoning out even of the last answer
+            thought = message.get("reasoning_content")
+            content = f"<think>\n{thought}\n</think>\n\n{message['content']}" if thought else message["content"]
+            if prompt.rstrip().endswith("<think>") and "</think>" not in content:
+                content = f"<think>\n\n</think>\n\n{content}"
+            said = message | {"content": content.replace("</think>", f"</{HIDE}think>"), "reasoning_content": None}
+        whole = self.render([*before, said], options).replace(HIDE, "")
+        rest = whole[len(prompt) :] if whole.startswith(prompt) else self.realigned(before, said, options)
+        stop = self.stop_after_call if "tool_calls" in message else self.stop
+        answer, found, after = rest.partition(stop) if stop in rest else rest.partition(self.stop)
+        if found and words_of(message) and not all(word in answer for word in words_of(message)):
+            answer, found, after = rest.rpartition(found)  # the template ends each part of the turn with it
+        return Turn(prompt, answer + (found or stop), after, message.get("weight", 1))
 
-    def answer_length(self, messages: Messages, turn: int, text: str, stops: dict[int, int]) -> int:
-        """An answer is all that follows the prompt which asks for it, be that an empty <think> or a space."""
-        if turn > 4 * NEARBY:  # the first and the nearest turns tell as much, and keep the time linear
-            head = NEARBY + turn % 2  # an even number is left out, so that the roles still alternate
-            short = messages[:head] + messages[turn - NEARBY : turn + NEARBY]
-            return self.answer_length(short, head + NEARBY, *self.marked_text(short))
-        stop, earliest = stops[turn], max((stops[before] for before in range(turn) if before in stops), default=0)
-        prompt = self.render(messages[:turn], prompt=True) if turn else ""
-        start = len(os.path.commonprefix([prompt, text[: min(stop, len(prompt))]]))
-        if start <= earliest:  # the template rewrote the turns before, so go by the answer's own length
-            start = max(earliest, stop - len(messages[turn]["content"]))
-        return stop - start
+    def realigned(self, before: Messages, said: Message, options: Options) -> str:
+        """The answer's text, where the template writes what comes before it otherwise once it is there."""
+        marked = [*before[:-1], before[-1] | {"content": before[-1]["content"] + HIDE}]
+        opening = self.render(marked, options, prompt=True).partition(HIDE)[2]
+        rest = self.render([*marked, said], options).partition(HIDE)[2].replace(HIDE, "")
+        shared = os.path.commonprefix([opening, rest])
+        if shared != opening and shared.rfind("<") > shared.rfind(">"):  # not in the middle of a tag
+            shared = shared[: shared.rfind("<")]
+        extra, rest = opening[len(shared) :].strip(), rest[len(shared) :]
+        if opening.rstrip().endswith("<think>"):
+            rest = rest.removeprefix("<think>")
+            return rest if "</think>" in rest else f"\n</think>\n\n{rest}"
+        if extra and has_reasoning(said):
+            raise BadRow("it has reasoning, for which the template's prompt leaves no room; set enable_thinking=true")
+        return rest
 
-    def example(self, messages: Messages, last_only: bool = False) -> Example:
-        """The conversation's tokens, with weight 1 on the assistant's (or its last turn's) and on their end token."""
-        text, stops = self.marked_text(messages)
-        if text != self.render(messages):  # the template trims answers, which the mark prevented
-            messages = [m | {"content": m["content"].rstrip()} if m["role"] == "assistant" else m for m in messages]
-            text, stops = self.marked_text(messages)
-        ids = self.ids(text)
-        weights = np.zeros(len(ids), np.float32)
-        # A place just after a special token, where tokenizing may start afresh: in the text, and in the ids.
-        at, done = 0, 0
-        for turn in list(stops)[-1:] if last_only else stops:
-            stop = stops[turn]
-            start = stop - self.answer_length(messages, turn, text, stops)
-            if start < at:
-                at, done = 0, 0
-            before = self.ids(text[at:start])[: len(ids) - done]
-            same = before == ids[done : done + len(before)]
-            first = done + (len(same) if same.all() else int(same.argmin()))  # a token may straddle the border
-            turn_end = self.special.search(text, stop)
-            last = done + len(self.ids(text[at : turn_end.end() if turn_end else stop]))
-            weights[max(1, first) : last] = messages[turn].get("weight", 1)
-            if turn_end:
-                at, done = turn_end.end(), last
-        return Example(ids, weights)
+    def prompt(self, messages: Messages, options: Options | None = None) -> list[int]:
+        """The tokens after which the assistant speaks, or goes on with the answer that the last message has begun."""
+        messages, options = list(map(self.guarded, messages)), self.escaped(options or {})
+        begun = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else ""
+        text = self.render(messages, options, prompt=True)
+        require_shown(messages, options, text)
+        if begun and text.rstrip().endswith(
+            "<think>"
+        ):  # the prompt has opened the reasoning, so that is what has begun
+            text += begun.removeprefix("<think>").lstrip()
+        elif begun.startswith("<think>"):
+            text += begun
+        elif begun:
+            text += self.turn([*messages, SAID], options).answer.partition("Azx")[0] + begun
+        return self.ids(text).tolist() or [self.tokenizer.end_id]
+
+    # ---- a conversation
+
+    def sequences(self, messages: Messages, options: Options, trained: list[int]) -> Iterator[list[Turn]]:
+        """Runs of turns that make one text. Within one, a turn's prompt is only what it adds."""
+        if len(messages) > LONG and len(trained) > 2 and (turns := self.by_neighbours(messages, options, trained)):
+            yield turns
+            return
+        turns, text = [], ""
+        for index in trained:
+            turn = self.turn(messages[: index + 1], options)
+            require_shown(messages[:index], options, turn.prompt)
+            require_trained(messages[index], turn.answer)
+            if not turn.prompt.startswith(text):
+                yield turns
+                turns, text = [], ""
+            turns.append(turn._replace(prompt=turn.prompt[len(text) :]))
+            text = turn.prompt + turn.answer
+        yield turns
+
+    def by_neighbours(self, messages: Messages, options: Options, trained: list[int]) -> list[Turn] | None:
+        """The one run of a long conversation in linear time, or None if the template does not write it as one."""
+        head = list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+        turns = [self.turn(messages[: trained[0] + 1], options)]
+        for earlier, index in itertools.pairwise(trained):
+            start = next((at for at in range(earlier, 0, -1) if messages[at]["role"] == "user"), len(head))
+            first, second = (self.turn(head + messages[start : end + 1], options) for end in (earlier, index))
+            if not second.prompt.startswith(first.prompt + first.answer):
+                return None
+            turns.append(second._replace(prompt=second.prompt[len(first.prompt + first.answer) :]))
+        last = self.turn(messages[: trained[-1] + 1], options)
+        if "".join(turn.prompt + turn.answer for turn in turns) != last.prompt + last.answer:
+            return None
+        require_shown(messages[: trained[-1]], options, last.prompt)
+        for index, turn in zip(trained, turns, strict=True):
+            require_trained(messages[index], turn.answer)
+        return turns
+
+    def tokens(self, turns: list[Turn]) -> Example:
+        """Each piece is encoded after the stop token before it, as some tokenizers treat a text's start apart."""
+        ids, weights, lead = [], [], ""
+        for turn in [*turns, Turn(turns[-1].after, "", "", 0)]:
+            skip = len(self.ids(lead))
+            prompt, whole = (self.ids(lead + text)[skip:] for text in (turn.prompt, turn.prompt + turn.answer))
+            same = prompt[: len(whole)] == whole[: len(prompt)]
+            first = len(same) if same.all() else int(same.argmin())  # a token may straddle the border
+            ids.append(whole)
+            weights.append(np.where(np.arange(len(whole)) < first, 0, turn.weight))
+            lead = next((stop for stop in (self.stop, self.stop_after_call) if turn.answer.endswith(stop)), "")
+        example = Example(np.concatenate(ids), np.concatenate(weights).astype(np.float32))
+        example.weights[:1] = 0
+        return example
+
+    def examples(
+        self, messages: Messages, options: Options | None = None, last_only: bool = False
+    ) -> Iterator[Example]:
+        """With weight on what the assistant writes, or only on its last turn."""
+        trained = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        trained = [at for at in (trained[-1:] if last_only else trained) if messages[at].get("weight", 1)]
+        if trained:
+            messages, options = list(map(self.guarded, messages)), self.escaped(options or {})
+            yield from map(self.tokens, self.sequences(messages, options, trained))
+
+    def last_answer(self, messages: Messages, options: Options | None = None) -> Example:
+        """For pairs and scores, where a message's weight plays no part."""
+        return next(self.examples([message | {"weight": 1} for message in messages], options, last_only=True))
+
+
+def has_reasoning(message: Message) -> bool:
+    inline = INLINE_THOUGHT.match(message["content"].replace(HIDE, ""))
+    return bool(message.get("reasoning_content") or (inline and inline[1].strip()))
+
+
+def telltale(text: Any) -> list[str]:
+    """A word that a template which writes `text` writes too, however it quotes or trims it."""
+    return sorted(re.findall("[A-Za-z0-9]+", str(text or "")[:200]), key=len)[-1:]
+
+
+def words_of(message: Message) -> list[str]:
+    """Of its content and its tool calls, but not of its reasoning."""
+    names = [call["function"]["name"] for call in message.get("tool_calls", [])]
+    content = re.sub(r"(?s).*</think>|</?(tool_\w+|think|image)>", "", message["content"])
+    return [word for text in [content, *names] for word in telltale(text)]
+
+
+def require_shown(messages: Messages, options: Options, prompt: str) -> None:
+    """Some templates drop, without a word, what they have no place for."""
+    others = [message for message in messages if message["role"] != "assistant"]
+    parts = {f"a {message['role']} message": words_of(message) for message in others if not shown(message, prompt)}
+    parts["its tools"] = [word for tool in options.get("tools", []) for word in telltale(tool["function"]["name"])]
+    parts["its documents"] = [word for document in options.get("documents", []) for word in telltale(text_of(document))]
+    for what, words in parts.items():
+        if not all(word in prompt for word in words):
+            raise BadRow(f"the chat template leaves out {what}; set chat_template=FILE to one that writes it")
+
+
+def shown(message: Message, prompt: str) -> bool:
+    return all(word in prompt for word in words_of(message))
+
+
+def text_of(document: Any) -> Any:
+    return max(map(str, document.values()), key=len, default="") if isinstance(document, dict) else document
+
+
+def require_trained(message: Message, answer: str) -> None:
+    inline = INLINE_THOUGHT.match(message["content"])
+    parts = {
+        "an answer's reasoning": telltale(message.get("reasoning_content") or (inline and inline[1])),
+        "a tool call, or the text beside it" if "tool_calls" in message else "an answer": words_of(message),
+    }
+    for what, words in parts.items():
+        if not all(word in answer for word in words):
+            fix = "enable_thinking=true, or " * what.endswith("reasoning")
+            raise BadRow(f"the chat template leaves out {what}; set {fix}chat_template=FILE to one that writes it")

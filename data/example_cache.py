@@ -22,7 +22,7 @@ class Converted:
 
     items: list[tuple[int, Item | None]] = field(default_factory=list)  # each after a number drawn from its prompt
     notes: Counter[str] = field(default_factory=Counter)
-    fields: list[str] = field(default_factory=list)  # that any row has
+    fields: list[str] = field(default_factory=list)  # that some row has, and that were not read
     skipped: int = 0
     first_skipped: str = ""
 

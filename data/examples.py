@@ -11,18 +11,29 @@ import numpy as np
 from tqdm import tqdm
 
 from data.batch import Example
-from data.chat import FIELDS, Chat, first_of, read_conversation, read_pair, read_prompt
+from data.chat import Chat
 from data.example_cache import Converted, Item, remembered
 from data.files import content_hash, digest
+from data.messages import as_list
 from data.order import Dataset, Items, Rows
 from data.readers import BadRow, Reader
+from data.rows import (
+    Row,
+    has_several_answers,
+    is_unwanted,
+    read_answers,
+    read_conversation,
+    read_pair,
+    read_prompt,
+    template_options,
+)
 from data.sources import DataSource
 from data.tokenizer import IMAGE, Tokenizer
 from trainer_config import TrainerConfig
 from utils import UserError, say, seed_from
 
 ROWS_PER_REPORT = 50_000  # where there is no terminal for a progress bar
-Convert = Callable[[Any, Path], Item | None]
+Convert = Callable[[Any, Path], Item | None]  # of a row's fields, and its file
 
 
 class Converter:
@@ -31,6 +42,7 @@ class Converter:
     def __init__(self, config: TrainerConfig, tokenizer: Tokenizer, patches: int = 0) -> None:
         self.config, self.tokenizer, self.chat, self.patches = config, tokenizer, Chat(tokenizer), patches
         self.notes: Counter[str] = Counter()
+        self.row: Row | None = None
         self.critical = [int(token) for token in config.data.critical_tokens]
         if max(self.critical, default=0) >= tokenizer.size:
             raise UserError(
@@ -45,48 +57,74 @@ class Converter:
         self.notes["truncated to block_size"] += any(len(example.ids) > length for example in examples)
         return [Example(example.ids[:length], example.weights[:length], example.images) for example in examples]
 
-    def conversation(self, row: Any, file: Path) -> Item | None:
-        messages, data = read_conversation(row), self.config.data
-        if not any(message["content"].strip() for message in messages if message["role"] == "assistant"):
+    def open(self, fields: Any) -> Row:
+        """The row is kept, for `convert_files` to see which of its fields were read."""
+        self.row = Row(fields)
+        return self.row
+
+    def conversation(self, fields: Any, file: Path) -> Item | None:
+        """Several examples, if the template rewrites earlier turns."""
+        row, data, length = self.open(fields), self.config.data, self.config.training.block_size + 1
+        messages, options = read_conversation(row), template_options(row)
+        answers = [message for message in messages if message["role"] == "assistant"]
+        if is_unwanted(row):
+            return self.drop("the answer is labelled false")
+        if not any(answer["content"].strip() or answer.get("tool_calls") for answer in answers):
             return self.drop("the answer is empty")
-        example = self.chat.example(messages)
-        if not data.mask_prompt:
-            example.weights[1:] = 1
-        example.weights[np.isin(example.ids, self.critical)] *= data.critical_alpha
-        length = self.config.training.block_size + 1
-        if self.patches:
-            from data.images import attach_images
+        if not any(answer.get("weight", 1) for answer in answers):
+            return self.drop("every answer has weight 0")
+        examples: list[Example] = []
+        for example in self.chat.examples(messages, options):
+            if not data.mask_prompt:
+                example.weights[1:] = 1
+            example.weights[np.isin(example.ids, self.critical)] *= data.critical_alpha
+            if self.patches:
+                from data.images import attach_images
 
-            example = attach_images(example, row, file, self.tokenizer.added[IMAGE], self.patches)
-            if self.tokenizer.added[IMAGE] in example.ids[length - 1 :]:
-                return self.drop("an image does not fit block_size")
-        if not example.weights[:length].any():
+                image, names = self.tokenizer.added[IMAGE], as_list(row.get("images", "image") or [])
+                marks = sum(message["content"].count(IMAGE) for message in messages)
+                example = attach_images(example, names, marks, file, image, self.patches)
+                if image in example.ids[length - 1 :]:
+                    return self.drop("an image does not fit block_size")
+            if not example.weights[:length].any():
+                self.notes["truncated to block_size"] += bool(examples)
+                break
+            examples += self.cut([example], length)
+        if not examples:
             return self.drop("no answer within block_size")
-        return self.cut([example], length), {}
+        self.notes["split, as the template rewrites earlier turns"] += len(examples) > 1
+        self.notes["with several answers, of which the first is trained"] += has_several_answers(row)
+        return examples, {"apart": True}
 
-    def pair(self, row: Any, file: Path, length: int) -> Item | None:
-        sides = [self.chat.example(side, last_only=True) for side in read_pair(row)]
+    def pair(self, fields: Any, file: Path, length: int) -> Item | None:
+        row = self.open(fields)
+        sides = [self.chat.last_answer(side, template_options(row)) for side in read_pair(row)]
         if np.array_equal(sides[0].ids[:length], sides[1].ids[:length]):
             return self.drop("chosen and rejected are equal within block_size")
         if not all(side.weights[:length].any() for side in sides):
             return self.drop("no answer within block_size")
         return self.cut(sides, length), {}
 
-    def prompt(self, row: Any, file: Path) -> Item | None:
-        messages = read_prompt(row)
+    def prompt(self, fields: Any, file: Path) -> Item | None:
+        row = self.open(fields)
+        messages, options = read_prompt(row), template_options(row)
         if not any(message["role"] == "user" for message in messages):
-            raise BadRow(f"no prompt in {', '.join(row)}: use prompt, question, instruction or messages")
-        if self.config.grpo.reward_fn == "answer" and row.get("answer") is None:
+            raise BadRow(f"no prompt in {row}: use prompt, question, instruction or messages")
+        rewards = self.config.grpo.reward_names
+        answers = read_answers(row) if "answer" in rewards else []
+        if rewards == ["answer"] and not answers:
             raise BadRow("no answer field for the built-in reward to match (reward_fn names another reward)")
-        ids = self.chat.prompt(messages)
+        ids = self.chat.prompt(messages, options)
         if len(ids) + self.config.grpo.max_new_tokens > self.config.training.block_size:
             return self.drop("prompt and max_new_tokens exceed block_size")
-        return [Example(np.array(ids), np.zeros(len(ids), np.float32))], {"row": row, "messages": messages}
+        about = {"row": fields, "messages": messages, "options": options, "answers": answers}
+        return [Example(np.array(ids), np.zeros(len(ids), np.float32))], about
 
 
 def convert_files(files: list[Path], reader: Reader, converter: Converter, convert: Convert) -> Converted:
     """The number before each item is drawn from its prompt, so every objective holds out the same rows of a file."""
-    items, fields = [], dict[str, None]()
+    items: list[tuple[int, Item | None]] = []
+    fields: dict[str, None] = {}
     converter.notes = Counter()
     rows = ((file, where, row) for file in files for where, row in reader.rows(file))
     bar = tqdm(rows, f"reading {files[0].name}", unit=" rows", unit_scale=True, delay=1, leave=False, disable=None)
@@ -94,7 +132,8 @@ def convert_files(files: list[Path], reader: Reader, converter: Converter, conve
         if bar.disable and number % ROWS_PER_REPORT == 0:
             say(f"reading {files[0].name}: {number:,} rows so far")
         try:
-            prompt, images = read_prompt(row), first_of(row, "images", "image")
+            opened = Row(row)
+            prompt, images, converter.row = read_prompt(opened), opened.get("images", "image"), None
             if images and not converter.patches:
                 raise UserError("it has images, which need objective=sft and a vision_encoder; set vision_encoder")
             item = convert(row, file)
@@ -104,11 +143,15 @@ def convert_files(files: list[Path], reader: Reader, converter: Converter, conve
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         asked = next((message["content"] for message in prompt if message["role"] == "user"), "")
-        items.append((seed_from(asked, images), item))
-        if item:
-            item[1]["where"] = where
-            if "row" not in item[1]:  # or the objective has all of them
-                fields |= dict.fromkeys(row)
+        draw = seed_from(asked, images)
+        if item is None:
+            items.append((draw, None))
+            continue
+        examples, about = item
+        groups = [[example] for example in examples] if about.pop("apart", False) else [examples]
+        items += [(draw, (group, about | {"where": where})) for group in groups]
+        if "row" not in about and converter.row:  # or the objective has all of them
+            fields |= dict.fromkeys(converter.row.unread())
     return Converted(items, converter.notes, list(fields), reader.skipped, reader.first_skipped)
 
 
@@ -122,7 +165,7 @@ def read_files(files: list[Path], source: DataSource, converter: Converter, conv
     else:
         converted = read()
     Reader(skipped=converted.skipped, first_skipped=converted.first_skipped).report()
-    if unread := [field or "(unnamed)" for field in converted.fields if field not in FIELDS]:
+    if unread := [field or "(unnamed)" for field in converted.fields]:
         say(f"{files[0].name}: not reading the fields {', '.join(unread)[:200]}")
     return converted
 
@@ -154,7 +197,7 @@ def example_dataset(
         if not kept or not all(held.values()):
             raise UserError(
                 f"{source.train[0]} leaves no rows to {'validate' if kept else 'train'} on{notes}; "
-                "give more rows, or raise block_size"
+                + ("give more rows, or raise block_size" if "block_size" in notes else "give more rows")
             )
         say(
             f"{name or source.train[0].name}: {len(kept):,} rows to train on, "

@@ -35,12 +35,12 @@ def expand(ids: np.ndarray, image_id: int, patches: int) -> np.ndarray:
     return np.repeat(np.arange(len(ids)), np.where(ids == image_id, patches, 1))
 
 
-def attach_images(example: Example, row: dict[str, Any], file: Path, image_id: int, patches: int) -> Example:
+def attach_images(example: Example, names: list[Any], marks: int, file: Path, image_id: int, patches: int) -> Example:
     """Paths are taken from the folder of the file that names them. Each image is decoded once now, to check it."""
-    names = row.get("images") or row.get("image") or []
-    paths = [file.parent / str(name) for name in (names if isinstance(names, list) else [names])]
-    if (marks := int((example.ids == image_id).sum())) != len(paths):
+    paths = [file.parent / str(name) for name in names]
+    if marks != len(paths):
         raise BadRow(f"{len(paths)} images, but {marks} {IMAGE} marks in the messages")
+    paths = paths[: int((example.ids == image_id).sum())]  # an example may end before its conversation does
     for path in paths:
         open_image(path)
     index = expand(example.ids, image_id, patches)

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from data.batch import Example
-from data.chat import Chat, read_prompt
+from data.chat import Chat
 from data.files import cache_folder
 from data.formats import TABLES, format_of
 from data.listing import find_files
 from data.readers import BadRow, Reader
+from data.rows import Row, read_prompt, template_options
 from data.tokenizer import Tokenizer
 from trainer_config import EvaluationConfig
 from utils import UserError
@@ -128,12 +129,13 @@ def read_prompts(names: list[str], tokenizer: Tokenizer, encoding: str) -> list[
 
     def convert(row: Any) -> tuple[str, list[int]]:
         content = row.get("content") if isinstance(row, dict) else row
-        messages = read_prompt({"prompt": content} if content is not None else row)
+        opened = Row({"prompt": content} if content is not None else row)
+        messages = read_prompt(opened)
         if not any(message["role"] == "user" for message in messages):
             raise BadRow("a prompt row has content, prompt or messages")
         text = messages[-1]["content"]
         if tokenizer.spec.get("chat_template"):
-            return text, Chat(tokenizer).prompt(messages)
+            return text, Chat(tokenizer).prompt(messages, template_options(opened))
         return text, tokenizer.prompt_ids(text)
 
     prompts = []

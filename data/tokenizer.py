@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -97,9 +97,18 @@ class HuggingFace:
             token.content: id for id, token in self.core.get_added_tokens_decoder().items() if token.special
         }
         self.byte_level = "ByteLevel" in json.dumps(spec["tokenizer"].get("decoder"))
+        self.saved = spec["tokenizer"]
 
-    def encode(self, text: str) -> np.ndarray:
-        return np.array(self.core.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
+    @cached_property
+    def core_with_specials(self) -> Any:
+        core = require("tokenizers").Tokenizer.from_str(json.dumps(self.saved))
+        core.no_padding()
+        core.no_truncation()
+        return core
+
+    def encode(self, text: str, specials: bool = False) -> np.ndarray:
+        core = self.core_with_specials if specials else self.core
+        return np.array(core.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
 
     def piece(self, token: int) -> bytes:
         """Only its length is right, which is all that bits per byte needs; `decode` asks the library."""
@@ -142,11 +151,15 @@ class Tokenizer:
 
     def encode(self, text: str, specials: bool = False) -> np.ndarray:
         """Unless `specials`, the name of a special token is ordinary text."""
-        named = self.added | (self.specials if specials else {})
+        named, encode = self.added, self.base.encode
+        if specials and isinstance(self.base, HuggingFace):  # what it makes of a text may depend on the token before
+            encode = partial(encode, specials=True)
+        elif specials:
+            named |= self.specials
         if not named:
-            return self.base.encode(text)
+            return encode(text)
         parts = re.split("(" + "|".join(map(re.escape, sorted(named, key=len, reverse=True))) + ")", text)
-        ids = [np.array([named[part]]) if index % 2 else self.base.encode(part) for index, part in enumerate(parts)]
+        ids = [np.array([named[part]]) if index % 2 else encode(part) for index, part in enumerate(parts)]
         return np.concatenate(ids, dtype=np.int32, casting="unsafe")
 
     def prompt_ids(self, text: str) -> list[int]:

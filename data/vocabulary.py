@@ -68,7 +68,7 @@ def bpe_spec(sources: list[DataSource], chat: bool, size: int) -> Spec:
 
 
 def chat_template(data: DataConfig, tokenizer: Tokenizer | None) -> str:
-    from data.chat import choose_template
+    from data.template import choose_template
 
     return choose_template(data, tokenizer)
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from data.chat import Chat, Messages
+from data.chat import Chat
+from data.messages import Messages, as_messages
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.hardware import autocast, pick_device, pick_dtype
@@ -40,8 +41,7 @@ class Writer:
         if isinstance(prompt, str) and not chat:
             start, ids = prompt, self.tokenizer.prompt_ids(prompt)
         else:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            start, ids = "", Chat(self.tokenizer).prompt(messages)
+            start, ids = "", Chat(self.tokenizer).prompt(as_messages(prompt, "user"))
         sampling = given.model_dump(include={"temperature", "top_k", "top_p"})
         with torch.inference_mode(), autocast(self.device, self.dtype):
             pieces = stream_text(self.model, self.tokenizer, ids, given.max_new_tokens, given.seed, **sampling)

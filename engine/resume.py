@@ -19,7 +19,7 @@ THIS_LAUNCH_ONLY = ("training.eval_only", "training.dry_run", "training.overwrit
 FIXED = re.compile(
     r"model\.(?!aux_loss_coef).*|adapter\.(?!lora_dropout).*|distill\.teacher|grpo\.group_size"
     r"|training\.(bias|layer_sharing|block_size|objective|optimizer|fork)"
-    r"|data\.(tokenizer|bpe_vocab_size|add_tokens|chat_template)"
+    r"|data\.(tokenizer|bpe_vocab_size|add_tokens|chat_template|template_args)"
 )
 PLACE = ("training.init_from", "training.out_dir", "outputs.pretrained_models")
 SPLITS = ("train", "val", "dev")
@@ -152,5 +152,5 @@ def moved_files(config: TrainerConfig, first_cwd: Path) -> Settings:
             head = os.path.dirname(head)
         return str(first_cwd / value) if not Path(head).exists() and (first_cwd / head).exists() else value
 
-    settings = flatten(config)
+    settings = flatten(config) | {"grpo.reward_fn": config.grpo.reward_names}
     return {key: found(settings[key]) for key in PATH_KEYS if found(settings[key]) != settings[key]}

@@ -40,8 +40,10 @@ def full_key(name: str) -> str:
     for key in FIELDS:
         if name in (key, key.partition(".")[2]):
             return key
-    name = {"sources": "data.", "rope_scaling": "model."}.get(name.partition(".")[0], "") + name
-    if re.fullmatch(r"data\.sources\.[^.]+\.\w+|model\.rope_scaling\.\w+", name):
+    name = {"sources": "data.", "template_args": "data.", "rope_scaling": "model."}.get(
+        name.partition(".")[0], ""
+    ) + name
+    if re.fullmatch(r"data\.sources\.[^.]+\.\w+|(model\.rope_scaling|data\.template_args)\.\w+", name):
         return name
     raise UserError(f"unknown key {name}; {did_you_mean(name, list(FIELDS))}")
 

@@ -20,11 +20,12 @@ from model import Model
 from objectives.base import Objective
 from objectives.judge import logprobs
 from objectives.reference import reference_model
-from objectives.reward_functions import load_reward
+from objectives.reward_functions import load_reward, short_names
 from trainer_config import TrainerConfig
-from utils import UserError, gather, say, seed_from
+from utils import UserError, gather, say, seed_from, warn
 
 Completion = dict[str, Any]  # plain values, so that a rollout can be saved with the loop's state
+PATIENCE = 3  # rollouts in a row with nothing to learn from, before the run says so
 
 
 class Grpo(Objective):
@@ -47,7 +48,8 @@ class Grpo(Objective):
         if any(not 0 <= token < self.tokenizer.size for token in cfg.suppress_tokens):
             raise UserError(f"suppress_tokens must be ids below {self.tokenizer.size}; drop the others")
         self.base = self.run.keep("base")
-        self.reward = load_reward(cfg.reward_fn, self.run.keep, self.device, self.dtype)
+        names = zip(short_names(cfg.reward_names), cfg.reward_names, strict=True)
+        self.rewards = {short: load_reward(name, self.run.keep, self.device, self.dtype) for short, name in names}
         converter = Converter(self.config, self.tokenizer)
         self.stop_ids = converter.chat.stop_ids
         data = example_dataset(self.config, self.sources, converter, converter.prompt)
@@ -74,11 +76,39 @@ class Grpo(Objective):
         )
         tokens, old = complete(model, prompts, sampling, seeds)
         texts = [self.tokenizer.decode([token for token in row if token not in self.stop_ids]) for row in tokens]
-        rewards = self.reward(texts, [about for _, about in rows])
-        names = ("prompt", "tokens", "logprobs", "text", "reward")
-        return [
-            dict(zip(names, values, strict=True)) for values in zip(prompts, tokens, old, texts, rewards, strict=True)
-        ]
+        judged = [reward(texts, [about for _, about in rows]) for reward in self.rewards.values()]
+        weights = cfg.reward_weights or [1.0] * len(judged)
+        completions = []
+        for index, values in enumerate(zip(*judged, strict=True)):
+            total = sum(weight * (value or 0.0) for weight, value in zip(weights, values, strict=True))
+            completion = {"prompt": prompts[index], "tokens": tokens[index], "logprobs": old[index]}
+            completion |= {
+                "text": texts[index],
+                "reward": total,
+                "rewards": dict(zip(self.rewards, values, strict=True)),
+            }
+            completions.append(completion)
+        return completions
+
+    def tallies(self, completions: list[Completion]) -> dict[str, tuple[float, float]]:
+        """Sums to log. Each of several rewards is a mean over the completions that it judged."""
+        cut_off = sum(completion["tokens"][-1] not in self.stop_ids for completion in completions)
+        sums: dict[str, tuple[float, float]] = {"cut_off": (cut_off, len(completions))}
+        for name in self.rewards if len(self.rewards) > 1 else ():
+            values = [completion.get("rewards", {}).get(name) for completion in completions]
+            sums[f"reward/{name}"] = (sum(filter(None, values)), len(values) - values.count(None))
+        return sums
+
+    def watch_variance(self, kept: dict[str, Any]) -> None:
+        completions = kept["rollout"]
+        kept["flat_rollouts"] = kept.get("flat_rollouts", 0) + 1 if all(c["flat"] for c in completions) else 0
+        if kept["flat_rollouts"] == PATIENCE:
+            all_cut = self.tallies(completions)["cut_off"][0] == len(completions)
+            fix = "every answer was cut off, so raise max_new_tokens" if all_cut else "check reward_fn"
+            warn(
+                f"nothing to learn from: in {PATIENCE} rollouts, all answers to a prompt got the same reward, such as "
+                f"{completions[0]['reward']:g}; {fix}, or use a start or prompts that sometimes succeed"
+            )
 
     @torch.no_grad()
     def rollout(self, first_prompt: int) -> list[Completion]:
@@ -95,9 +125,10 @@ class Grpo(Objective):
         completions = [completion for part in gather(mine) for completion in part]
         rewards = np.array([completion["reward"] for completion in completions]).reshape(-1, group)
         advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)
+        flat = np.repeat(np.ptp(rewards, axis=1) == 0, group)
         return [
-            completion | {"advantage": float(value)}
-            for completion, value in zip(completions, advantages.ravel(), strict=True)
+            completion | {"advantage": float(advantages.flat[index]), "flat": bool(flat[index])}
+            for index, completion in enumerate(completions)
         ]
 
     def next_step(self, state: State) -> list[Batch]:
@@ -109,6 +140,7 @@ class Grpo(Objective):
                 "uses": 0,
                 "prompts": first + cfg.rows_per_step // self.config.grpo.group_size,
             }
+            self.watch_variance(kept)
         kept["uses"] += 1
         parts = my_share(range(cfg.rows_per_step), cfg.batch_size)
         return self.shaped([self.collate([kept["rollout"][index] for index in part]) for part in parts])
@@ -127,6 +159,9 @@ class Grpo(Objective):
         batch.extra["old"] = torch.tensor([value for row in rows for value in row["logprobs"]] or [0.0])
         batch.extra["advantage"] = torch.tensor([row["advantage"] for row in rows for _ in row["tokens"]] or [0.0])
         batch.extra["reward"] = torch.tensor([row["reward"] for row in rows])
+        flat = sum(row.get("flat", not row["advantage"]) for row in rows)
+        for name, pair in (self.tallies(rows) | {"no_variance": (flat, len(rows))}).items():
+            batch.extra[f"log {name}"] = torch.tensor(pair, dtype=torch.float32)
         return batch
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
@@ -138,6 +173,7 @@ class Grpo(Objective):
             "reward": (batch.extra["reward"].sum(), batch.count),
             "length": ((weights > 0).sum(), batch.count),
         }
+        sums |= {name[4:]: (pair[0], pair[1]) for name, pair in batch.extra.items() if name.startswith("log ")}
         if self.reference:
             with torch.no_grad():
                 reference = logprobs(self.reference, batch, cfg.temperature)[0]
@@ -153,7 +189,8 @@ class Grpo(Objective):
             for c in completions
         ]
         reward, length = sum(c["reward"] for c in completions), sum(len(c["tokens"]) for c in completions)
-        return {"loss": (-reward, len(rows)), "reward": (reward, len(rows)), "length": (length, len(rows))}
+        sums: Sums = {"loss": (-reward, len(rows)), "reward": (reward, len(rows)), "length": (length, len(rows))}
+        return sums | self.tallies(completions)
 
     def evaluate(self, step: int) -> dict[str, float]:
         self.sampler = unsharded(self.model, self.config, self.device, self.dtype)

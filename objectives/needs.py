@@ -65,7 +65,7 @@ class Needs:
         if kind == "conversations":
             idle["long_documents|mask_documents|text_field"] = "objective=pretrain or distill"
         if kind == "text":
-            idle["chat_template|pack|show_example"] = "an objective that reads conversations"
+            idle["chat_template|template_args.*|pack|show_example"] = "an objective that reads conversations"
         if kind == "text" or not cls.weighs_tokens:
             idle["mask_prompt|critical_.*"] = "objective=sft"
         return idle

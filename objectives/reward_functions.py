@@ -6,33 +6,35 @@ import numbers
 import re
 import runpy
 import sys
-from collections.abc import Callable
-from fractions import Fraction
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from data.chat import Chat
+from data.rows import unanswered
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
+from objectives.answers import matches
 from objectives.reward_model import score_examples
 from storage.trained import TrainedModel
 from utils import UserError
 
-# From completions, and for each its prompt's `row`, `messages` and `where`, to one number each.
-RewardFunction = Callable[[list[str], list[dict[str, Any]]], list[float]]
-NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+/[1-9]\d*|(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+# From completions, and what data/examples.py knows of each one's prompt, to a number each, or None for no judgement.
+RewardFunction = Callable[[list[str], list[dict[str, Any]]], Sequence[float | None]]
 
 
-def matches(completion: str, answer: object) -> bool:
-    """What follows `####` counts, as in GSM8K. A numeric answer is compared with the number right after that mark,
-    or else the completion's last; any other answer with the whole text, ignoring case."""
-    wanted, completion = str(answer).rpartition("####")[2].strip(), completion.replace("\u2212", "-")
-    if not NUMBER.fullmatch(wanted):
-        return completion.rpartition("####")[2].strip().rstrip(".").casefold() == wanted.rstrip(".").casefold()
-    found = re.findall(rf"####[\s$]*({NUMBER.pattern})", completion) or NUMBER.findall(completion)
-    return bool(found) and Fraction(found[-1].replace(",", "")[:100]) == Fraction(wanted.replace(",", ""))
+def answer_reward(completions: list[str], rows: list[dict[str, Any]]) -> list[float | None]:
+    return [
+        float(any(matches(begun(about) + text, answer) for answer in about["answers"])) if about["answers"] else None
+        for text, about in zip(completions, rows, strict=True)
+    ]
+
+
+def begun(about: dict[str, Any]) -> str:
+    """The start of the answer, if the prompt ends in one."""
+    return about["messages"][-1]["content"] if about["messages"][-1]["role"] == "assistant" else ""
 
 
 def user_reward(name: str) -> RewardFunction:
@@ -48,8 +50,8 @@ def user_reward(name: str) -> RewardFunction:
     first, *others = signature.parameters or [""]
     takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
 
-    def reward(completion: str, about: dict[str, Any]) -> float:
-        fields = {"prompt": about["messages"][-1]["content"]} | about["row"]
+    def reward(completion: str, about: dict[str, Any]) -> float | None:
+        fields = {"prompt": unanswered(about["messages"])[-1]["content"]} | about["row"]
         fields = {key: value for key, value in fields.items() if key != first and (takes_all or key in others)}
         try:
             signature.bind(completion, **fields)
@@ -58,11 +60,25 @@ def user_reward(name: str) -> RewardFunction:
                 f"{about['where']}: cannot call {name} ({error}); it takes the completion, then fields of the row"
             ) from None
         value = function(completion, **fields)
+        if value is None:
+            return None
         if not isinstance(value, numbers.Real) or not math.isfinite(value):
-            raise UserError(f"{about['where']}: {name} returned {value!r}; return one finite number")
+            raise UserError(f"{about['where']}: {name} returned {value!r}; return one finite number, or None")
         return float(value)
 
     return lambda completions, rows: list(map(reward, completions, rows))
+
+
+def is_function(name: str) -> bool:
+    return bool(re.search(r"\.py(:|$)", name))
+
+
+def short_names(names: list[str]) -> list[str]:
+    """For the log. A run holds on to one reward model, so there can be no second."""
+    short = [name.rpartition(":")[2] if is_function(name) else name if name == "answer" else "model" for name in names]
+    if len(set(short)) < len(short):
+        raise UserError("reward_fn takes functions whose names differ, and at most one reward model; change it")
+    return short
 
 
 def load_reward(
@@ -70,10 +86,8 @@ def load_reward(
 ) -> RewardFunction:
     """The reward that `reward_fn` names. `keep` is the run's, and opens a reward model."""
     if name == "answer":
-        return lambda texts, rows: [
-            float(matches(text, about["row"]["answer"])) for text, about in zip(texts, rows, strict=True)
-        ]
-    if re.search(r"\.py(:|$)", name):
+        return answer_reward
+    if is_function(name):
         return user_reward(name)
     source = keep("reward_model", name)
     if not source.arch.reward_head:
@@ -81,10 +95,10 @@ def load_reward(
     model, chat = load_model(source, device, dtype), Chat(model_tokenizer(source.name, source.folder))
 
     def reward(texts: list[str], rows: list[dict[str, Any]]) -> list[float]:
-        talks = [
-            [*about["messages"], {"role": "assistant", "content": text}]
-            for text, about in zip(texts, rows, strict=True)
-        ]
-        return score_examples(model, [chat.example(talk) for talk in talks])
+        examples = []
+        for text, about in zip(texts, rows, strict=True):
+            talk = [*unanswered(about["messages"]), {"role": "assistant", "content": begun(about) + text}]
+            examples.append(chat.last_answer(talk, about["options"]))
+        return score_examples(model, examples)
 
     return reward

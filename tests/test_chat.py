@@ -4,12 +4,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
-import trl
 
 from data.batch import Example, collate, per_example
-from data.chat import Chat, read_conversation, read_pair
+from data.chat import Chat
 from data.examples import show_example
 from data.files import cache_folder
+from data.rows import Row, read_conversation, read_pair
 from data.tokenizer import Tokenizer, load_tokenizer
 from engine.launch import open_run
 from objectives import OBJECTIVES
@@ -35,7 +35,7 @@ def test_rows_of_every_shape_give_the_same_conversation():
         {"instruction": "Q", "context": "x", "response": "A"},
         {"prompt": "Q\n\nx", "chosen": [USER, ANSWER], "rejected": [USER, WRONG]},
     ]
-    assert all(read_conversation(row) == [USER, ANSWER] for row in rows)
+    assert all(read_conversation(Row(row)) == [USER, ANSWER] for row in rows)
     pairs = [
         {"prompt": "Q\n\nx", "selected": "A", "rejected": "B"},
         {"prompt": [USER], "chosen": [ANSWER], "rejected": [WRONG]},
@@ -45,7 +45,7 @@ def test_rows_of_every_shape_give_the_same_conversation():
         {"prompt": "Q\n\nx", "messages": [USER, ANSWER], "chosen": [USER, ANSWER], "rejected": [USER, WRONG]},
         {"instruction": "Q", "input": "x", "output": "C", "chosen": "A", "rejected": "B"},
     ]
-    assert all(read_pair(row) == ([USER, ANSWER], [USER, WRONG]) for row in pairs)
+    assert all(read_pair(Row(row)) == ([USER, ANSWER], [USER, WRONG]) for row in pairs)
 
 
 def test_a_models_own_template_gives_the_ids_of_transformers_and_trains_each_answer_and_its_end():
@@ -54,27 +54,13 @@ def test_a_models_own_template_gives_the_ids_of_transformers_and_trains_each_ans
         [USER, ANSWER, USER, {"role": "assistant", "content": "Yes, é."}],
     )
     tokenizer, theirs = load_tokenizer(name, cache_folder(None)), transformers.AutoTokenizer.from_pretrained(name)
-    example = Chat(tokenizer).example(talk)
+    (example,) = Chat(tokenizer).examples(talk)
     assert example.ids.tolist() == theirs.apply_chat_template(talk)["input_ids"]
     assert (
         Chat(tokenizer).prompt(talk[:3])
         == theirs.apply_chat_template(talk[:3], add_generation_prompt=True)["input_ids"]
     )
     assert tokenizer.decode(example.ids[example.weights > 0].tolist()) == "A<|im_end|>Yes, é.<|im_end|>"
-
-
-def test_a_template_that_rewrites_thoughts_still_marks_the_right_turns():
-    template = Path(trl.__file__).with_name("chat_templates").joinpath("qwen3.jinja").read_text("utf-8")
-    tokenizer = Tokenizer({"kind": "byte", "chat_template": template.replace("<|im_end|>", "<|endoftext|>")})
-    first, second = ({"role": "assistant", "content": f"<think>\nhmm\n</think>\n\n{text}"} for text in "12")
-    for talk, last_only, trained in [
-        ([first, USER, second], False, "1$"),
-        ([first, USER, second], True, ""),
-        ([first | {"weight": 0}, USER, second], False, ""),
-    ]:
-        example = Chat(tokenizer).example([USER, *talk], last_only)
-        shown = tokenizer.decode(example.ids[example.weights > 0].tolist()).replace("<|endoftext|>", "$")
-        assert shown == f"{trained}{second['content']}$"
 
 
 def test_pairs_with_one_prompt_are_held_out_together():
@@ -93,7 +79,7 @@ def test_pairs_with_one_prompt_are_held_out_together():
 
 def test_text_that_looks_like_markup_stays_text():
     tokenizer, text = Tokenizer({"kind": "byte"}), "{{ 1 + 1 }} <|endoftext|>"
-    example = Chat(tokenizer).example([{"role": "user", "content": text}, {"role": "assistant", "content": text}])
+    example = Chat(tokenizer).last_answer([{"role": "user", "content": text}, {"role": "assistant", "content": text}])
     assert (example.ids == 256).sum() == 1
     assert show_example(example, tokenizer) == f"User:\n{text}\nAssistant:\n⟦{text}<|endoftext|>⟧\n"
 
@@ -151,14 +137,14 @@ def test_a_bad_row_is_named(row, message):
 
 @pytest.mark.parametrize("system", [0, 1])
 def test_a_long_conversation_is_marked_as_a_short_one_is_with_linear_work(system, monkeypatch):
-    template = (  # it opens the last answer with a thought, and insists that roles alternate
+    template = (  # it insists that roles alternate
         "{% for m in messages if m.role != 'system' %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
-        "{{ raise_exception('order') }}{% endif %}[{{ m.role }}]{{ '<think>' if loop.last and m.role == 'assistant' }}"
+        "{{ raise_exception('order') }}{% endif %}[{{ m.role }}]"
         "{{ m.content + eos_token }}{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
     )
     chat, work = Chat(Tokenizer({"kind": "byte", "chat_template": template})), []
     render, ids = chat.render, chat.ids
-    monkeypatch.setattr(chat, "render", lambda given, **options: work.append(len(given)) or render(given, **options))
+    monkeypatch.setattr(chat, "render", lambda *given, **more: work.append(len(given[0])) or render(*given, **more))
     monkeypatch.setattr(chat, "ids", lambda text: work.append(len(text)) or ids(text))
     totals = []
     for turns in (30, 300):
@@ -166,17 +152,17 @@ def test_a_long_conversation_is_marked_as_a_short_one_is_with_linear_work(system
         for turn in range(turns):
             messages += [{"role": "user", "content": f"q{turn}"}, {"role": "assistant", "content": f"a{turn}"}]
         work.clear()
-        example = chat.example(messages)
+        (example,) = chat.examples(messages)
         totals.append(sum(work))
         answers = chat.tokenizer.decode(example.ids[example.weights > 0].tolist()).split("<|endoftext|>")
-        assert answers == [*(f"a{turn}" for turn in range(turns - 1)), f"<think>a{turns - 1}", ""]
+        assert answers == [*(f"a{turn}" for turn in range(turns)), ""]
     assert totals[1] < 12 * totals[0]
 
 
 def test_conversations_are_converted_once_for_each_way_of_reading_them(monkeypatch):
     monkeypatch.setenv("TRAINLET_CACHE", "cache")
-    calls, example = [], Chat.example
-    monkeypatch.setattr(Chat, "example", lambda *given, **options: calls.append(1) or example(*given, **options))
+    calls, example = [], Chat.examples
+    monkeypatch.setattr(Chat, "examples", lambda *given, **options: calls.append(1) or example(*given, **options))
     launches = ["", "seed=2 val_fraction=0.2", "mask_prompt=false", "block_size=48", "chat_template=none", ""]
     counts = []
     for arguments in launches:

@@ -72,12 +72,13 @@ SETTINGS = {
     DPO: "beta=1 label_smoothing=0.2 ipo=true nll_loss_coef=1",
     STARTS["reward"]: "downscale_weight=true save_delta_scores=true",
     GRPO: "reward_fn=r.py:g group_size=2 grpo_steps=1 clip_eps=0.001 kl_weight=9 max_new_tokens=2 temperature=0.1 "
-    "top_k=2 top_p=0.1 suppress_tokens=[32,97,116]",
+    "reward_weights=2 top_k=2 top_p=0.1 suppress_tokens=[32,97,116]",
     STARTS["distill"]: "teacher=adapted kd_coef=1",
 }
 # These leave the numbers as they are, or need what only their own tests set up.
 TESTED_ELSEWHERE = {
     "test_resume.py": "wandb_log",
+    "test_templates.py": "template_args.enable_thinking",
     "test_train.py": "compile device",
     "test_parallel.py": "strategy offload timeout activation_checkpointing pack",
     "test_vision.py": "vision_encoder image_size freeze_decoder freeze_encoder",
@@ -124,7 +125,7 @@ def test_no_key_is_left_out():
     tried = {pair.partition("=")[0] for text in SETTINGS.values() for pair in pairs(text)}
     for file, names in TESTED_ELSEWHERE.items():
         assert all(f"{name}=" in (ROOT / "tests" / file).read_text() for name in names.split()), file
-        tried |= set(names.split())
+        tried |= {name.partition(".")[0] for name in names.split()}
     assert tried == {key.partition(".")[2] for key in FIELDS}
 
 

@@ -15,8 +15,8 @@ from engine.build import build_model
 from engine.checkpoint import State
 from engine.launch import open_run
 from model import Model
+from objectives.answers import matches
 from objectives.judge import logprobs
-from objectives.reward_functions import matches
 from tools import evaluate, export
 from utils import UserError
 
@@ -240,10 +240,44 @@ def test_a_reward_model_reports_per_file_scores_text_and_rewards_grpo(capsys):
         ("so -2", -2, True),
         (" Paris.", "paris", True),
         ("", "#### 0", False),
+        (r"so $\boxed{\dfrac{3}{4}}$, in 2 steps", 0.75, True),
+        (r"\boxed{1{,}200} or \boxed{1\,300}", "1,300", True),
+        (r"\boxed{x = -2\frac12 \text{ kg}}", "-5/2", True),
+        (r"\boxed{1.5 \times 10^{3}}", "#### 1500", True),
+        (r"\boxed{\frac{\sqrt3}{2}}", r"thus \boxed{\frac{ \sqrt{3} }{2}}", True),
+        (r"\boxed{3 + 4}", 4, False),
+        (r"\boxed{5} as 2 + 2 = 4", 4, False),
+        ("<think>4</think> no idea", 4, False),
     ],
 )
 def test_answer_matching(completion, answer, right):
     assert matches(completion, answer) is right
+
+
+def test_rewards_are_weighed_logged_and_may_pass_over_a_row(capsys):
+    Path("many.py").write_text(
+        "def length(completion):\n    return len(completion)\n"
+        "def odd(completion, number):\n    return 10 if number % 2 else None\n"
+    )
+    write_rows("some.jsonl", [{"prompt": "p", "number": n} | ({"answer": "?"} if n % 2 else {}) for n in range(6)])
+    grpo = "init_from=base objective=grpo train=some.jsonl val=some.jsonl group_size=3 max_new_tokens=2 shuffle=false"
+    train(f"{grpo} reward_fn=answer,many.py:length,many.py:odd reward_weights=1,0.5,2 max_iters=1")
+    row = metrics()[-1]
+    for split in ("train", "val"):
+        assert (row[f"{split}/reward/odd"], row[f"{split}/reward/answer"]) == (10, 0)
+        assert row[f"{split}/reward"] == pytest.approx(0.5 * row[f"{split}/reward/length"] + 2 * 10 / 2)
+    assert "nothing to learn" not in capsys.readouterr().err
+    train(f"{grpo} reward_fn=many.py:odd suppress_tokens=[256] max_iters=3 out_dir=flat")
+    assert metrics("flat", "train/no_variance") == metrics("flat", "train/cut_off") == [1, 1, 1]
+    assert "nothing to learn from" in capsys.readouterr().err
+
+
+def test_a_started_answer_is_continued():
+    talk = [{"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "It is "}]
+    for field, end in {"prompt": "Assistant:\nIt is ", "messages": "Assistant:\n"}.items():
+        write_rows("begun.jsonl", [{field: talk, "answer": 4}] * 4)
+        objective, _ = set_up("init_from=base objective=grpo train=begun.jsonl group_size=3 max_new_tokens=2")
+        assert objective.tokenizer.decode(objective.data.row(0)[0][0].ids.tolist()).endswith(end)
 
 
 def test_distillation_mixes_in_the_teacher_and_refuses_another_vocabulary():

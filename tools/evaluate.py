@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 
-from data.chat import Chat, read_conversation
+from data.chat import Chat
 from data.files import cache_folder
 from data.listing import find_files
 from data.readers import Reader
+from data.rows import Row, read_conversation, template_options
 from data.sources import DataSource
 from data.stream import Windows, text_batch
 from data.tokenizer import Tokenizer
@@ -127,12 +128,8 @@ def main(argv: list[str]) -> None:
         for file in find_files(options.score, cache_folder(None)):
             for where, row in Reader(options.encoding).rows(file):
                 try:
-                    emit(
-                        {
-                            "row": where,
-                            "score": score_examples(model, [Chat(tokenizer).example(read_conversation(row))])[0],
-                        }
-                    )
+                    example = Chat(tokenizer).last_answer(read_conversation(Row(row)), template_options(Row(row)))
+                    emit({"row": where, "score": score_examples(model, [example])[0]})
                 except UserError as error:
                     raise UserError(f"{where}: {error}") from None
 

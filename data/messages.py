@@ -1,0 +1,129 @@
+"""Messages and tools in OpenAI's, Anthropic's or ShareGPT's spelling, as the one form that chat templates read.
+
+{"role": "assistant", "content": TEXT, "reasoning_content": TEXT, "weight": 0,
+ "tool_calls": [{"type": "function", "id": ID, "function": {"name": NAME, "arguments": {...}}}]}
+{"role": "tool", "content": TEXT, "tool_call_id": ID, "name": NAME}
+"""
+
+import json
+import math
+from typing import Any
+
+from data.readers import UNREADABLE, BadRow
+from data.tokenizer import IMAGE
+
+Message = dict[str, Any]
+Messages = list[Message]
+
+ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+ROLES |= dict.fromkeys(["observation", "function", "function_response", "ipython"], "tool")
+REASONING = ("reasoning_content", "reasoning", "thinking")
+MESSAGE_KEYS = {
+    "role", "from", "content", "value", "name", "weight", "tool_calls", "function_call", "tool_call_id", *REASONING,
+}  # fmt: skip
+
+
+def from_json(value: Any, what: str) -> Any:
+    """Tables often hold a list or an object as text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (json.JSONDecodeError, RecursionError):
+        raise BadRow(f"{what} is text that is not JSON (write it with json.dumps)") from None
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def as_text(value: Any) -> str | None:
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return str(value)
+    return value if isinstance(value, str) and not UNREADABLE.search(value) else None
+
+
+def as_call(call: Any) -> dict[str, Any]:
+    inner = (call.get("function") or call) if isinstance(call, dict) else None
+    if not isinstance(inner, dict) or not isinstance(inner.get("name"), str):
+        raise BadRow(f"a tool call needs a name, and {ascii(call)[:60]} lacks one")
+    given = next((inner[key] for key in ("arguments", "input", "parameters") if inner.get(key)), {})
+    arguments = from_json(given, f"the arguments of {inner['name'][:40]}")
+    if not isinstance(arguments, dict):
+        raise BadRow(f"the arguments of {inner['name'][:40]} must be an object of names and values")
+    own_id = {"id": call["id"]} if call.get("id") else {}
+    return {"type": "function", **own_id, "function": {"name": inner["name"], "arguments": arguments}}
+
+
+def as_tools(value: Any) -> list[dict[str, Any]]:
+    tools = []
+    for tool in as_list(from_json(value, "tools")):
+        inner = (tool.get("function") or tool) if isinstance(tool, dict) else None
+        if not isinstance(inner, dict) or not isinstance(inner.get("name"), str):
+            raise BadRow(f"a tool needs a name, and {ascii(tool)[:60]} lacks one")
+        if inner is not tool:
+            tools.append(tool)
+        else:
+            described = {key.replace("input_schema", "parameters"): tool[key] for key in tool if key != "type"}
+            tools.append({"type": "function", "function": described})
+    return tools
+
+
+def read_parts(parts: list[dict[str, Any]]) -> tuple[Message, Messages]:
+    """What a list of content parts says, and the tool results among them, which are messages of their own."""
+    said: Message = {"content": "", "reasoning_content": "", "tool_calls": []}
+    results = []
+    for part in parts:
+        kind = str(part.get("type") or "text")
+        if kind in ("text", "input_text", "output_text", "thinking", "reasoning"):
+            text = as_text(next((part[key] for key in ("text", kind) if part.get(key) is not None), None))
+            if text is None:
+                raise BadRow(f"a part of type {kind} needs text, and {ascii(part)[:60]} has none")
+            said["content" if kind.endswith("text") else "reasoning_content"] += text
+        elif kind in ("image", "image_url", "input_image"):
+            said["content"] += IMAGE
+        elif kind in ("tool_use", "tool_call"):
+            said["tool_calls"].append(as_call(part))
+        elif kind == "tool_result":
+            result = {"role": "tool", "content": part.get("content") or "", "tool_call_id": part.get("tool_use_id")}
+            results += as_messages(result, "tool")
+        else:
+            raise BadRow(f"content of the type {kind[:40]!r} is not read; leave out the part or the row")
+    return said, results
+
+
+def read_message(given: dict[str, Any]) -> Messages:
+    speaker, content = given.get("role") or given.get("from"), given.get("content")
+    content = given.get("value") if content is None else content
+    role = ROLES.get(speaker.lower(), speaker.lower()) if isinstance(speaker, str) else None
+    calls = from_json(given.get("tool_calls") or given.get("function_call") or [], "tool_calls")
+    if role in ("function_call", "tool_call"):
+        role, calls, content = "assistant", from_json(content, "a function_call"), ""
+    said: Message = {"content": content, "reasoning_content": "", "tool_calls": []}
+    results: Messages = []
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        is_data = role == "tool" and not all("type" in part for part in content)
+        said, results = (said, []) if is_data else read_parts(content)
+    if role == "tool" and isinstance(said["content"], dict | list):
+        said["content"] = json.dumps(content, ensure_ascii=False)
+    said["tool_calls"] += map(as_call, as_list(calls))
+    thought = next((given[key] for key in REASONING if given.get(key)), said["reasoning_content"])
+    text = as_text("" if said["content"] is None and (said["tool_calls"] or thought) else said["content"])
+    if role is None or text is None or as_text(thought) is None:
+        raise BadRow(f"a message needs a role and text content, and {ascii(given)[:60]} lacks one")
+    if role not in ("system", "user", "assistant", "tool", "developer"):
+        raise BadRow(f"the role {role!r} is none of system, user, assistant and tool")
+    if role != "assistant" and (thought or said["tool_calls"]):
+        raise BadRow(f"only the assistant reasons and calls tools, and here the {role} does")
+    extras = {"reasoning_content": thought, "tool_calls": said["tool_calls"]}
+    extras |= {key: given.get(key) for key in ("name", "tool_call_id")}
+    message = {"role": role, "content": text} | {key: value for key, value in extras.items() if value}
+    weight = given.get("weight")
+    if weight is not None and (not isinstance(weight, int | float) or not 0 <= weight < math.inf):
+        raise BadRow(f"a message's weight is a number from 0 up, and not {ascii(weight)[:40]}")
+    message |= {} if weight in (None, 1) else {"weight": weight}
+    return results + ([message] if text or not results else [])
+
+
+def as_messages(value: Any, role: str) -> Messages:
+    """A message or a list of them. A text is a message in this `role`."""
+    given = (item if isinstance(item, dict) else {"role": role, "content": item} for item in as_list(value))
+    return [message for item in given for message in read_message(item)]
