@@ -128,6 +128,7 @@ def test_seeds_are_pooled_also_when_resumed_or_forked_and_other_code_is_named(ca
     for seed in (1, 2):
         train(f"fork=long/{seed}@1 learning_rate=0.001 train=./text.txt out_dir=cooled/{seed}")
         assert metrics(f"cooled/{seed}", "train/loss") == metrics(f"long/{seed}", "train/loss")  # the same rows
+    capsys.readouterr()
     call(compare, "out_dir=long,cooled to=table.csv")
     assert [row["runs"] for row in table()] == ["2", "2"] and len(table()[0]) == 11 and not capsys.readouterr().err
     monkeypatch.setattr("engine.run.code_marks", lambda: {"model.py": 0})
