@@ -23,7 +23,9 @@ def rate_keys(cfg: TrainingConfig) -> str:
         keys.append("muon_lr")
     if cfg.embedding_lr:
         keys.append("embedding_lr")
-    return " and ".join(keys)
+    if cfg.optimizer == "muon" and cfg.ngram_lr:
+        keys.append("ngram_lr")
+    return " and ".join(keys) + " (lr_multiplier scales them all)" * (len(keys) > 2)
 
 
 def stop_at(step: int, cfg: TrainingConfig) -> UserError:

@@ -41,6 +41,10 @@ def plan_run(
         f"{arch.arch} {arch.n_layer} x {arch.n_embd}, {parameters:,} parameters; "
         f"{steps_left:,} steps and {tokens:,.0f} tokens to go; {world_size()} x {device.type}, {dtype}"
     )
+    epochs = (state.rows + steps_left * cfg.rows_per_step) / (data.rows_per_epoch * data.repeats)
+    by_rows = cfg.ngram_lr and cfg.optimizer == "muon" and model.embed_ngrams is not None
+    if by_rows and epochs > 1.5 and arch.vocab_size > 512 and not cfg.max_minutes:  # characters have too few n-grams
+        say("note: the n-gram table learns repeated text by heart; if the validation loss rises, set ngram=1")
     if beyond := [str(step) for step in cfg.keep_steps if step > max_iters]:
         say(f"note: keep_steps has {','.join(beyond)}, but the run ends at step {max_iters}")
     if cfg.fork and not steps_left and not cfg.eval_only:

@@ -6,6 +6,8 @@
 set -euo pipefail
 DEPTH=${DEPTH:-2} GPUS=${GPUS:-1} NAME=${NAME:-chat} PYTHON=${PYTHON:-python}
 if [ -z "${TEXT:-}" ] || [ -z "${PAIRS:-}" ]; then "$PYTHON" examples/python_docs.py "runs/$NAME-data"; fi
+table=(ngram=1) # the default text is small and is read many times, and an n-gram table would learn it by heart
+[ -n "${TEXT:-}" ] && table=(ngram=3)
 TEXT=${TEXT:-runs/$NAME-data/text.jsonl} PAIRS=${PAIRS:-runs/$NAME-data/pairs.jsonl}
 CHATS=${CHATS:-$PAIRS} # SFT reads a pair's chosen answer
 
@@ -17,7 +19,7 @@ train() { # STAGE START [key=value ...]
     batch_size=16 "gradient_accumulation_steps=$DEPTH" val_fraction=0.02 compile="${COMPILE:-auto}" "${@:3}"
 }
 
-train base scratch "data.train=$TEXT" tokenizer=bpe "bpe_vocab_size=$((1024 * DEPTH))" \
+train base scratch "data.train=$TEXT" tokenizer=bpe "bpe_vocab_size=$((1024 * DEPTH))" "${table[@]}" \
   "tokens_per_param=${TOKENS_PER_PARAM:-$((DEPTH < 6 ? 3 : 20))}"
 gentle=(optimizer=adamw embedding_lr=null eval_interval=50)
 train sft "$NAME-base" objective=sft "data.train=$CHATS" epochs=2 "learning_rate=$((2000 / DEPTH))e-6" "${gentle[@]}"

@@ -21,6 +21,7 @@ def test_each_objective_matches_the_cpu(name):
     "settings",
     [
         "dtype=bfloat16 compile=true arch=fast optimizer=muon",
+        "dtype=bfloat16 compile=true arch=fast optimizer=muon recall=3 ngram_lr=0.5",
         "dtype=float16",
         "dtype=pure_bfloat16",
         "strategy=zero3 offload=true",
@@ -51,7 +52,8 @@ def test_each_kernel_passes_its_check_and_trains_as_the_cpu_does(settings, kerne
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_give_what_one_does():
-    shared, strategies = "device=cuda optimizer=muon compile=false", ["ddp", "zero1", "zero3"]
+    shared = "device=cuda optimizer=muon compile=false ngram=2 ngram_lr=0.01"
+    strategies = ["ddp", "zero1", "zero3"]
     train(shared)
     on_ranks(2, [f"{shared} strategy={name} out_dir={name}" for name in strategies])
     for name in strategies:
