@@ -237,7 +237,7 @@ class Model(nn.Module):
         self.embed_ngrams = embedding(arch, arch.ngram_rows, role="ngrams") if arch.ngram > 1 else None
         self.recall = None
         if arch.recall:
-            from layers.ngrams import Recall
+            from layers.recall import Recall
 
             self.recall = Recall(C, arch.recall)
         self.vision = None
@@ -279,11 +279,13 @@ class Model(nn.Module):
         x = self.embed_tokens(ids)
         if self.embed_positions is not None:
             x = x + self.embed_positions(positions)
-        if self.embed_ngrams is not None:  # a row for each hash of the last 2, 3, ... tokens
-            from layers.ngrams import ngram_codes
-
-            codes = ngram_codes(ids, positions, self.arch.ngram, cache)[1:]
-            x = x + self.embed_ngrams(codes % self.arch.ngram_rows).sum(0)
+        if self.embed_ngrams is not None:  # hashes of the last 2, 3, ... tokens, each built from the one before
+            token = ids[..., None] + 1
+            codes = [token]
+            for n in range(2, self.arch.ngram + 1):
+                earlier = previous(codes[-1], positions[..., None] > 0, cache, f"ngram{n}")
+                codes.append((earlier * 1_000_003 + token) % (2**31 - 1))
+            x = x + self.embed_ngrams(torch.stack(codes[1:])[..., 0] % self.arch.ngram_rows).sum(0)
         if self.recall is not None:
             x = x + self.recall(ids, positions, self.head_weight, cache)
         return x

@@ -3,6 +3,7 @@ data:
   tokenizer: char
 model:
   depth: 2   # the size dial
+  ngram_rows: 32768   # characters have few n-grams
 training:
   out_dir: laptop
   block_size: 64
@@ -10,6 +11,5 @@ training:
   gradient_accumulation_steps: 1
   max_iters: 1200
   dropout: 0.0
-  embedding_lr: 0.02   # a small corpus is seen more than once, and the n-gram table would learn it by heart
   eval_interval: 300
   eval_tokens: 0

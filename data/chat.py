@@ -175,7 +175,7 @@ class Chat:
             if not turn.prompt.startswith(text):
                 yield turns
                 turns, text = [], ""
-            turns.append(turn._replace(prompt=turn.prompt[len(text) :]))
+            turns.append(Turn(turn.prompt[len(text) :], *turn[1:]))
             text = turn.prompt + turn.answer
         yield turns
 
@@ -188,7 +188,7 @@ class Chat:
             first, second = (self.turn(head + messages[start : end + 1], options) for end in (earlier, index))
             if not second.prompt.startswith(first.prompt + first.answer):
                 return None
-            turns.append(second._replace(prompt=second.prompt[len(first.prompt + first.answer) :]))
+            turns.append(Turn(second.prompt[len(first.prompt + first.answer) :], *second[1:]))
         last = self.turn(messages[: trained[-1] + 1], options)
         if "".join(turn.prompt + turn.answer for turn in turns) != last.prompt + last.answer:
             return None

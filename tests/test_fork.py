@@ -39,9 +39,8 @@ def test_a_fork_repeats_its_parent_leaves_it_alone_and_outlives_it(case):
     train("fork=parent@1 out_dir=child")
     assert_same_run("parent", "child")
     assert contents("parent") == before
-    assert record("child")["parent"] == {"folder": str(Path("runs/parent").resolve()), "step": 1} | {
-        "id": record("parent")["id"]
-    }
+    named = {"folder": str(Path("runs/parent").resolve()), "step": 1, "id": record("parent")["id"]}
+    assert record("child")["parent"].items() > named.items()
     train("init_from=resume out_dir=parent max_iters=5")
     expected = weights("parent")
     shutil.rmtree("runs/parent")

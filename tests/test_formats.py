@@ -247,7 +247,7 @@ def test_conversations_in_a_csv_train_as_their_json_does(capsys):
     assert_same_run("json", "csv")
     assert "not reading the fields id" in capsys.readouterr().out
     frame.to_csv("repr.csv")
-    with pytest.raises(UserError, match="line 2: messages holds messages as text that is not JSON"):
+    with pytest.raises(UserError, match="line 2: messages is text that is not JSON"):
         train("objective=sft train=repr.csv")
 
 

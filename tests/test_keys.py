@@ -101,7 +101,7 @@ def outcome(arguments, capsys):
     numbers = [
         {name: value for name, value in json.loads(line).items() if name not in ("seconds", "tokens_per_s", "mfu")}
         for path in made
-        if path.suffix == ".jsonl"
+        if path.suffix == ".jsonl" and path.name != "launches.jsonl"
         for line in path.read_text("utf-8").split("\n")[:-1]
     ]
     said = [line for line in capsys.readouterr().out.splitlines() if "tokens/s" not in line]

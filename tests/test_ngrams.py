@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from engine.table import DAMPING, MEMORY, step_table
-from layers.ngrams import recall
+from layers.recall import recall
 from utils import UserError
 
 from helpers import assert_same_run, metrics, on_ranks, random_model, train, weights

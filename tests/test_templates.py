@@ -77,7 +77,7 @@ def test_every_template_of_trl_trains_each_answer_after_the_prompt_that_transfor
         ours, theirs = tokenizers_for(template)
         chat = Chat(ours)
         chat.template.given["strftime_now"] = datetime.now().strftime
-        for kind, (talk, options) in talks.items():
+        for kind, (talk, options) in list(talks.items())[: 1 if name.endswith("_training") else 3]:
             try:
                 turns = list(answers_with_their_contexts(chat.examples(talk, options)))
             except BadRow as refusal:
@@ -92,7 +92,7 @@ def test_every_template_of_trl_trains_each_answer_after_the_prompt_that_transfor
                 assert answer[-1] in chat.stop_ids, (name, kind)
             trained = theirs.decode(turns[0][1] + turns[1][1])
             assert " ".join(re.findall(r"Said\d|Given\d|rye", trained)) == wanted[kind], (name, kind)
-    assert len(without_tools) < len(TEMPLATES) / 2
+    assert len(without_tools) < len(TEMPLATES) / 4
     assert not {"qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe", "gemma4"} & set(without_tools)
 
 

@@ -1,4 +1,4 @@
-"""Two shortcuts to what a small model is slow to learn: which tokens follow which, in its corpus and in its context."""
+"""A shortcut to what a small model is slow to learn: that text repeats itself."""
 
 import torch
 import torch.nn.functional as F
@@ -7,16 +7,12 @@ from torch import Tensor, nn
 Cache = dict[str, Tensor]
 
 
-def ngram_codes(ids: Tensor, positions: Tensor, longest: int, cache: Cache | None) -> Tensor:
+def run_codes(ids: Tensor, positions: Tensor, longest: int) -> Tensor:
     """Hashes (longest, B, T) of the last 1, 2, ... tokens. They do not reach back before a document's start."""
-    token = ids + 1
-    codes = [token]
-    for n in range(2, longest + 1):
-        before = cache[f"ngram{n}"] if cache and f"ngram{n}" in cache else torch.zeros_like(token[:, :1])
-        if cache is not None:
-            cache[f"ngram{n}"] = codes[-1][:, -1:]
-        earlier = torch.cat((before, codes[-1][:, :-1]), dim=1) * (positions > 0)
-        codes.append((earlier * 1_000_003 + token) % (2**31 - 1))
+    codes = [ids + 1]
+    while len(codes) < longest:
+        earlier = F.pad(codes[-1][:, :-1], (1, 0)) * (positions > 0)
+        codes.append((earlier * 1_000_003 + codes[0]) % (2**31 - 1))
     return torch.stack(codes)
 
 
@@ -33,7 +29,7 @@ def recall(ids: Tensor, positions: Tensor, longest: int) -> tuple[Tensor, Tensor
     Returns the token that came next the last time, and the run's length. Both are (B, T), and a length may be 0.
     """
     index = torch.arange(ids.shape[1], device=ids.device)
-    places = last_seen(ngram_codes(ids, positions, longest, None))
+    places = last_seen(run_codes(ids, positions, longest))
     found = places >= (index - positions).clamp(min=0)
     length = found.sum(0)
     place = places.gather(0, (length - 1).clamp(min=0)[None])[0]
