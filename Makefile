@@ -9,7 +9,7 @@ train: .venv/.base
 	@echo "first:   . $(BIN)/activate"
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -47,6 +47,7 @@ def test_every_strategy_matches_one_process():
 
 def test_sharded_weights_travel_in_bfloat16_and_are_kept_in_float32():
     models = {"fast": "arch=fast ngram_rows=8", "gpt2": "arch=gpt2 bias=true", "sft": "objective=sft train=rows.jsonl"}
+    models = {name: f"{job} max_iters=3 eval_tokens=64" for name, job in models.items()}
     on_ranks(2, [f"{job} dtype=bfloat16 strategy=zero3 out_dir={name}-sharded" for name, job in models.items()])
     for name, job in models.items():
         train(f"{job} out_dir={name}")

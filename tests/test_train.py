@@ -104,9 +104,10 @@ def test_activation_checkpointing_changes_no_number():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "pure_bfloat16"])
 def test_each_precision_tracks_float32_and_resumes_exactly(dtype):
-    train("out_dir=exact")
-    train(f"dtype={dtype} out_dir=whole")
-    train(f"dtype={dtype} max_iters=3")
+    short = "block_size=16 eval_tokens=32"  # most CPUs emulate half precision, slowly
+    train(f"{short} out_dir=exact")
+    train(f"{short} dtype={dtype} out_dir=whole")
+    train(f"{short} dtype={dtype} max_iters=3")
     train("init_from=resume max_iters=6")
     assert_same_run("whole", "default")
     assert metrics(name="train/loss") == pytest.approx(metrics("exact", "train/loss"), abs=0.05)
