@@ -45,7 +45,7 @@ def as_call(call: Any) -> dict[str, Any]:
     inner = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(inner, dict) or not isinstance(inner.get("name"), str):
         raise BadRow(f"a tool call needs a name, and {ascii(call)[:60]} lacks one")
-    given = next((inner[key] for key in ("arguments", "input", "parameters") if inner.get(key)), {})
+    given: Any = next((inner[key] for key in ("arguments", "input", "parameters") if inner.get(key)), {})
     arguments = from_json(given, f"the arguments of {inner['name'][:40]}")
     if not isinstance(arguments, dict):
         raise BadRow(f"the arguments of {inner['name'][:40]} must be an object of names and values")
