@@ -8,7 +8,7 @@ train: .venv/.base
 	$(BIN)/python train.py init_from=auto $(ARGS)
 	@echo "first:   . $(BIN)/activate"
 
-test: .venv/.dev
+test: .venv/.dev .venv/transformers4
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
@@ -31,5 +31,9 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	DISABLE_CUDA=1 $(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
 	touch $@ .venv/.base
+
+# The tests also load exports with the older transformers.
+.venv/transformers4: | .venv/.dev
+	$(BIN)/python -m pip install -q --no-deps --target $@ transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2

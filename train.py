@@ -24,7 +24,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from engine.build import build_model, needs_building
+from engine.build import blank_model, build_model, needs_building
 from engine.checkpoint import State
 from engine.compiling import block_options, compile_the_rest, should_compile
 from engine.farewell import say_what_next, what_ended
@@ -80,7 +80,7 @@ def train(run: Run) -> None:
     # ---- the model. Every rank draws the same initial weights.
     torch.manual_seed(cfg.seed % 2**64)
     if checkpoint or run.start or needs_building(config):  # loading, adapters or FSDP, a block at a time
-        model = Model(objective.arch, blank=True)
+        model = blank_model(objective.arch)
         build_model(model, config, run.start, checkpoint, device, dtype)
     else:
         model = Model(objective.arch).to(device)
@@ -96,7 +96,8 @@ def train(run: Run) -> None:
         return
     wrapped: nn.Module = model
     if world_size() > 1 and not sharded:
-        wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        may_idle = bool(model.arch.transformers)  # other families' models may have weights that a batch does not reach
+        wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=may_idle)
 
     # ---- the optimiser
     if config.parallel.strategy == "zero1" and world_size() > 1:

@@ -300,11 +300,17 @@ class Architecture(ModelConfig):
     layer_sharing: bool = False
     reward_head: bool = False
     vision: dict[str, Any] | None = None  # the image encoder's own config, and how its input is normalised
+    transformers: dict[str, Any] | None = None  # the config of a family that runs on transformers' modules instead
+    new_tokens: list[int] = []  # ids that the base model never learnt, whose rows an adapter trains
 
     @staticmethod
     def as_stored(values: dict[str, Any]) -> dict[str, Any]:
         """A stored model's values, complete. A switch added since then gets its default, whatever the preset says."""
         return {name: field.default for name, field in ModelConfig.model_fields.items()} | values
+
+    @property
+    def family(self) -> str:
+        return self.transformers["config"]["model_type"] if self.transformers else self.arch
 
     @property
     def patches(self) -> int:
@@ -413,7 +419,7 @@ class AdapterConfig(Section):
     target_modules: Names = key([], "layers to adapt, such as q_proj,v_proj; none: every projection in the blocks")
     pissa: bool = key(False, "start the adapter from the weights' principal components")
     continue_adapter: bool = key(False, "go on training the adapter of the init_from run, not a new one on top")
-    quantize: Literal["4bit", "8bit", "hqq", "eetq"] | None = key(None, "4bit or 8bit: hold the base in bitsandbytes")
+    quantize: Literal["4bit", "8bit", "hqq", "eetq"] | None = key(None, "hold the base in 4bit, 8bit or hqq")
     train_last_blocks: int = key(0, "train only this many blocks at the end; 0: all", ge=0)
     train_modules: Names = key([], "train only these modules (and those blocks), such as lm_head,mlp")
     freeze_decoder: bool = key(False, "with images: train no part of the language model")
@@ -510,8 +516,8 @@ class TrainerConfig(Section):
             yield f"adafactor needs whole matrices: use zero1, not strategy={parallel.strategy}"
         if parallel.sharded and adapter.quantize:
             yield f"quantised weights cannot be sharded: use zero1, not strategy={parallel.strategy}"
-        if adapter.quantize in ("hqq", "eetq"):
-            yield f"{adapter.quantize} is not offered; use quantize=8bit or 4bit"
+        if adapter.quantize == "eetq":
+            yield "eetq is not offered; use quantize=8bit, 4bit or hqq"
         elif adapter.quantize and not adapter.lora_rank:
             yield "quantised weights cannot be trained; add lora_rank=8"
         if adapter.lora_rank and adapter.freeze_decoder:

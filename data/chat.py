@@ -57,7 +57,7 @@ class Chat:
             raise UserError("the chat template must write each answer and then an end token such as eos_token; fix it")
         self.stop = tokenizer.end_token if tokenizer.end_token in os.path.commonprefix([last, earlier]) else found[0]
         self.stop_after_call = self.find_stop_after_call()
-        self.stop_ids = sorted({tokenizer.end_id, self.ids_of[self.stop], self.ids_of[self.stop_after_call]})
+        self.stop_ids = sorted({*tokenizer.end_ids, self.ids_of[self.stop], self.ids_of[self.stop_after_call]})
 
     def find_stop_after_call(self) -> str:
         with suppress(BadRow):
@@ -104,7 +104,9 @@ class Chat:
         whole, cuts = "".join(pieces), set(itertools.accumulate(map(len, pieces[:-1])))
         inside = {at for name in self.marker.finditer(whole) for at in range(*name.span())[1:]} if cuts else set()
         edges = [0, *sorted(cuts & inside), len(whole)]
-        parts = [self.tokenizer.encode(whole[start:end], specials=True) for start, end in itertools.pairwise(edges)]
+        first, *rest = (whole[start:end] for start, end in itertools.pairwise(edges))
+        parts = [self.tokenizer.encode(first, specials=True)]
+        parts += [self.tokenizer.encode_rest(piece, specials=True) for piece in rest]
         return np.concatenate(parts).astype(np.int32)
 
     # ---- one turn

@@ -77,7 +77,7 @@ class QuestionReader:
     def option(self, context: str, ending: str) -> Example:
         """The ending's tokens are the targets. If it is all too long, the start of the context goes."""
         before = self.tokenizer.start_ids + self.tokenizer.encode(context).tolist() or [self.tokenizer.end_id]
-        after = self.tokenizer.encode(ending).tolist()
+        after = self.tokenizer.encode_rest(ending).tolist()
         ids = np.array(before + after)
         weights = np.repeat([0.0, 1.0], [len(before), len(after)])
         return Example(ids[-self.context - 1 :], weights[-self.context - 1 :])

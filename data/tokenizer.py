@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ IMAGE = "<image>"
 GPT2_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 GPT2_SIZE = 50257
 LONGEST_RUN = 1 << 17  # of white space, that tiktoken is given at once
+MARKS_START = re.compile(r'"Prepend"|"prepend_scheme": "(first|always)"|"add_prefix_space": true')
+NO_EFFECT_ON_IDS = ("chat_template", "generation_config", "sentencepiece")  # keys of a spec
 Spec = dict[str, Any]
 
 
@@ -97,18 +99,30 @@ class HuggingFace:
             token.content: id for id, token in self.core.get_added_tokens_decoder().items() if token.special
         }
         self.byte_level = "ByteLevel" in json.dumps(spec["tokenizer"].get("decoder"))
+        steps = json.dumps([spec["tokenizer"].get(step) for step in ("normalizer", "pre_tokenizer")])
+        self.marks_start = bool(MARKS_START.search(steps))
         self.saved = spec["tokenizer"]
+        self.cores: dict[tuple[bool, tuple[str, ...]], Any] = {(False, ()): self.core}
 
-    @cached_property
-    def core_with_specials(self) -> Any:
-        core = require("tokenizers").Tokenizer.from_str(json.dumps(self.saved))
-        core.no_padding()
-        core.no_truncation()
-        return core
+    def encode(self, text: str, specials: bool = False, added: tuple[str, ...] = ()) -> np.ndarray:
+        """In one piece, as what it makes of a text may depend on the token before."""
+        if (specials, added) not in self.cores:
+            library = require("tokenizers")
+            core = library.Tokenizer.from_str(json.dumps(self.saved))
+            core.no_padding()
+            core.no_truncation()
+            core.encode_special_tokens = not specials
+            core.add_tokens([library.AddedToken(name, normalized=False) for name in added])
+            self.cores[specials, added] = core
+        core = self.cores[specials, added]
+        ids = np.array(core.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
+        theirs = ids.copy()
+        for index, name in enumerate(added):  # it numbers them otherwise if its vocabulary has gaps, or has them
+            ids[theirs == core.token_to_id(name)] = self.size + index
+        return ids
 
-    def encode(self, text: str, specials: bool = False) -> np.ndarray:
-        core = self.core_with_specials if specials else self.core
-        return np.array(core.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
+    def is_one_piece(self, text: str) -> bool:
+        return self.marks_start and self.core.token_to_id(text) is not None
 
     def piece(self, token: int) -> bytes:
         """Only its length is right, which is all that bits per byte needs; `decode` asks the library."""
@@ -139,10 +153,24 @@ class Tokenizer:
     def specials(self) -> dict[str, int]:
         return self.base.specials
 
+    @property
+    def named_tokens(self) -> dict[str, int]:
+        """The special tokens, and others that stand outside the merges, such as Qwen's <think>."""
+        listed = self.spec.get("tokenizer", {}).get("added_tokens", [])
+        return {token["content"]: token["id"] for token in listed} | self.specials | self.added
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The end token, and those that the model's own generation config stops on."""
+        theirs = self.spec.get("generation_config", {}).get("eos_token_id")
+        named = set(self.named_tokens.values())
+        return sorted({self.end_id, *(id for id in np.ravel(theirs).tolist() if id in named)})
+
     def add(self, tokens: list[str]) -> None:
         for token in tokens:
             try:
-                known = token in self.specials or len(self.encode(token)) == 1
+                known = token in self.named_tokens or len(self.base.encode(token)) == 1
+                known = known or (isinstance(self.base, HuggingFace) and self.base.is_one_piece(token))
             except UserError:
                 known = False
             self.spec["added"] = [*self.added] if known else [*self.added, token]
@@ -151,16 +179,24 @@ class Tokenizer:
 
     def encode(self, text: str, specials: bool = False) -> np.ndarray:
         """Unless `specials`, the name of a special token is ordinary text."""
+        if isinstance(self.base, HuggingFace):
+            return self.base.encode(text, specials, tuple(self.added))
         named, encode = self.added, self.base.encode
-        if specials and isinstance(self.base, HuggingFace):  # what it makes of a text may depend on the token before
-            encode = partial(encode, specials=True)
-        elif specials:
+        if specials:
             named |= self.specials
         if not named:
             return encode(text)
         parts = re.split("(" + "|".join(map(re.escape, sorted(named, key=len, reverse=True))) + ")", text)
         ids = [np.array([named[part]]) if index % 2 else encode(part) for index, part in enumerate(parts)]
         return np.concatenate(ids, dtype=np.int32, casting="unsafe")
+
+    def encode_rest(self, text: str, specials: bool = False) -> np.ndarray:
+        """For a text that goes on from another. SentencePiece would put a space before it, as before any start."""
+        if isinstance(self.base, HuggingFace) and self.base.marks_start:
+            lead, ids = self.encode("\n"), self.encode("\n" + text, specials)
+            if np.array_equal(ids[: len(lead)], lead):
+                return ids[len(lead) :]
+        return self.encode(text, specials)
 
     def prompt_ids(self, text: str) -> list[int]:
         """An empty prompt starts a new document. A model of characters may never have seen one, and gets a new line."""
@@ -192,7 +228,7 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that turn text into the same ids."""
-        return digest({key: value for key, value in self.spec.items() if key != "chat_template" and value})
+        return digest({key: value for key, value in self.spec.items() if key not in NO_EFFECT_ON_IDS and value})
 
     def same_vocabulary(self, other: "Tokenizer") -> bool:
         """Whether ids mean the same to both, however each is stored and whichever special tokens they use."""
@@ -245,29 +281,12 @@ def tiktoken_spec(name: str) -> Spec:
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
+    """A run's, or a model's."""
     if (folder / "vocabulary.json").exists():
         return Tokenizer(json.loads((folder / "vocabulary.json").read_bytes()))
-    if not (folder / "tokenizer.json").exists():
-        raise UserError(f"{folder} has no tokenizer.json; write one with transformers' tokenizer.save_pretrained")
-    config: dict[str, Any] = {}
-    for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
-        config |= json.loads(file.read_bytes()) if file.exists() else {}
-    names = {
-        key: value["content"] if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key.endswith("_token")
-    }
-    core = require("tokenizers").Tokenizer.from_file(str(folder / "tokenizer.json"))
-    core.no_padding()
-    end = names.get("eos_token") or names.get("sep_token") or END
-    core.add_special_tokens([end])
-    framed, bare = core.encode("a").ids, core.encode("a", add_special_tokens=False).ids
-    template = config.get("chat_template")
-    if (folder / "chat_template.jinja").exists():
-        template = (folder / "chat_template.jinja").read_text("utf-8")
-    elif isinstance(template, list):
-        template = {named["name"]: named["template"] for named in template}.get("default")
-    return Tokenizer({
-        "kind": "huggingface", "tokenizer": json.loads(core.to_str()), "end": end, "begin": names.get("bos_token"),
-        "start_ids": framed[: framed.index(bare[0])] if bare else [], "chat_template": template,
-    })  # fmt: skip
+    from data.hub_tokenizer import has_tokenizer, hub_spec
+    from storage.download import adapter_base, hub_folder, is_peft_folder
+
+    if is_peft_folder(folder) and not has_tokenizer(folder):
+        return read_tokenizer(hub_folder(adapter_base(folder), weights=False))
+    return Tokenizer(hub_spec(folder, END))

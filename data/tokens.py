@@ -143,11 +143,16 @@ def jobs(files: list[Path], reader: Reader, field: str) -> Iterator[Job]:
 
 def encode(job: Job, first: bool, tokenizer: Tokenizer, dtype: str) -> np.ndarray:
     parts: list[np.ndarray | list[int]] = [tokenizer.start_ids if first else []]
+    at_start = first  # of a document
     for where, text in job:
         try:
-            parts.append([tokenizer.end_id, *tokenizer.start_ids] if text is None else tokenizer.encode(text))
+            if text is None:
+                parts.append([tokenizer.end_id, *tokenizer.start_ids])
+            else:
+                parts.append(tokenizer.encode(text) if at_start else tokenizer.encode_rest(text))
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
+        at_start = text is None
     return np.concatenate(parts, dtype=dtype, casting="unsafe")
 
 

@@ -13,6 +13,7 @@ def new_architecture(
     values |= {"bias": cfg.bias, "dropout": cfg.dropout, "layer_sharing": cfg.layer_sharing, "reward_head": reward_head}
     context, vision = cfg.block_size, None
     if start:
+        values["transformers"] = start.arch.transformers
         context, vision = start.arch.block_size, start.arch.vision
         vocab_size = max(vocab_size, start.arch.vocab_size)
         if cfg.block_size > context and model.positions == "learned":

@@ -24,6 +24,15 @@ from trainer_config import Architecture, TrainerConfig
 from utils import name_list, say
 
 
+def blank_model(arch: Architecture) -> Model:
+    """With matrices that a loader is to fill."""
+    if arch.transformers:
+        from hf.transformers_model import TransformersModel
+
+        return TransformersModel(arch)
+    return Model(arch, blank=True)
+
+
 def needs_building(config: TrainerConfig) -> bool:
     """Whether even a run from scratch needs more than `Model(arch).to(device)`."""
     saves_memory = config.parallel.sharded or config.parallel.activation_checkpointing
@@ -75,9 +84,9 @@ def halve_frozen(block: nn.Module, dtype: str) -> None:
             module.to(getattr(torch, dtype))
 
 
-def recomputed_forward(block: nn.Module, *inputs: Any) -> Any:
+def recomputed_forward(block: nn.Module, *inputs: Any, **named: Any) -> Any:
     """A method, so that the compiler traces it, and all blocks share its graph."""
-    return recompute(type(block).forward, block, *inputs, use_reentrant=False)
+    return recompute(type(block).forward, block, *inputs, use_reentrant=False, **named)
 
 
 def build_model(
@@ -110,7 +119,11 @@ def build_model(
         if is_block and config.adapter.lora_rank:
             from hf.lora import add_lora
 
-            add_lora(unit, prefix, config.adapter, weights, config.training.seed, device)
+            add_lora(unit, prefix, config.adapter, weights, config.training.seed)
+        if not is_block and model.arch.new_tokens:
+            from hf.new_tokens import add_token_rows
+
+            add_token_rows(model, weights)
         if is_block and config.parallel.activation_checkpointing:
             unit.forward = MethodType(recomputed_forward, unit)
         if mesh is not None:
@@ -124,7 +137,7 @@ def frozen_model(
 ) -> Model:
     """A whole model that will not be trained. With `exactly_as`, the name of their source, `weights` must all fit."""
     with torch.random.fork_rng(devices=[]):  # a layer that draws its initial values must not disturb training
-        model = Model(arch, blank=True).requires_grad_(False).eval()
+        model = blank_model(arch).requires_grad_(False).eval()
     if exactly_as:
         require_same_names(model, weights, exactly_as)
     for _, unit in filled_units(model, weights, device, dtype, may_grow=not exactly_as):
@@ -135,7 +148,7 @@ def frozen_model(
 
 def load_model(source: TrainedModel, device: torch.device, dtype: str) -> Model:
     """For sampling, evaluation and export, or as a teacher."""
-    if source.model_code not in (None, code_marks()["model.py"]):
+    if source.model_code not in (None, code_marks()["model.py"]) and not source.arch.transformers:
         say(f"note: {source.name} was trained with another model.py; its launches.jsonl says which", sys.stderr)
     return frozen_model(source.arch, source.weights, device, dtype, exactly_as=source.name)
 
@@ -153,5 +166,5 @@ def unsharded(model: Model, config: TrainerConfig, device: torch.device, dtype: 
         from hf.merging import merge_adapter
 
         adapter = {name: value for name, value in weights.items() if is_adapter(name) and ".pissa_" not in name}
-        weights = merge_adapter(weights, adapter, config.adapter.scale)
+        weights = merge_adapter(weights, adapter, config.adapter.scale, model.arch)
     return frozen_model(model.arch, weights, device, dtype)

@@ -39,7 +39,7 @@ def compiling_pays(model: Model, cfg: TrainingConfig, device: torch.device) -> b
 
 def should_compile(model: Model, cfg: TrainingConfig, device: torch.device, fixed_shapes: bool) -> bool:
     """`auto` compiles a run that is long enough to repay it, if every batch has the same shape."""
-    if cfg.compile is False:
+    if cfg.compile is False or model.arch.transformers:
         return False
     if cfg.compile == "auto" and (cfg.eval_only or not fixed_shapes or not compiling_pays(model, cfg, device)):
         return False

@@ -31,6 +31,15 @@ def open_start(given: Settings, folder: Path, reward_head: bool) -> TrainedModel
     return start
 
 
+def refuse_own_features(start: TrainedModel, given: Settings, inherited: Settings) -> None:
+    """Those that need model.py, for a model that runs on transformers' modules."""
+    keys = [key for key in given if key.startswith("model.") and given[key] != inherited.get(key)]
+    cfg = only(given, "training.compile", "training.log_attention").training
+    keys += [f"training.{key}" for key in ("compile", "log_attention") if getattr(cfg, key) is True]
+    if keys:
+        raise UserError(f"{keys[0]} needs model.py, and {start.name} runs on transformers' modules; drop it")
+
+
 def inherit(start: TrainedModel, given: Settings, overrides: Settings, origins: dict[str, str]) -> Settings:
     """`given`, with the shape and the tokenizer of `start`. An override that contradicts them is refused."""
     name, theirs = given["training.init_from"], start.arch.model_dump()
@@ -43,9 +52,13 @@ def inherit(start: TrainedModel, given: Settings, overrides: Settings, origins: 
         shape = ("lora_rank", "lora_alpha", "target_modules", "pissa")
         inherited |= {f"adapter.{key}": getattr(start.config.adapter, key) for key in shape}
     adjustable: tuple[str, ...] = ADJUSTABLE if start.arch.vision else ADJUSTABLE_WITHOUT_VISION
+    if start.arch.transformers:
+        adjustable = ()
     adjustable += tuple(f"model.{key}" for key in ModelConfig.model_fields if key not in SHIPPED)
     inherited = {key: value for key, value in inherited.items() if not (key in given and key in adjustable)}
     settings = inherited | {key: value for key, value in given.items() if key not in inherited}
+    if start.arch.transformers:
+        refuse_own_features(start, settings | overrides, inherited)
     if asked := {key: value for key, value in overrides.items() if key in inherited}:
         for key, value in flatten(make_config(settings | asked, origins)).items():
             if key in asked and value != inherited[key]:

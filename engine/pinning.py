@@ -24,10 +24,10 @@ def pin(source: TrainedModel, to: Path) -> None:
         name, revision = (str(source.folder.resolve()), None) if on_disk else (source.name, source.folder.name)
         origin = {"name": name, "revision": revision, "files": describe_files(source.folder)}
         (to / "origin.json").write_text(json.dumps(origin))
-        return
-    for name in ("run.json", "vocabulary.json"):
-        shutil.copyfile(source.folder / name, to / name)
-    pin_checkpoint(source.saved, source.manifest, to / "checkpoints" / source.checkpoint.name)
+    else:
+        for name in ("run.json", "vocabulary.json"):
+            shutil.copyfile(source.folder / name, to / name)
+        pin_checkpoint(source.saved, source.manifest, to / "checkpoints" / source.checkpoint.name)
     if source.base:
         pin(source.base, to / "base")
 

@@ -7,7 +7,7 @@ import torch
 
 from data.order import Dataset
 from data.tokenizer import Tokenizer
-from engine.build import freeze
+from engine.build import blank_model, freeze
 from engine.checkpoint import State
 from engine.memory import capacity, less_memory, memory_needed
 from engine.speed import flops_per_token, peak_flops, working_params
@@ -28,7 +28,7 @@ def plan_run(
     dtype: str,
 ) -> TrainingConfig:
     """Announce the plan. Returns a copy of the training settings with the budget in steps and the dtype chosen."""
-    model = Model(arch, blank=True)
+    model = blank_model(arch)
     refuse_random_buffers(model)
     freeze(model, config, start)
     max_iters = count_steps(config.training, model, data, state)
@@ -37,8 +37,12 @@ def plan_run(
     data.report(state.rows + steps_left * cfg.rows_per_step)
     tokens = steps_left * cfg.rows_per_step * data.tokens_per_row
     parameters = sum(p.numel() for p in model.parameters())
+    if arch.transformers:
+        say(f"running on transformers' modules, as model.py lacks {arch.transformers['lack']}")
+    elif start:
+        say("running on model.py")
     say(
-        f"{arch.arch} {arch.n_layer} x {arch.n_embd}, {parameters:,} parameters; "
+        f"{arch.family} {arch.n_layer} x {arch.n_embd}, {parameters:,} parameters; "
         f"{steps_left:,} steps and {tokens:,.0f} tokens to go; {world_size()} x {device.type}, {dtype}"
     )
     epochs = (state.rows + steps_left * cfg.rows_per_step) / (data.rows_per_epoch * data.repeats)

@@ -28,21 +28,28 @@ def open_source(name: str, root: str = ".", checkpoint: str = "best") -> Trained
     if not (folder / "origin.json").exists():
         return open_foreign(name)
     origin = json.loads((folder / "origin.json").read_bytes())  # which engine/pinning.py wrote
-    source = open_foreign(origin["name"], origin["revision"])
+    source = open_foreign(origin["name"], origin["revision"], folder / "base")
     if origin["files"] != describe_files(source.folder):
         changed = source.name if Path(source.name).is_file() else source.folder
         raise UserError(f"{changed} has changed since {folder.parent} began from it; put the original back")
     return source
 
 
-def open_foreign(name: str, revision: str | None = None) -> TrainedModel:
+def open_foreign(name: str, revision: str | None = None, pinned_base: Path | None = None) -> TrainedModel:
+    """If it is an adapter, it goes onto the `pinned_base`, or else onto the model that it names."""
     from hf.nanogpt import converted, find_ckpt
     from hf.pretrained import open_pretrained
-    from storage.download import hub_folder
+    from storage.download import adapter_base, hub_folder, is_peft_folder
 
     if ckpt := find_ckpt(name):
         return open_pretrained(str(ckpt), converted(ckpt))
-    return open_pretrained(name, hub_folder(name, revision))
+    folder = hub_folder(name, revision)
+    if not is_peft_folder(folder):
+        return open_pretrained(name, folder)
+    from hf.peft_source import open_adapter
+
+    base = open_source(str(pinned_base)) if pinned_base else open_foreign(adapter_base(folder))
+    return open_adapter(name, folder, base)
 
 
 def open_run_source(folder: Path, which: str) -> TrainedModel:
@@ -59,7 +66,7 @@ def open_run_source(folder: Path, which: str) -> TrainedModel:
     if adapter:
         from hf.merging import merge_adapter
 
-        weights = merge_adapter(unmerged, adapter, config.adapter.scale)
+        weights = merge_adapter(unmerged, adapter, config.adapter.scale, arch)
     return TrainedModel(
         str(folder),
         folder,

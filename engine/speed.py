@@ -31,6 +31,8 @@ def peak_flops(device: torch.device, dtype: str) -> float:
 
 def working_params(model: Model) -> int:
     """The weights that one token is multiplied by: shared blocks count each time, and idle experts do not."""
+    if hasattr(model, "working_params"):  # one that is made of other parts counts for itself
+        return model.working_params()  # type: ignore[operator]
     arch = model.arch
     total = 0 if arch.reward_head else arch.vocab_size * arch.n_embd
     for index in model.order:

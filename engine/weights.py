@@ -10,10 +10,8 @@ from engine.sharding import first_row, saved_here
 from engine.torch_private import local
 from model import Model
 from storage.tensors import Weights
-from storage.trained import TrainedModel, is_adapter, plain_name
+from storage.trained import BY_TOKEN, TrainedModel, is_adapter, plain_name
 from utils import UserError, name_list
-
-BY_TOKEN = ("embed_tokens.weight", "lm_head.weight")  # these have a row for each id
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -50,7 +48,7 @@ def refuse_random_buffers(model: Model) -> None:
     """One that is not saved is made anew by whoever loads the run, and must then come out the same."""
     stored = stored_tensors(model)
     if unsaved := {name: buffer for name, buffer in model.named_buffers() if name not in stored}:
-        again = Model(model.arch, blank=True)
+        again = type(model)(model.arch, blank=True)
         same = partial(torch.allclose, rtol=0, atol=0, equal_nan=True)
         if names := [name for name, buffer in unsaved.items() if not same(buffer, again.get_buffer(name))]:
             raise UserError(f"no checkpoint would hold the random {name_list(names)}; drop its persistent=False")
@@ -61,7 +59,7 @@ def read_weight(name: str, weights: Weights, shape: torch.Size, may_grow: bool =
     value = weights[name]()
     if may_grow and name in BY_TOKEN and len(value) < shape[0]:
         value = value.float()
-        value = torch.cat((value, value.mean(0).expand(shape[0] - len(value), -1)))
+        value = torch.cat((value, value.mean(0).expand(shape[0] - len(value), *shape[1:])))
     if value.numel() == shape.numel() == 1:  # FSDP gives a scalar one dimension
         value = value.reshape(shape)
     if value.shape != shape:

@@ -13,7 +13,7 @@ from model import Model
 def stop_ids(tokenizer: Tokenizer) -> list[int]:
     """The tokens that end a generation."""
     if not tokenizer.spec.get("chat_template"):
-        return [tokenizer.end_id]
+        return tokenizer.end_ids
     from data.chat import Chat
 
     return Chat(tokenizer).stop_ids

@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from data.tokenizer import IMAGE, Tokenizer
+from hf.export_family import save_family
 from hf.stock import Differs, stock_model
+from hf.transformers_model import TransformersModel
 from model import Model
 from utils import HOME, UserError, warn
 
@@ -31,6 +33,8 @@ def save_model(
     model: Model, tokenizer: Tokenizer, token_ids: dict[str, Any], folder: Path, dtype: torch.dtype, check_tokens: int
 ) -> str:
     """Returns how to load it, with {} for the folder."""
+    if isinstance(model, TransformersModel):
+        return save_family(model, token_ids, folder, dtype)
     try:
         match = stock_model(model, tokenizer, token_ids, check_tokens)
     except Differs as difference:
@@ -68,12 +72,12 @@ def portable_code(file: Path) -> str:
 def save_with_code(model: Model, token_ids: dict[str, Any], auto: str, folder: Path, dtype: torch.dtype) -> None:
     """model.py and layers/ travel as they are, so the export follows any edit to them. They need only torch."""
     arch = model.arch
-    for file in [
-        Path(inspect.getfile(Model)),
-        *HOME.glob("layers/[!_]*.py"),
-        Path(__file__).with_name("modeling_trainlet.py"),
-    ]:
+    layers, entry = sorted(HOME.glob("layers/[!_]*.py")), Path(__file__).with_name("modeling_trainlet.py")
+    for file in [Path(inspect.getfile(Model)), *layers]:
         (folder / file.name).write_text(portable_code(file), "utf-8")
+    named = "".join(f"    from .{file.stem} import *\n" for file in layers)
+    ending = f"\n\nif False:  # transformers 4 finds only the files that this one names\n{named}"
+    (folder / entry.name).write_text(portable_code(entry) + ending, "utf-8")
     name = auto.replace("AutoModel", "Trainlet")
     properties = [key for key in dir(type(arch)) if isinstance(getattr(type(arch), key, None), property)]
     classes = {"AutoConfig": "TrainletConfig", "AutoModel": "TrainletModel", auto: name}

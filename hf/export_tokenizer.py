@@ -1,12 +1,14 @@
 """Any of our tokenizers as a transformers one that gives the same ids."""
 
+import base64
 import json
 from pathlib import Path
 from typing import Any
 
 from data.tokenizer import GPT2_SIZE, IMAGE, Tokenizer
+from hf.export_config import edited
 from trainer_config import Architecture
-from utils import require
+from utils import require, warn
 
 # Processors give a message's content as a list of parts, and our templates take text.
 JOIN_PARTS = (
@@ -69,6 +71,28 @@ def convert_tokenizer(tokenizer: Tokenizer, arch: Architecture) -> Any:
         pad_token=pad, chat_template=template, clean_up_tokenization_spaces=False,
         model_max_length=arch.block_size, model_input_names=["input_ids", "attention_mask"],
     )  # fmt: skip
+
+
+def save_tokenizer(converted: Any, tokenizer: Tokenizer, folder: Path) -> None:
+    """Under a class that both versions of transformers have, and that runs tokenizer.json as it stands."""
+    converted.save_pretrained(folder)
+    core = json.loads((folder / "tokenizer.json").read_bytes())
+    with edited(folder / "tokenizer_config.json") as config:
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        config["added_tokens_decoder"] = {token.pop("id"): token for token in core["added_tokens"]}
+        config["add_prefix_space"] = adds_space(core["pre_tokenizer"])  # or version 4 sets it to false
+        if config["add_prefix_space"] is None:
+            del config["add_prefix_space"]
+    if "sentencepiece" in tokenizer.spec:
+        (folder / "tokenizer.model").write_bytes(base64.b64decode(tokenizer.spec["sentencepiece"]))
+    loaded = require("transformers").AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    text = tokenizer.decode(range(0, tokenizer.size, tokenizer.size // 500 + 1))
+    if loaded(text, add_special_tokens=False).input_ids != tokenizer.encode(text, specials=True).tolist():
+        warn(f"AutoTokenizer makes a {type(loaded).__name__} of this, with other ids; use PreTrainedTokenizerFast")
+
+
+def adds_space(step: dict[str, Any] | None) -> bool | None:
+    return step.get("add_prefix_space") if step else None
 
 
 def has_class_token(arch: Architecture) -> bool:

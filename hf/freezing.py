@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 
-from hf.lora import projections
+from hf.lora import adaptable, projections
 from model import Model
+from storage.trained import BY_TOKEN
 from trainer_config import AdapterConfig, TrainerConfig
 from utils import UserError
 
 IDLE_IN_ENCODER = ("mask_token", "pooler", ".head.", "post_layernorm", "vision.encoder.layernorm")
-TOKEN_TABLES = ("embed_tokens.weight", "lm_head.weight")
 
 
 def inside(name: str, modules: list[str]) -> bool:
@@ -22,6 +22,8 @@ def check_modules(model: Model, cfg: AdapterConfig) -> None:
             raise UserError(f"train_modules: the model has no {module}{hint}; try mlp, self_attn, norm or layers.0")
     if unknown := set(cfg.target_modules) - set(projections(model.layers)):
         raise UserError(f"target_modules: no {min(unknown)} here; choose from {', '.join(projections(model.layers))}")
+    if cfg.lora_rank and not projections(model.layers):
+        raise UserError("this model's blocks have no linear layer for LoRA to adapt; set lora_rank=0")
     if cfg.lora_rank and cfg.train_last_blocks:
         raise UserError("train_last_blocks and lora_rank are two ways to train less; keep one")
 
@@ -33,6 +35,8 @@ def freeze_parts(model: Model, config: TrainerConfig, pretrained: Collection[str
     first_trained = max(0, len(model.layers) - cfg.train_last_blocks)
     chosen = cfg.train_modules + [f"layers.{index}" for index in range(first_trained, len(model.layers))]
 
+    matrices = {layer.weight for layer in adaptable(model.layers).values()}
+
     def trains(name: str) -> bool:
         if name.startswith("vision.encoder."):  # parts that never see a gradient would stall DDP
             return not cfg.freeze_encoder and not any(part in name for part in IDLE_IN_ENCODER)
@@ -42,12 +46,12 @@ def freeze_parts(model: Model, config: TrainerConfig, pretrained: Collection[str
             return True
         if cfg.freeze_decoder:
             return False
-        if pretrained and config.data.add_tokens and name in TOKEN_TABLES:
+        if pretrained and config.data.add_tokens and name in BY_TOKEN:
             return True
         return cfg.trains_whole_decoder or inside(name, chosen)
 
     for name, weight in model.named_parameters():
         if not trains(name):
             weight.requires_grad = False
-        elif (cfg.quantize or cfg.pissa) and "_proj." in name and name.startswith("layers."):
+        elif (cfg.quantize or cfg.pissa) and weight in matrices:
             raise UserError(f"train_modules covers {name}, which quantize and pissa need frozen; drop it")

@@ -1,7 +1,9 @@
 """LoRA through peft, on a base that may be quantised."""
 
+import inspect
 import logging
-import warnings
+import re
+from functools import cache
 from types import MethodType
 from typing import Any
 
@@ -13,9 +15,35 @@ from storage.trained import is_adapter
 from trainer_config import AdapterConfig
 from utils import UserError, require, seed_from
 
+PLAIN_LAYERS = ("Linear", "Conv1D", "FalconLinear")  # other subclasses of nn.Linear compute something else
+ROUTER = re.compile(r"gate|\w*router\w*")
+
+
+@cache
+def read_directly(kind: Any) -> set[str]:
+    """The layers whose matrix a class of transformers multiplies by itself, and so would skip an adapter on."""
+    names = set(re.findall(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape))", inspect.getsource(kind)))
+    return names | {"out_proj"} if "Mamba" in kind.__name__ else names  # as its fused kernel does
+
+
+def adaptable(module: nn.Module) -> dict[str, Any]:
+    """By name: in model.py the linear layers that end in _proj, and in other families all but the routers."""
+    found = {}
+    for name, layer in module.named_modules():
+        path, _, leaf = name.rpartition(".")
+        owner: Any = type(module.get_submodule(path))
+        if not owner.__module__.startswith("transformers."):
+            fits = isinstance(layer, nn.Linear) and leaf.endswith("_proj")
+        else:
+            is_router = any(map(ROUTER.fullmatch, name.split(".")))
+            fits = type(layer).__name__ in PLAIN_LAYERS and not is_router and leaf not in read_directly(owner)
+        if fits:
+            found[name] = layer
+    return found
+
 
 def projections(module: nn.Module) -> list[str]:
-    return sorted({name.rpartition(".")[2] for name, _ in module.named_modules() if name.endswith("_proj")})
+    return sorted({name.rpartition(".")[2] for name in adaptable(module)})
 
 
 def lora_forward(layer: Any, x: Tensor) -> Tensor:
@@ -26,54 +54,45 @@ def lora_forward(layer: Any, x: Tensor) -> Tensor:
     return torch.addmm(base.flatten(0, -2), low, update, alpha=layer.scaling["default"]).view(base.shape)
 
 
-def add_lora(
-    block: nn.Module, prefix: str, cfg: AdapterConfig, saved: Weights, seed: int, device: torch.device
-) -> None:
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it warns of kernels never used
+def inject(block: nn.Module, targets: dict[str, Any], cfg: AdapterConfig) -> None:
     peft = require("peft")
-    training = [p for p in block.parameters() if p.requires_grad]
-    targets = cfg.target_modules or projections(block)
-    config = peft.LoraConfig(
-        r=cfg.lora_rank, lora_alpha=cfg.lora_alpha, lora_dropout=cfg.lora_dropout, target_modules=targets,
-        init_lora_weights="pissa" if cfg.pissa else True,
-    )  # fmt: skip
-    narrowest = min(
-        min(m.weight.shape)
-        for name, m in block.named_modules()
-        if isinstance(m, nn.Linear) and name.endswith(tuple(targets))
-    )
+    narrowest = min(min(layer.weight.shape) for layer in targets.values())
     if cfg.pissa and cfg.lora_rank > narrowest:
         raise UserError(f"pissa needs lora_rank={narrowest} or less for this model")
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed_from(seed, prefix))
-        peft.inject_adapter_in_model(config, block)
-    for layer in block.modules():
-        if isinstance(layer, peft.tuners.lora.LoraLayer):
-            layer.forward = MethodType(lora_forward, layer)  # a partial would compile anew for each layer
-            if cfg.pissa:  # what was taken out of the base weight, which merging and export need to know
-                layer.pissa_A = nn.Parameter(layer.lora_A.default.weight.detach().clone(), requires_grad=False)
-                layer.pissa_B = nn.Parameter(layer.lora_B.default.weight.detach().clone(), requires_grad=False)
-    for name, p in block.named_parameters():
+    config = peft.LoraConfig(
+        r=cfg.lora_rank,
+        lora_alpha=cfg.lora_alpha,
+        lora_dropout=cfg.lora_dropout,
+        target_modules="|".join(map(re.escape, targets)),
+        init_lora_weights="pissa" if cfg.pissa else True,
+        fan_in_fan_out=not any(isinstance(layer, nn.Linear) for layer in targets.values()),
+    )
+    training = [weight for weight in block.parameters() if weight.requires_grad]
+    peft.inject_adapter_in_model(config, block)
+    for weight in training:  # which peft has frozen
+        weight.requires_grad = True
+    for name in targets:
+        layer: Any = block.get_submodule(name)
+        layer.forward = MethodType(lora_forward, layer)  # a partial would compile anew for each layer
+        if cfg.pissa:  # what was taken out of the base weight, which merging and export need to know
+            layer.pissa_A = nn.Parameter(layer.lora_A.default.weight.detach().clone(), requires_grad=False)
+            layer.pissa_B = nn.Parameter(layer.lora_B.default.weight.detach().clone(), requires_grad=False)
+
+
+def add_lora(block: nn.Module, prefix: str, cfg: AdapterConfig, saved: Weights, seed: int) -> None:
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it warns of kernels never used
+    layers = adaptable(block)
+    wanted = cfg.target_modules or projections(block)
+    targets = {name: layer for name, layer in layers.items() if name.rpartition(".")[2] in wanted}
+    if targets:  # blocks may differ in kind
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed_from(seed, prefix))
+            inject(block, targets, cfg)
+    for name, weight in block.named_parameters():
         if prefix + name in saved and is_adapter(name):
-            p.data.copy_(saved[prefix + name]())
-    for p in training:
-        p.requires_grad = True
+            weight.data.copy_(saved[prefix + name]())
     if cfg.quantize:  # after PiSSA, which needs the exact weights
-        quantize(block, cfg.quantize, device)
+        from hf.quantizing import quantized
 
-
-def quantize(block: nn.Module, bits: str, device: torch.device) -> None:
-    bnb = require("bitsandbytes").nn
-    warnings.filterwarnings("ignore", message="MatMul8bitLt: inputs will be cast")
-    for name, old in list(block.named_modules()):
-        if type(old) is nn.Linear and name.endswith(("_proj", ".base_layer")):
-            shape = (old.in_features, old.out_features, old.bias is not None)
-            new = (
-                bnb.Linear4bit(*shape, quant_type="nf4")
-                if bits == "4bit"
-                else bnb.Linear8bitLt(*shape, has_fp16_weights=False)
-            )
-            # With this on, one evaluation on a CPU repacks the weights, and later gradients are silently wrong.
-            new.support_avx512bf16_for_cpu = False
-            new.load_state_dict(old.state_dict())
-            block.set_submodule(name, new.requires_grad_(False).to(device))
+        for name, layer in layers.items():
+            block.set_submodule(f"{name}.base_layer" if name in targets else name, quantized(layer, cfg.quantize))

@@ -11,7 +11,8 @@ from torch import Tensor
 from data.files import cache_folder, content_hash, digest
 from data.tokenizer import GPT2_SIZE, Tokenizer, load_tokenizer
 from data.tokens import nanogpt_alphabet
-from hf.pretrained import GPT2_SWITCHES, gpt2_name
+from hf.configs import GPT2_SWITCHES
+from hf.pretrained import gpt2_name
 from model import Model
 from storage.atomic import cached
 from storage.tensors import save_tensors

@@ -1,15 +1,15 @@
-"""Hugging Face's model folders in our terms: their configs as an Architecture, and their weights under our names."""
+"""Opening a Hugging Face model folder, with its weights under model.py's names."""
 
 import json
 import re
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from pydantic import ValidationError
 from torch import Tensor
 
+from hf.configs import Lacking, read_architecture, read_config
 from model import Model
 from storage.tensors import Tensors, Weights
 from storage.trained import TrainedModel
@@ -22,86 +22,47 @@ GPT2_NAMES = {
     "q_proj": "c_attn", "k_proj": "c_attn", "v_proj": "c_attn", "o_proj": "c_proj",
     "up_proj": "c_fc", "down_proj": "c_proj",
 }  # fmt: skip
-LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
-# Every switch is spelt out, so that an edit to a preset or a default does not change what these models are.
-NO_EXTRAS = {"zero_init": False, "token_shift": False, "ngram": 1, "n_expert": 0, "qk_norm": False, "qkv_bias": False}
-GPT2_SWITCHES = NO_EXTRAS | {"arch": "gpt2", "norm": "layer", "positions": "learned", "mlp": "gelu", "bias": True}
-LLAMA_SWITCHES = NO_EXTRAS | {"arch": "llama", "norm": "rms", "positions": "rope", "mlp": "swiglu"}
+MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3", "mlp": "block_sparse_moe"}
+LLAVA_PREFIXES = {"language_model.": "", "vision_tower.": "vision.encoder.", "multi_modal_projector.": "vision."}
 STANDARD_WEIGHT = re.compile(
     r"(embed_tokens|embed_positions|norm|lm_head|score|layers\.\d+\.(input_layernorm|post_attention_layernorm"
-    r"|self_attn\.([qkvo]_proj|[qk]_norm)|mlp\.(gate|up|down)_proj))\.(weight|bias)"
+    r"|self_attn\.([qkvo]_proj|[qk]_norm)|mlp\.(gate|(experts\.\d+\.)?(gate|up|down)_proj)))\.(weight|bias)"
 )
 NO_WEIGHT = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)|lm_head\.weight")  # or a tied copy
 
 
+def renamed(name: str, parts: dict[str, str]) -> str:
+    return ".".join(parts.get(part, part) for part in name.split("."))
+
+
 def gpt2_name(name: str) -> str:
-    return ".".join(GPT2_NAMES.get(part, part) for part in name.split("."))
+    return renamed(name, GPT2_NAMES)
 
 
-def read_rope(config: dict[str, Any], name: str) -> dict[str, Any]:
-    rope = {"rope_theta": config.get("rope_theta", 10000.0)} | (
-        config.get("rope_parameters") or config.get("rope_scaling") or {}
-    )
-    kind, context = rope.get("rope_type", rope.get("type", "default")), config["max_position_embeddings"]
-    usual = {
-        "beta_fast": 32,
-        "beta_slow": 1,
-        "partial_rotary_factor": 1,
-        "truncate": True,
-        "attention_factor": None,
-        "mscale": None,
-    }
-    if kind not in ("default", "linear", "dynamic", "yarn", "llama3") or any(
-        rope.get(k, v) != v for k, v in usual.items()
-    ):
-        raise UserError(f"{name} uses rotary positions that trainlet lacks ({rope}); choose another model")
-    scaling = {key: rope[key] for key in ("factor", "low_freq_factor", "high_freq_factor") if key in rope}
-    scaling |= {"type": kind, "original_length": rope.get("original_max_position_embeddings", context)}
-    return {"rope_theta": rope["rope_theta"], "rope_scaling": None if kind == "default" else scaling}
+def without_prefix(key: str) -> str:
+    name = re.sub(r"^(model|transformer)\.", "", key)
+    for theirs, ours in LLAVA_PREFIXES.items():
+        if name.startswith(theirs):
+            return ours + name.removeprefix(theirs)
+    return name
 
 
-def read_architecture(folder: Path, name: str) -> Architecture:
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-        kind = config.get("model_type")
-        if kind == "trainlet":
-            return Architecture(**Architecture.as_stored(config["trainlet"]))
-        if kind not in ("gpt2", *LLAMA_FAMILY):
-            raise UserError(f"{name} is a {kind} model; trainlet loads gpt2, {', '.join(LLAMA_FAMILY)}")
-        odd = ["quantization_config", "scale_attn_by_inverse_layer_idx", "use_sliding_window"]
-        odd = [key for key in odd if config.get(key)]
-        gelus = ("gelu_new", "gelu_pytorch_tanh", "gelu")
-        for key, usual in (("activation_function", gelus), ("hidden_act", ("silu",))):
-            odd += [key] * (config.get(key, usual[0]) not in usual)
-        odd += ["sliding_window"] * bool(kind == "mistral" and config.get("sliding_window"))
-        if odd:
-            raise UserError(f"{name} sets {odd[0]}={config[odd[0]]}, which trainlet lacks; choose another model")
-        if kind == "gpt2":
-            values = GPT2_SWITCHES | {
-                "n_layer": config["n_layer"], "n_head": config["n_head"], "n_embd": config["n_embd"],
-                "block_size": config["n_positions"], "n_hidden": config.get("n_inner"),
-                "norm_eps": config["layer_norm_epsilon"], "tie_embeddings": config.get("tie_word_embeddings", True),
-                "mlp": "exact_gelu" if config.get("activation_function") == "gelu" else "gelu",
-            }  # fmt: skip
-        else:
-            values = LLAMA_SWITCHES | read_rope(config, name) | {
-                "n_layer": config["num_hidden_layers"], "n_embd": config["hidden_size"],
-                "n_head": config["num_attention_heads"], "n_kv_head": config.get("num_key_value_heads"),
-                "head_dim": config.get("head_dim"), "n_hidden": config["intermediate_size"],
-                "block_size": config["max_position_embeddings"], "norm_eps": config["rms_norm_eps"],
-                "tie_embeddings": config.get("tie_word_embeddings", False),
-                "bias": bool(config.get("attention_bias") or config.get("mlp_bias")),  # a missing bias is zero
-                "qkv_bias": kind == "qwen2", "qk_norm": kind == "qwen3",
-            }  # fmt: skip
-        scores = "SequenceClassification" in str(config.get("architectures"))
-        values |= {"vocab_size": config["vocab_size"], "reward_head": scores}
-        return Architecture(**Architecture.as_stored(values))
-    except ValidationError as failure:
-        error = failure.errors()[-1]
-        problem = " ".join([*map(str, error["loc"]), error["msg"]])
-        raise UserError(f"{folder / 'config.json'} is no model that trainlet can build ({problem})") from None
-    except (json.JSONDecodeError, KeyError) as error:
-        raise UserError(f"{folder / 'config.json'} is incomplete ({error}); save the model again") from None
+def stacked_name(name: str) -> str:
+    """transformers 5 holds all of a block's experts in two tensors."""
+    stacked = re.sub(r"experts\.\d+\.(gate|up)_proj\.weight", "experts.gate_up_proj", name)
+    return re.sub(r"experts\.\d+\.down_proj\.weight", "experts.down_proj", stacked)
+
+
+def our_part(name: str, theirs: str, tensor: Tensor) -> Tensor:
+    """Our weight `name`, out of the tensor that they call `theirs`."""
+    if theirs.startswith("h."):  # GPT-2 has q, k and v side by side, and its matrices transposed
+        if fused := re.search(r"\.([qkv])_proj", name):
+            tensor = tensor.chunk(3, -1)["qkv".index(fused[1])]
+        return tensor.T if name.endswith("_proj.weight") else tensor
+    if theirs.endswith("_proj") and (expert := re.search(r"experts\.(\d+)\.(\w+)_proj", name)):
+        tensor = tensor[int(expert[1])]
+        return tensor if expert[2] == "down" else tensor.chunk(2)[("gate", "up").index(expert[2])]
+    return tensor
 
 
 def stored_tensors(folder: Path) -> Tensors:
@@ -113,38 +74,54 @@ def stored_tensors(folder: Path) -> Tensors:
     return Tensors([folder / file for file in sorted(files)])
 
 
-def read_weights(folder: Path, arch: Architecture) -> Weights:
-    """Readers for what the folder holds, under model.py's names. A weight that an edit there has added is left out."""
-    tensors = stored_tensors(folder)
-    stored = {re.sub(r"^(model|transformer)\.", "", key): key for key in tensors}
-    if (folder / "modeling_trainlet.py").exists():  # our own export
-        return {name: partial(tensors.__getitem__, key) for name, key in stored.items()}
+def read_weights(tensors: Mapping[str, Tensor], arch: Architecture, folder: Path) -> Weights:
+    """Readers under model.py's names. A weight that an edit there has added is left out."""
+    stored = {without_prefix(key): key for key in tensors}
 
-    def read_gpt2(name: str) -> Tensor:
-        tensor = tensors[stored[gpt2_name(name)]]
-        if fused := re.search(r"\.([qkv])_proj", name):
-            tensor = tensor.chunk(3, -1)["qkv".index(fused[1])]
-        return tensor.T if name.endswith("_proj.weight") else tensor  # GPT-2 stores its matrices transposed
+    def read(name: str, theirs: str) -> Tensor:
+        tensor = our_part(name, theirs, tensors[stored[theirs]])
+        return tensor if isinstance(tensors, Tensors) else tensor.clone()  # a policy and its reference both read it
 
     weights: Weights = {}
+    used = set()
     for name, blank in Model(arch, blank=True).state_dict().items():
-        if name in stored:
-            weights[name] = partial(tensors.__getitem__, stored[name])
-        elif gpt2_name(name) in stored:
-            weights[name] = partial(read_gpt2, name)
+        spellings = (name, gpt2_name(name), renamed(name, MIXTRAL_NAMES), stacked_name(name))
+        if theirs := next((spelling for spelling in spellings if spelling in stored), None):
+            weights[name] = partial(read, name, theirs)
+            used.add(theirs)
         elif STANDARD_WEIGHT.fullmatch(name):
             if not name.endswith("bias"):
                 raise UserError(f"{folder} has no weight for {name}; its files do not match its config.json")
             weights[name] = partial(torch.zeros, blank.shape)
-    used = {*weights, *map(gpt2_name, weights)}
     if unused := [name for name in stored if name not in used and not NO_WEIGHT.fullmatch(name)]:
         warn(f"model.py has no place for these weights of {folder}: {name_list(unused)}")
     return weights
 
 
+def own_weights(tensors: Mapping[str, Tensor]) -> Weights:
+    """Of an export that carries its model.py."""
+    return {key.removeprefix("model."): partial(tensors.__getitem__, key) for key in tensors}
+
+
 def open_pretrained(name: str, folder: Path) -> TrainedModel:
     if not (folder / "config.json").exists():
         raise UserError(f"{name} holds neither run.json nor config.json; name a run folder or a model folder")
-    arch = read_architecture(folder, name)
-    weights = read_weights(folder, arch)
+    config = read_config(folder / "config.json")
+    if config.get("quantization_config"):
+        raise UserError(f"{name} is stored quantised; name the model that it was made from, and set quantize=4bit")
+    try:
+        arch = read_architecture(config, folder)
+    except Lacking as lack:
+        from hf.transformers_source import open_other_family
+
+        return open_other_family(name, folder, config, str(lack), partial(stored_tensors, folder))
+    tensors: Mapping[str, Tensor] = stored_tensors(folder)
+    if (folder / "modeling_trainlet.py").exists():
+        weights = own_weights(tensors)
+    elif arch.vision:  # transformers stores an encoder's weights under other names than it gives them
+        from hf.transformers_source import load_whole
+
+        weights = read_weights(load_whole(folder, "AutoModelForImageTextToText").state_dict(), arch, folder)
+    else:
+        weights = read_weights(tensors, arch, folder)
     return TrainedModel(name, folder, arch, weights, weights)

@@ -8,16 +8,13 @@ from torch import Tensor
 
 from data.tokenizer import IMAGE, Tokenizer
 from hf.export_tokenizer import has_class_token
-from hf.pretrained import STANDARD_WEIGHT, gpt2_name
+from hf.pretrained import MIXTRAL_NAMES, STANDARD_WEIGHT, gpt2_name, renamed
 from layers.head import plain_weight
 from model import Model
 from trainer_config import Architecture
 from utils import name_list, require
 
-MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3", "mlp": "block_sparse_moe"}
-OTHER_STOCK_WEIGHT = re.compile(
-    r"vision\.(encoder|linear_[12])\..*|layers\.\d+\.mlp\.(gate|experts\.\d+\.\w+_proj)\.weight"
-)
+OTHER_STOCK_WEIGHT = re.compile(r"vision\.(encoder|linear_[12])\..*")
 TOLERANCE = 1e-4  # of a hidden state's length. Rounding makes 2e-6 in SmolLM2-135M, over 8,192 tokens.
 
 
@@ -97,16 +94,11 @@ def stock_weights(model: Model, kind: str) -> dict[str, Tensor]:
     vision = {name: ours.pop(name) for name in list(ours) if name.startswith("vision.")}
     names = MIXTRAL_NAMES if kind == "mixtral" else {}
     prefix = "model.language_model." if vision else "model."
-    weights = heads | {
-        prefix + ".".join(names.get(part, part) for part in name.split(".")): p for name, p in ours.items()
-    }
-    renamed = (
-        name.replace("vision.encoder.", "model.vision_tower.").replace(
-            "vision.linear", "model.multi_modal_projector.linear"
-        )
-        for name in vision
-    )
-    return weights | dict(zip(renamed, vision.values(), strict=True))
+    weights = heads | {prefix + renamed(name, names): weight for name, weight in ours.items()}
+    for name, weight in vision.items():
+        name = name.replace("vision.encoder.", "model.vision_tower.")
+        weights[name.replace("vision.linear", "model.multi_modal_projector.linear")] = weight
+    return weights
 
 
 def stock_model(model: Model, tokenizer: Tokenizer, token_ids: dict[str, Any], length: int) -> tuple[Any, str] | None:
@@ -132,6 +124,7 @@ def stock_model(model: Model, tokenizer: Tokenizer, token_ids: dict[str, Any], l
             vision_feature_select_strategy="default" if has_class_token(arch) else "full",
             image_seq_length=arch.patches,
             tie_word_embeddings=arch.tie_embeddings,
+            trainlet_vision=arch.model_dump(include={"vision", "vision_encoder", "image_size"}),  # to load it back
         )
     stock_class = getattr(transformers, auto)._model_mapping[type(config)]
     differs = f"model.py no longer computes what {stock_class.__name__} does"

@@ -34,7 +34,7 @@ class Blank(nn.Parameter):
 
     def become_plain(self) -> float:
         self.__class__ = nn.Parameter  # type: ignore[assignment]
-        return vars(self).pop("noise_std")
+        return vars(self).pop("noise_std", 0.0)  # the copy that transformers 4 makes to load into has none
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         self.draw_now()

@@ -37,6 +37,10 @@ class Objective(Needs, ABC):
         self.uses_buckets = run.config.training.compile is True and not self.fixed_shapes(run.config)
         self.joins_documents = self.uses_buckets or run.config.data.mask_documents
         self.arch = run.architecture(self.tokenizer.size, self.reward_head)
+        if self.chat and run.start and not run.continues and not run.config.adapter.trains_whole_decoder:
+            from hf.new_tokens import tokens_to_train
+
+            self.arch.new_tokens = tokens_to_train(run.start, self.tokenizer, run.config)
         self.judge = None
         if run.config.evaluation.tasks or run.config.evaluation.prompts:
             from objectives.judge import Judge

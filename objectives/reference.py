@@ -2,7 +2,7 @@
 
 import torch
 
-from engine.build import frozen_model
+from engine.build import blank_model, frozen_model
 from model import Model
 from storage.trained import TrainedModel, is_adapter
 from trainer_config import TrainerConfig
@@ -19,7 +19,7 @@ def reference_model(
         torch.default_generator.manual_seed(config.training.seed % 2**64)  # so new weights start as the policy's did
         if not only_adapter or not is_new or config.parallel.sharded:
             return frozen_model(arch, base.weights, device, dtype)
-        reference = Model(arch, blank=True).eval()
+        reference = blank_model(arch).eval()
     for buffer_name, buffer in reference.named_buffers():
         buffer.data = (base.weights[buffer_name]() if buffer_name in base.weights else buffer.data).to(device)
     for name, _ in list(reference.named_parameters(remove_duplicate=False)):

@@ -1,5 +1,6 @@
 """Fetching what a setting names: a URL, or a model or a data set on the Hub."""
 
+import json
 import os
 import re
 import shutil
@@ -58,6 +59,28 @@ def hub_id(name: str) -> str:
     return "distilbert/distilgpt2" if name == "distilgpt2" else name
 
 
+def is_peft_folder(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists() and not (folder / "config.json").exists()
+
+
+def adapter_base(folder: Path) -> str:
+    """The name of the model that an adapter of peft's is for."""
+    file = folder / "adapter_config.json"
+    try:
+        config = json.loads(file.read_bytes())
+        name, revision = config["base_model_name_or_path"], config.get("revision")
+        base = Path(name).expanduser()
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{file} names no model to go onto; set its base_model_name_or_path") from None
+    if is_peft_folder(base) or not (base.is_dir() or is_hub_id(hub_id(name))):
+        raise UserError(f"{file} is for {name}, which is no model here; correct its base_model_name_or_path")
+    return f"{name}@{revision}" if revision and not base.is_dir() else name
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.is_dir()
+
+
 def hub_folder(name: str, revision: str | None = None, weights: bool = True) -> Path:
     """The folder `name`, or else the Hub model of that name, downloaded once."""
     if Path(name).expanduser().is_dir():
@@ -67,11 +90,11 @@ def hub_folder(name: str, revision: str | None = None, weights: bool = True) -> 
 
     repository, _, asked = name.partition("@")
     repository, revision = hub_id(repository), revision or asked or None
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository) or Path(repository).parent.is_dir():
+    if not is_hub_id(repository):
         raise UserError(f"{name} is no folder here, and no Hub id such as HuggingFaceTB/SmolLM2-135M; check the name")
-    wanted = ["*.json", "merges.txt", "*.jinja"]
+    wanted = ["*.json", "merges.txt", "*.jinja", "tokenizer.model"]
     if weights:
-        wanted.append("model*.safetensors")
+        wanted += ["model*.safetensors", "adapter_model.safetensors"]
     fetch = partial(snapshot_download, repository, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"])
     if not sys.stderr.isatty():
         disable_progress_bars()

@@ -8,6 +8,8 @@ from typing import Any
 from storage.tensors import Tensors, Weights
 from trainer_config import AdapterConfig, Architecture, TrainerConfig
 
+BY_TOKEN = ("embed_tokens.weight", "lm_head.weight", "lm_head.bias")  # these have a row for each id
+
 
 @dataclass(frozen=True)
 class TrainedModel:

@@ -12,7 +12,7 @@ import transformers
 from tiktoken_ext import openai_public
 
 from data.files import cache_folder
-from data.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
+from data.tokenizer import load_tokenizer, read_tokenizer
 from engine.build import load_model
 from engine.generate import Sampling, complete
 from engine.source import open_source
@@ -22,26 +22,9 @@ from trainer_config import Architecture
 from utils import UserError
 
 from helpers import CPU, call, metrics, train, weights
+from stock_models import SHAPE, save_stock
 
-SHAPE = {
-    "vocab_size": 257,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 64,
-}
 LONG = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 500.0}
-
-
-def save_stock(kind, **config):
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **config)).eval()
-    for p in model.parameters():
-        p.data += 0.15 * torch.randn_like(p)
-    model.save_pretrained("hub", max_shard_size="40KB")
-    convert_tokenizer(Tokenizer({"kind": "byte"}), Architecture(vocab_size=257, block_size=64)).save_pretrained("hub")
-    return model
 
 
 @pytest.mark.parametrize(
@@ -60,8 +43,10 @@ def save_stock(kind, **config):
         ("mistral", SHAPE | {"sliding_window": None}),
         ("qwen2", SHAPE),
         ("qwen3", SHAPE | {"head_dim": 16}),
+        ("mixtral", SHAPE | {"num_local_experts": 4}),
+        ("qwen3_moe", SHAPE | {"num_experts": 8, "moe_intermediate_size": 8, "norm_topk_prob": True}),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_pretrained_model_has_the_logits_and_loss_of_transformers(kind, config):
     theirs, ours, ids = (
@@ -70,6 +55,7 @@ def test_a_pretrained_model_has_the_logits_and_loss_of_transformers(kind, config
         torch.randint(257, (2, 80)),
     )
     output = theirs(ids, labels=ids)
+    assert not ours.arch.transformers
     torch.testing.assert_close(ours(ids)[0], output.logits, atol=1e-4, rtol=0)
     losses = ours(ids, ids.roll(-1, 1), weights=(torch.arange(160) % 80 < 79).float())[0]
     torch.testing.assert_close(losses / 158, output.loss, atol=1e-4, rtol=0)
@@ -85,9 +71,20 @@ def test_what_cannot_load_or_apply_is_refused_by_name():
         with pytest.raises(UserError, match=message):
             train(f"init_from=hub {settings}")
     train("init_from=hub block_size=16")
-    Path("hub/config.json").write_text('{"model_type": "mamba"}')
-    with pytest.raises(UserError, match="hub is a mamba model"):
-        train("init_from=hub out_dir=other")
+    for config, message in [
+        ('{"model_type": "bert"}', "bert model, and no causal language model"),
+        ('{"model_type": "bart"}', "bart model, and no causal language model"),
+        (
+            '{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}',
+            "mine model, which transformers .* lacks",
+        ),
+        ('{"model_type": "gemma", "quantization_config": {"bits": 4}}', "stored quantised"),
+        ('{"model_type": "gemma", "hidden_size": "wide"}', "transformers cannot load hub"),
+        ("[]", "holds no settings"),
+    ]:
+        Path("hub/config.json").write_text(config)
+        with pytest.raises(UserError, match=message):
+            train("init_from=hub out_dir=other")
 
 
 @pytest.mark.parametrize(
@@ -138,10 +135,9 @@ def test_an_export_has_equal_ids_logits_and_generations(settings, stock):
             [0, 0],
         )[0]
     )
-    if "Moe" not in stock and "Mixtral" not in stock:  # and it comes back in
-        torch.testing.assert_close(
-            load_model(open_source("out"), CPU, "float32")(ids[:, :64])[0], ours(ids[:, :64])[0], atol=1e-4, rtol=0
-        )
+    again = load_model(open_source("out"), CPU, "float32")
+    assert not again.arch.transformers
+    torch.testing.assert_close(again(ids[:, :64])[0], ours(ids[:, :64])[0], atol=1e-4, rtol=0)
 
 
 def test_an_export_never_replaces_other_files():

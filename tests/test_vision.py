@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import pytest
@@ -13,23 +12,14 @@ from engine.source import open_source
 from tools import export
 from utils import UserError
 
-from helpers import CPU, assert_same_run, call, on_ranks, train, weights, write_rows
-
-SETTINGS = "objective=sft train=set/rows.jsonl val=set/rows.jsonl vision_encoder=encoder image_size=28"
+from helpers import CPU, assert_same_run, call, on_ranks, train, weights
+from stock_models import WITH_IMAGES as SETTINGS
+from stock_models import save_pictures
 
 
 @pytest.fixture(autouse=True)
 def pictures(workspace):
-    config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=28)
-    transformers.Dinov2Model(config).save_pretrained("encoder")
-    Path("encoder/preprocessor_config.json").write_text(json.dumps({"image_mean": [0.4] * 3, "image_std": [0.3] * 3}))
-    Path("set").mkdir()
-    rows = [{"prompt": f"say {n}", "completion": str(n)} for n in range(3)]
-    for colour in ("red", "blue"):
-        Image.new("RGB", (40, 30), colour).save(f"set/{colour}.png")
-        rows.append({"prompt": "<image>?", "completion": colour, "images": [f"{colour}.png"]})
-    rows.append({"prompt": "<image> <image>", "completion": "two", "images": ["blue.png", "red.png"]})
-    write_rows("set/rows.jsonl", rows)
+    save_pictures()
 
 
 @pytest.mark.parametrize(("arch", "auto"), [("llama", "AutoModelForImageTextToText"), ("fast", "AutoModelForCausalLM")])
@@ -50,6 +40,9 @@ def test_it_learns_to_look_and_the_export_sees_the_same(arch, auto, capsys):
     ours, ids = load_model(open_source("runs/default"), CPU, "float32"), inputs["input_ids"]
     images = (load_pixels([Path("noise.png")], ours.arch), (ids[0] == 257).nonzero()[:, 0])
     torch.testing.assert_close(theirs(**inputs).logits, ours(ids, images=images)[0], atol=1e-4, rtol=0)
+    again = load_model(open_source("out"), CPU, "float32")
+    torch.testing.assert_close(again(ids, images=images)[0], ours(ids, images=images)[0], atol=1e-4, rtol=0)
+    train("init_from=out objective=sft train=set/rows.jsonl max_iters=1 out_dir=further")
 
 
 @pytest.mark.parametrize(

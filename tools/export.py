@@ -2,6 +2,7 @@
 
 python -m tools.export out_dir=RUN to=FOLDER                 the model, with any adapter merged in
 python -m tools.export out_dir=RUN to=FOLDER adapter=true    only the adapter, for peft
+python -m tools.export out_dir=RUN to=FOLDER gguf=true       also FOLDER/model.gguf, for llama.cpp
 """
 
 import re
@@ -9,11 +10,12 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError
 
+from data.tokenizer import Tokenizer
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.folders import is_run
@@ -23,9 +25,12 @@ from engine.overwriting import ROLES
 from engine.pinning import run_that_needs
 from engine.writing import stop_ids
 from hf.export_adapter import save_adapter
+from hf.export_config import finish_configs
+from hf.export_gguf import check_gguf, save_gguf
 from hf.export_model import save_model, with_room_for
-from hf.export_tokenizer import convert_tokenizer, save_processor
+from hf.export_tokenizer import convert_tokenizer, save_processor, save_tokenizer
 from hf.stock import Differs, stock_model
+from model import Model
 from storage.atomic import cannot_write
 from storage.folder_swap import finish_swap, replacing_folder
 from storage.trained import TrainedModel
@@ -35,8 +40,8 @@ from utils import HOME, UserError, require, run_command, say
 MARK = "vocabulary.json"  # lets trainlet read its own kind of tokenizer back, and tells an export from other folders
 KEYSTONES = ("config.json", "adapter_config.json")  # nothing loads a folder that lacks them
 EXPORTED = re.compile(
-    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.jinja"
-    r"|((adapter|generation|processor|preprocessor)_)?config\.json"
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.jinja|tokenizer\.model|model\.gguf"
+    r"|((adapter|generation|processor|preprocessor)_)?config\.json|modeling_scorer\.py"
 )
 LONG_CONTEXT = 8192  # comparing more than this takes many minutes on a CPU
 
@@ -46,6 +51,7 @@ class Options(ModelOptions):
 
     to: str = key(..., "the folder to write")
     adapter: bool = key(False, "write the LoRA adapter alone, for peft to load onto the starting model")
+    gguf: bool = key(False, "also write model.gguf for llama.cpp, of a model with tokenizer=bpe or gpt2")
     dtype: Literal["float32", "bfloat16", "float16"] = key("float32", "type of the saved weights")
     overwrite: bool = key(False, "replace an earlier export in that folder")
     check_tokens: int | None = key(
@@ -58,7 +64,7 @@ def tokens_to_check(source: TrainedModel, asked: int | None) -> int:
     context = source.arch.block_size
     trained = source.config.training.block_size if source.config else 0
     length = min(context, asked or max(trained, LONG_CONTEXT))
-    if length > 1024:  # it takes a while
+    if length > 1024 and not source.arch.transformers:  # it takes a while
         say(f"comparing with transformers over {length} of {context} positions; check_tokens sets how many")
     return length
 
@@ -93,6 +99,15 @@ def explain_write_failure(to: Path) -> Iterator[None]:
         raise cannot_write(to, OSError(str(error))) from None
 
 
+def require_stock(model: Model, tokenizer: Tokenizer, ids: dict[str, Any], length: int, option: str) -> None:
+    """For what is of use only if other programs' own code computes what model.py does."""
+    try:
+        if not model.arch.transformers:
+            stock_model(model, tokenizer, ids, length)
+    except Differs as difference:
+        raise UserError(f"{difference}; so {option} would not fit it: drop that") from None
+
+
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
     to = Path(options.to).expanduser().resolve()
@@ -103,6 +118,12 @@ def main(argv: list[str]) -> None:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     converted = convert_tokenizer(tokenizer, source.arch)
+    if options.gguf and options.adapter:
+        raise UserError("a GGUF file holds the whole model; drop adapter=true")
+    if options.gguf:
+        check_gguf(source.arch, tokenizer, converted)
+    elif to.suffix == ".gguf":
+        say(f"note: {options.to} will be a folder for transformers; gguf=true also writes a GGUF file into it")
     stop = stop_ids(tokenizer)
     ids = {
         "bos_token_id": converted.bos_token_id,
@@ -116,15 +137,16 @@ def main(argv: list[str]) -> None:
     with explain_write_failure(to), replacing_folder(to, outdated_files(to), KEYSTONES) as folder:
         if options.adapter:
             how = save_adapter(source, folder, getattr(torch, options.dtype))
-            try:
-                stock_model(model, tokenizer, ids, length)
-            except Differs as difference:
-                raise UserError(f"{difference}; so the adapter would not fit it: drop adapter=true") from None
+            require_stock(model, tokenizer, ids, length, "adapter=true")
         else:
+            if options.gguf:
+                require_stock(model, tokenizer, ids, length, "gguf=true")
+                save_gguf(model, tokenizer, converted, stop, folder / "model.gguf", half=options.dtype != "float32")
             how = save_model(model, tokenizer, ids, folder, getattr(torch, options.dtype), length)
         if source.arch.vision:
             save_processor(converted, source.arch, folder)
-        converted.save_pretrained(folder)
+        finish_configs(folder, tokenizer, ids, generates=not source.arch.reward_head)
+        save_tokenizer(converted, tokenizer, folder)
         (folder / MARK).write_text(tokenizer.dumps())
         for file in folder.glob("*.safetensors"):  # which are written for their owner alone
             if file.stat().st_mode != (folder / MARK).stat().st_mode:

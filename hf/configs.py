@@ -1,0 +1,133 @@
+"""A Hugging Face config.json as an Architecture, for the families that model.py has."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainer_config import Architecture
+from utils import UserError
+
+LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
+# Every switch is spelt out, so that an edit to a preset or a default does not change what these models are.
+NO_EXTRAS = {"zero_init": False, "token_shift": False, "ngram": 1, "n_expert": 0, "qk_norm": False, "qkv_bias": False}
+GPT2_SWITCHES = NO_EXTRAS | {"arch": "gpt2", "norm": "layer", "positions": "learned", "mlp": "gelu", "bias": True}
+LLAMA_SWITCHES = NO_EXTRAS | {"arch": "llama", "norm": "rms", "positions": "rope", "mlp": "swiglu"}
+# The values for which model.py computes what transformers does.
+USUAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu"),
+    "hidden_act": ("silu",),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False, None),
+    "use_sliding_window": (False, None),
+    "norm_topk_prob": (True,),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([], None),
+}
+USUAL_ROPE = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "partial_rotary_factor": 1,
+    "truncate": True,
+    "attention_factor": None,
+    "mscale": None,
+}
+Config = dict[str, Any]
+
+
+class Lacking(Exception):
+    """What a model has and model.py does not."""
+
+
+def read_config(file: Path) -> Config:
+    try:
+        config = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{file} is incomplete ({error}); save the model again") from None
+    if not isinstance(config, dict):
+        raise UserError(f"{file} holds no settings; save the model again")
+    return config
+
+
+def read_rope(config: Config) -> dict[str, Any]:
+    rope = {"rope_theta": config.get("rope_theta", 10000.0)}
+    rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
+    kind, context = rope.get("rope_type", rope.get("type", "default")), config["max_position_embeddings"]
+    is_usual = all(rope.get(key, value) == value for key, value in USUAL_ROPE.items())
+    if kind not in ("default", "linear", "dynamic", "yarn", "llama3") or not is_usual:
+        raise Lacking(f"this kind of {kind} rotary positions")
+    scaling = {key: value for key, value in rope.items() if key in ("factor", "low_freq_factor", "high_freq_factor")}
+    scaling |= {"type": kind, "original_length": rope.get("original_max_position_embeddings", context)}
+    return {"rope_theta": rope["rope_theta"], "rope_scaling": None if kind == "default" else scaling}
+
+
+def gpt2_switches(config: Config) -> dict[str, Any]:
+    return GPT2_SWITCHES | {
+        "n_layer": config["n_layer"],
+        "n_head": config["n_head"],
+        "n_embd": config["n_embd"],
+        "n_hidden": config.get("n_inner"),
+        "block_size": config["n_positions"],
+        "norm_eps": config["layer_norm_epsilon"],
+        "tie_embeddings": config.get("tie_word_embeddings", True),
+        "mlp": "exact_gelu" if config.get("activation_function") == "gelu" else "gelu",
+    }
+
+
+def llama_switches(config: Config) -> dict[str, Any]:
+    kind = config["model_type"]
+    if kind in ("mistral", "mixtral") and config.get("sliding_window"):
+        raise Lacking("a sliding window")
+    switches = LLAMA_SWITCHES | read_rope(config)
+    switches |= {
+        "n_layer": config["num_hidden_layers"],
+        "n_head": config["num_attention_heads"],
+        "n_kv_head": config.get("num_key_value_heads"),
+        "n_embd": config["hidden_size"],
+        "head_dim": config.get("head_dim"),
+        "n_hidden": config["moe_intermediate_size" if kind == "qwen3_moe" else "intermediate_size"],
+        "block_size": config["max_position_embeddings"],
+        "norm_eps": config["rms_norm_eps"],
+        "tie_embeddings": config.get("tie_word_embeddings", False),
+        "bias": bool(config.get("attention_bias") or config.get("mlp_bias")),  # a missing bias is zero
+        "qkv_bias": kind == "qwen2",
+        "qk_norm": kind in ("qwen3", "qwen3_moe"),
+    }
+    if kind in ("mixtral", "qwen3_moe"):
+        switches["n_expert"] = config.get("num_local_experts") or config["num_experts"]
+        switches["experts_per_token"] = config["num_experts_per_tok"]
+        switches["aux_loss_coef"] = config.get("router_aux_loss_coef", 0.001)
+    return switches
+
+
+def decoder_switches(config: Config) -> dict[str, Any]:
+    kind = config.get("model_type")
+    if kind not in ("gpt2", *LLAMA_FAMILY):
+        raise Lacking(f"the {kind} family")
+    given = {"norm_topk_prob": kind != "qwen3_moe"} | config
+    for key, usual in USUAL_VALUES.items():
+        if given.get(key, usual[0]) not in usual:
+            raise Lacking(f"{key}={given[key]}")
+    switches = gpt2_switches(config) if kind == "gpt2" else llama_switches(config)
+    return switches | {"vocab_size": config["vocab_size"]}
+
+
+def read_architecture(config: Config, folder: Path) -> Architecture:
+    """Raises `Lacking` for a model that model.py cannot be."""
+    try:
+        if config.get("model_type") == "trainlet":
+            return Architecture(**Architecture.as_stored(config["trainlet"]))
+        if "trainlet_vision" in config:  # our own export as a LLaVA
+            tied = {"tie_word_embeddings": config["tie_word_embeddings"]} if "tie_word_embeddings" in config else {}
+            switches = decoder_switches(config["text_config"] | tied) | config["trainlet_vision"]
+        else:
+            switches = decoder_switches(config)
+        switches["reward_head"] = "SequenceClassification" in str(config.get("architectures"))
+        return Architecture(**Architecture.as_stored(switches))
+    except ValidationError as failure:
+        error = failure.errors()[-1]
+        problem = " ".join([*map(str, error["loc"]), error["msg"]])
+        raise UserError(f"{folder / 'config.json'} is no model that trainlet can build ({problem})") from None
+    except KeyError as error:
+        raise UserError(f"{folder / 'config.json'} is incomplete ({error}); save the model again") from None

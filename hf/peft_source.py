@@ -1,0 +1,84 @@
+"""Opening an adapter that peft has saved: its base model, with the adapter merged in by peft itself."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf.configs import Lacking, read_architecture, read_config
+from hf.pretrained import own_weights, read_weights
+from hf.transformers_model import TransformersModel
+from hf.transformers_source import describe_model, explained, load_whole, read_lazily
+from storage.tensors import Tensors
+from storage.trained import TrainedModel
+from utils import UserError, require
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+def load_base(base: TrainedModel, scores: bool) -> Any:
+    if (base.folder / "modeling_trainlet.py").exists():  # with this checkout's code, not the folder's
+        from hf.modeling_trainlet import TrainletForCausalLM
+
+        return TrainletForCausalLM.from_pretrained(base.folder, dtype=torch.float32)
+    if scores:
+        auto = "AutoModelForSequenceClassification"
+        return load_whole(base.folder, auto, optional="score", num_labels=1, dtype=torch.float32)
+    return load_whole(base.folder, dtype=torch.float32)
+
+
+def make_room(model: Any, saved: Tensors) -> None:
+    """An adapter for which tokens were added holds the whole embedding."""
+    table = model.get_input_embeddings()
+    path = next(name for name, module in model.named_modules() if module is table)
+    for key in (f"base_model.model.{path}.weight", f"base_model.model.{path}.base_layer.weight"):
+        if key in saved and len(saved[key]) != len(table.weight):
+            model.resize_token_embeddings(len(saved[key]), mean_resizing=False)
+
+
+@torch.no_grad()
+def merged_model(folder: Path, base: TrainedModel, scores: bool) -> Any:
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    peft, saved = require("peft"), Tensors([folder / WEIGHTS])
+    with explained(f"the adapter {folder} onto {base.name}"), torch.random.fork_rng(devices=[]):
+        model = load_base(base, scores)
+        make_room(model, saved)
+        with warnings.catch_warnings(action="ignore"):
+            adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+            if adapted.active_peft_config.is_prompt_learning:
+                raise UserError(f"{folder} is a learnt prompt, which no weights can hold; name a LoRA adapter")
+            if misfits := set(peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)) - set(saved):
+                raise UserError(f"{folder} does not fit {base.name}, as it lacks {min(misfits)}; check its base model")
+            ids = torch.arange(1, 5)[None]
+            before = adapted(ids).logits
+            model = adapted.merge_and_unload()
+        if not torch.allclose(model(ids).logits, before, rtol=1e-2, atol=1e-2):
+            raise UserError(f"peft's merge changes what {folder} computes; train it without adapting a tied head")
+    return model
+
+
+def open_adapter(name: str, folder: Path, base: TrainedModel) -> TrainedModel:
+    if not (folder / WEIGHTS).exists():
+        raise UserError(f"{folder} lacks {WEIGHTS}; trainlet reads safetensors, which save_pretrained writes")
+    scores = read_config(folder / "adapter_config.json").get("task_type") == "SEQ_CLS"
+    model = merged_model(folder, base, scores)
+    state = model.state_dict()
+    if (base.folder / "modeling_trainlet.py").exists():
+        weights = read_lazily(lambda: state, {ours: f"model.{ours}" for ours in own_weights(state)})
+        return TrainedModel(name, folder, base.arch, weights, weights, base=base)
+    head = model.get_output_embeddings()
+    if head is not None and not head.weight.equal(model.get_input_embeddings().weight):  # the adapter may untie them
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    model.config.architectures = [type(model).__name__]
+    values = model.config.to_dict()
+    try:
+        arch = read_architecture(values, folder)
+        weights = read_weights(state, arch, folder)
+    except Lacking as lack:
+        saved = read_config(base.folder / "config.json") | {"tie_word_embeddings": values.get("tie_word_embeddings")}
+        arch = describe_model(model.config, name, saved, str(lack))
+        names = TransformersModel(arch).their_names() | ({"score.weight": "score.weight"} if scores else {})
+        weights = read_lazily(lambda: state, names)
+    return TrainedModel(name, folder, arch, weights, weights, base=base)

@@ -1,0 +1,171 @@
+"""A model of a family that model.py lacks: transformers' own modules, behind Model's methods.
+
+Its blocks, embedding and head are `layers`, `embed_tokens` and `lm_head`, as in model.py, so that adapters, sharding
+and checkpoints need not know the difference. All other weights are under `causal_lm`.
+"""
+
+import copy
+import re
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from hf.transformers_decoding import Decoder
+from model import Model, linear
+from trainer_config import Architecture
+from utils import UserError, require
+
+DROPOUT = re.compile(r"(\w+_)?(dropout|pdrop)(_prob|_rate)?")
+PROBE = (2.0**-20, 2.0**60, 1.0, -4.0, 16.0)  # logits: one so small that no cap shows, one beyond any, and three more
+CALL_COST = 64  # one more call of the model takes about as long as this many tokens of padding
+
+
+def their_config(arch: Architecture) -> Any:
+    assert arch.transformers is not None
+    values = copy.deepcopy(arch.transformers["config"])
+    config = require("transformers").CONFIG_MAPPING[values["model_type"]].from_dict(values)
+    config.get_text_config().vocab_size = arch.vocab_size
+    return config
+
+
+def blank_causal_lm(arch: Architecture) -> Any:
+    """Its matrices take no memory until they are given values."""
+    config = their_config(arch)
+    text = config.get_text_config()
+    for key, value in text.to_dict().items():
+        if DROPOUT.fullmatch(key) and isinstance(value, int | float):
+            setattr(text, key, arch.dropout)
+        if key in ("layerdrop", "output_router_logits"):  # ranks must run the same blocks, and no router loss is read
+            setattr(text, key, type(value)(0))
+    with require("transformers.initialization").no_init_weights():
+        causal_lm = require("transformers").AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    causal_lm.tie_weights()
+    return causal_lm
+
+
+def freeze_towers(causal_lm: Any) -> None:
+    """Those for images or sound, which no text reaches."""
+    embedding = causal_lm.get_input_embeddings()
+    for part in causal_lm.modules():
+        if isinstance(part, require("transformers").PreTrainedModel) and embedding not in part.modules():
+            part.requires_grad_(False)
+
+
+def n_trained(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+
+
+def similar_lengths(lengths: list[int]) -> Iterator[list[int]]:
+    """Indices in groups, longest first. A new group starts where that spares more padding than its call costs."""
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    group = order[:1]
+    for place, index in enumerate(order[1:], 1):
+        spared = (lengths[group[0]] - lengths[index]) * (len(order) - place)
+        if spared > CALL_COST and lengths[index] < 0.8 * lengths[group[0]]:
+            yield group
+            group = []
+        group.append(index)
+    yield group
+
+
+class TransformersModel(Model):
+    """It is always built blank. Only `forward` is model.py's, so edits to the other parts there do not reach it."""
+
+    def __init__(self, arch: Architecture, blank: bool = True) -> None:
+        nn.Module.__init__(self)
+        causal_lm = blank_causal_lm(arch)
+        head = causal_lm.get_output_embeddings()
+        if not isinstance(head, nn.Linear):
+            raise UserError(f"{type(causal_lm).__name__} ends in no single head over text tokens; choose another model")
+        self.arch = arch
+        self.embed_tokens = causal_lm.get_input_embeddings()
+        self.embed_positions = self.embed_ngrams = self.recall = self.vision = None
+        freeze_towers(causal_lm)
+        self.layers = max((part for part in causal_lm.modules() if isinstance(part, nn.ModuleList)), key=n_trained)
+        self.lm_head = head
+        self.score = linear(arch, head.in_features, 1) if arch.reward_head else None
+        if arch.reward_head:  # the head is never multiplied by, and needs no weights of its own
+            head.weight = self.embed_tokens.weight
+            head.register_parameter("bias", None)
+        self.causal_lm = causal_lm  # last, so that the weights above keep their short names
+        self.decoder = Decoder(causal_lm)
+        self.scale_and_cap: tuple[float, float | None] | None = None  # known after the first call
+        self.train()
+
+    def their_names(self) -> dict[str, str]:
+        """For each weight and buffer, by its name here, its name in transformers."""
+        theirs = {id(tensor): name for name, tensor in reversed(self.causal_lm.state_dict(keep_vars=True).items())}
+        ours = [*self.named_parameters(), *self.named_buffers()]
+        return {name: theirs[id(tensor)] for name, tensor in ours if id(tensor) in theirs}
+
+    def working_params(self) -> int:
+        """Experts lie in tensors of three dimensions, of which a token uses its share."""
+        chosen = getattr(self.causal_lm.config.get_text_config(), "num_experts_per_tok", None)
+        total = 0 if self.arch.reward_head else self.head_weight.numel()
+        for name, weight in self.layers.named_parameters():
+            is_routed = chosen and weight.ndim == 3 and "expert" in name
+            total += weight.numel() // len(weight) * (chosen or 1) if is_routed else weight.numel()
+        return total
+
+    def run(self, ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
+        """What the head is given, and the model's own output. In place of the head's product it gets PROBE."""
+        given = []
+
+        def stand_in(hidden: Tensor) -> Tensor:
+            given.append(hidden)
+            return torch.tensor([[PROBE]], device=hidden.device)
+
+        with patch.object(self.lm_head, "forward", stand_in):
+            output = self.causal_lm(input_ids=ids, return_dict=True, **{"use_cache": False} | inputs)
+        if self.scale_and_cap is None:
+            self.learn_finish(output.logits.flatten().float())
+        return given[0], output
+
+    def learn_finish(self, logits: Tensor) -> None:
+        """Some families scale the head's product, or cap it. `logits` are what this one makes of PROBE."""
+        if len(logits) == len(PROBE):
+            small, huge = logits[:2].tolist()
+            self.scale_and_cap = (small / PROBE[0], huge if huge < PROBE[1] ** 0.5 else None)
+            if torch.allclose(self.finish(logits.new_tensor(PROBE)), logits, rtol=1e-5):
+                return
+        name = type(self.causal_lm).__name__
+        raise UserError(f"{name} does more to its head's product than scale and cap it; choose another model")
+
+    def finish(self, product: Tensor) -> Tensor:
+        scale, cap = self.scale_and_cap or (1.0, None)
+        logits = product if scale == 1 else product * scale
+        return logits if cap is None else cap * torch.tanh(logits / cap)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        assert self.lm_head is not None
+        return self.finish(self.lm_head(hidden))
+
+    def documents_apart(self, ids: Tensor, positions: Tensor) -> Tensor:
+        """Each document gets a row of its own, padded on the right. No family needs a mask for that."""
+        starts = (positions.flatten() == 0).nonzero()[:, 0]
+        lengths = starts.diff(append=starts.new_tensor([ids.numel()]))
+        is_sharded = hasattr(self, "reshard")  # then every rank must run each block equally often
+        groups = [list(range(len(starts)))] if is_sharded else similar_lengths(lengths.tolist())
+        states, places = [], []
+        for group in groups:
+            offsets = torch.arange(int(lengths[group].max()), device=ids.device)
+            real = offsets < lengths[group, None]
+            index = starts[group, None] + offsets * real
+            states.append(self.run(ids.flatten()[index])[0][real])
+            places.append(index[real])
+        return torch.cat(states)[torch.cat(places).argsort()].unflatten(0, ids.shape)
+
+    def new_cache(self) -> list[Any]:
+        return [{}]
+
+    def features(
+        self, ids: Tensor, positions: Tensor | None = None, cache: list[Any] | None = None, images: Any = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        if cache is not None:
+            return self.decoder.next_states(self, ids, positions, cache[0]), []
+        if positions is not None:
+            return self.documents_apart(ids, positions.expand_as(ids)), []
+        return self.run(ids)[0], []

@@ -1,0 +1,36 @@
+"""Prints what the transformers on the path makes of some exports. It imports nothing of trainlet's."""
+
+import json
+import sys
+
+import torch
+import transformers
+
+TEXT = " the cat <x>sat  on\n</s> a mat é and ate the rats"
+
+
+@torch.no_grad()
+def behaviour(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    ids = tokenizer(TEXT, return_tensors="pt").input_ids
+    found = {"ids": ids[0].tolist(), "text": tokenizer.decode(ids[0])}
+    if tokenizer.chat_template:
+        asked = [{"role": "user", "content": "the cat"}]
+        found["chat"] = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
+    if "Classification" in config.architectures[0]:
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, trust_remote_code=True)
+        return found | {"logits": model(ids).logits[0].tolist()}
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if config.model_type == "llava":
+        image = torch.arange(3 * 20 * 20).view(20, 20, 3).to(torch.uint8).numpy()
+        inputs = transformers.AutoProcessor.from_pretrained(folder)([image], "<image>a cat", return_tensors="pt")
+        model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    found["written"] = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0].tolist()
+    return found | {"logits": model(**inputs).logits[0, -1].tolist(), "stop": model.generation_config.eos_token_id}
+
+
+if __name__ == "__main__":
+    print(json.dumps({"version": transformers.__version__} | {folder: behaviour(folder) for folder in sys.argv[1:]}))
