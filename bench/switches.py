@@ -55,6 +55,12 @@ def merged_products() -> None:
     compiling.block_options = lambda *_: {"backend": fusion.compile_merged}  # type: ignore[assignment]
 
 
+def transformers_modules() -> None:
+    from hf import configs
+
+    configs.LLAMA_FAMILY = ()  # type: ignore[assignment]
+
+
 def profile() -> None:
     """Of one update, from the optimiser's fifth step to its sixth."""
     profiler, steps = torch.profiler.profile(), itertools.count(1)
@@ -76,6 +82,7 @@ def profile() -> None:
 SWITCHES: dict[str, Callable[[], None]] = {
     "none": lambda: None,
     "profile": profile,
+    "transformers_modules": transformers_modules,
     "dense_mask": dense_mask,
     "experts_in_turn": lambda: experts(grouped=False),
     "experts_grouped": lambda: experts(grouped=True),

@@ -50,8 +50,8 @@ class Tuning:
     ) -> None:
         """`tries` are trl's settings, of which the best counts. The first two steps warm up."""
 
-        def ours() -> Trial:
-            trial, times = self.step_times(objective, rows, max_iters=steps, batch_size=size, **settings)
+        def ours(switch: str = "") -> Trial:
+            trial, times = self.step_times(objective, rows, switch=switch, max_iters=steps, batch_size=size, **settings)
             trial.seconds = statistics.mean(times)
             return trial
 
@@ -59,7 +59,8 @@ class Tuning:
         job = partial(self.race.job, "trl", out_dir=self.race.fresh(), device=self.race.device, **shared)
         peers: Sides = {name: partial(job, options=options) for name, options in tries.items()}
         title = f"{objective.upper()} of SmolLM2-135M with LoRA, batch {size}"
-        self.race.compare(title, "steps/s", {"trainlet": ours}, peers)
+        sides: Sides = {"trainlet": ours, "on transformers' modules": partial(ours, "transformers_modules")}
+        self.race.compare(title, "steps/s", sides, peers)
 
     def sft(self) -> None:
         """trl groups rows by length. Its packing needs flash attention to keep them apart, which a CPU lacks."""
