@@ -180,6 +180,11 @@ class TrainingConfig(Section):
     def rows_per_step(self) -> int:
         return self.batch_size * self.gradient_accumulation_steps
 
+    @property
+    def table_learns_by_rows(self) -> bool:
+        """Whether an n-gram table gets the update in engine/table.py."""
+        return self.optimizer == "muon" and self.ngram_lr is not None
+
     @model_validator(mode="after")
     def derive_defaults(self) -> Self:
         defaults: dict[str, float] = {}
@@ -474,6 +479,8 @@ class GrpoConfig(Section):
     def problems(self) -> Iterator[str]:
         if self.reward_weights and len(self.reward_weights) != len(self.reward_names):
             yield f"reward_weights needs a weight for each of the {len(self.reward_names)} rewards in reward_fn"
+        if self.reward_weights and not any(self.reward_weights):
+            yield "reward_weights are all 0, which leaves nothing to learn from; raise one"
 
 
 class DistillConfig(Section):

@@ -16,7 +16,7 @@ import numpy as np
 from data.batch import Example
 from data.messages import Message, Messages
 from data.readers import BadRow
-from data.template import ASKED, CALLED, INLINE_THOUGHT, SAID, Template
+from data.template import ANSWER, ARGUMENT, ASKED, CALLED, INLINE_THOUGHT, QUESTION, SAID, Template
 from data.tokenizer import IMAGE, Tokenizer
 from utils import UserError
 
@@ -51,8 +51,11 @@ class Chat:
         self.marker = re.compile("|".join(map(re.escape, sorted(self.ids_of, key=len, reverse=True))))
         self.starts = tuple({name[:cut] for name in self.ids_of for cut in range(1, len(name))})
         self.ends = tuple({name[cut:] for name in self.ids_of for cut in range(1, len(name))})
-        last, earlier = last.partition("Azx")[2], earlier.partition("Azx")[2].partition("Qzx")[0]
+        last, earlier = last.partition(ANSWER)[2], earlier.partition(ANSWER)[2].partition(QUESTION)[0]
         found = self.marker.findall(last) or self.marker.findall(earlier)  # some end a turn only by starting the next
+        if not found and (unknown := re.findall(r"<[^<>\s]+>", last + earlier)):
+            names = ",".join(dict.fromkeys(unknown))
+            raise UserError(f"the chat template ends an answer with no token of this tokenizer; set add_tokens={names}")
         if not found:
             raise UserError("the chat template must write each answer and then an end token such as eos_token; fix it")
         self.stop = tokenizer.end_token if tokenizer.end_token in os.path.commonprefix([last, earlier]) else found[0]
@@ -61,14 +64,14 @@ class Chat:
 
     def find_stop_after_call(self) -> str:
         with suppress(BadRow):
-            last = self.template.render([ASKED, CALLED], {}).partition("vzx")[2]
+            last = self.template.render([ASKED, CALLED], {}).partition(ARGUMENT)[2]
             if self.stop in last or not last:
                 return self.stop
             result = {"role": "tool", "content": "Tzx", "tool_call_id": "zx0000001"}
-            ends_turns = self.stop in self.template.render([ASKED, SAID], {}).partition("Azx")[2]
+            ends_turns = self.stop in self.template.render([ASKED, SAID], {}).partition(ANSWER)[2]
             if ends_turns:
                 return (self.marker.findall(last) or [self.stop])[-1]
-            following = self.template.render([ASKED, CALLED, result], {}).partition("vzx")[2].removeprefix(last)
+            following = self.template.render([ASKED, CALLED, result], {}).partition(ARGUMENT)[2].removeprefix(last)
             return (self.marker.findall(following) or [self.stop])[0]
         return self.stop
 
@@ -90,7 +93,9 @@ class Chat:
         message = self.escaped(message, THINK_TAGS if message["role"] == "assistant" else ())
         core = message["content"].strip()
         if core.startswith(self.ends) or core.endswith(self.starts):
-            safe = SPLIT * core.startswith(self.ends) + core + SPLIT * core.endswith(self.starts)
+            before = SPLIT if core.startswith(self.ends) else ""
+            after = SPLIT if core.endswith(self.starts) else ""
+            safe = before + core + after
             message["content"] = message["content"].replace(core, safe, 1)
         return message
 
@@ -98,14 +103,15 @@ class Chat:
         text = self.template.render(messages, options, prompt)
         return text.replace("\\ufdd0", SPLIT).replace("\\ufdd1", HIDE)  # as `tojson` may have written them
 
-    def ids(self, text: str) -> np.ndarray:
+    def ids(self, text: str, goes_on: bool = False) -> np.ndarray:
         """A SPLIT cuts the text only where it stands inside a name, so that other text has the tokenizer's own ids."""
         pieces = text.replace(HIDE, "").split(SPLIT)
         whole, cuts = "".join(pieces), set(itertools.accumulate(map(len, pieces[:-1])))
         inside = {at for name in self.marker.finditer(whole) for at in range(*name.span())[1:]} if cuts else set()
         edges = [0, *sorted(cuts & inside), len(whole)]
         first, *rest = (whole[start:end] for start, end in itertools.pairwise(edges))
-        parts = [self.tokenizer.encode(first, specials=True)]
+        encode_first = self.tokenizer.encode_rest if goes_on else self.tokenizer.encode
+        parts = [encode_first(first, specials=True)]
         parts += [self.tokenizer.encode_rest(piece, specials=True) for piece in rest]
         return np.concatenate(parts).astype(np.int32)
 
@@ -123,6 +129,9 @@ class Chat:
                 content = f"<think>\n\n</think>\n\n{content}"
             said = message | {"content": content.replace("</think>", f"</{HIDE}think>"), "reasoning_content": None}
         whole = self.render([*before, said], options).replace(HIDE, "")
+        if not before:  # the answer opens the conversation, and still does not write its own header
+            header = self.render([ASKED], options, prompt=True).removeprefix(self.render([ASKED], options))
+            prompt = whole[: whole.index(header) + len(header)] if header in whole else ""
         rest = whole[len(prompt) :] if whole.startswith(prompt) else self.realigned(before, said, options)
         stop = self.stop_after_call if "tool_calls" in message else self.stop
         answer, found, after = rest.partition(stop) if stop in rest else rest.partition(self.stop)
@@ -152,14 +161,13 @@ class Chat:
         begun = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else ""
         text = self.render(messages, options, prompt=True)
         require_shown(messages, options, text)
-        if begun and text.rstrip().endswith(
-            "<think>"
-        ):  # the prompt has opened the reasoning, so that is what has begun
+        opens_reasoning = text.rstrip().endswith("<think>")
+        if begun and opens_reasoning:
             text += begun.removeprefix("<think>").lstrip()
         elif begun.startswith("<think>"):
             text += begun
         elif begun:
-            text += self.turn([*messages, SAID], options).answer.partition("Azx")[0] + begun
+            text += self.turn([*messages, SAID], options).answer.partition(ANSWER)[0] + begun
         return self.ids(text).tolist() or [self.tokenizer.end_id]
 
     # ---- a conversation
@@ -205,10 +213,10 @@ class Chat:
         for turn in [*turns, Turn(turns[-1].after, "", "", 0)]:
             skip = len(self.ids(lead))
             prompt, whole = (self.ids(lead + text)[skip:] for text in (turn.prompt, turn.prompt + turn.answer))
-            same = prompt[: len(whole)] == whole[: len(prompt)]
-            first = len(same) if same.all() else int(same.argmin())  # a token may straddle the border
+            if not np.array_equal(whole[: len(prompt)], prompt):  # a token lies across the border, as none can later
+                whole = np.concatenate((prompt, self.ids(turn.answer, goes_on=True)))
             ids.append(whole)
-            weights.append(np.where(np.arange(len(whole)) < first, 0, turn.weight))
+            weights.append(np.where(np.arange(len(whole)) < len(prompt), 0, turn.weight))
             lead = next((stop for stop in (self.stop, self.stop_after_call) if turn.answer.endswith(stop)), "")
         example = Example(np.concatenate(ids), np.concatenate(weights).astype(np.float32))
         example.weights[:1] = 0
@@ -236,7 +244,8 @@ def has_reasoning(message: Message) -> bool:
 
 def telltale(text: Any) -> list[str]:
     """A word that a template which writes `text` writes too, however it quotes or trims it."""
-    return sorted(re.findall("[A-Za-z0-9]+", str(text or "")[:200]), key=len)[-1:]
+    start = str(text or "")[:200]
+    return sorted(re.findall("[A-Za-z0-9]+", start) or re.findall(r"\w+", start), key=len)[-1:]
 
 
 def words_of(message: Message) -> list[str]:
@@ -273,5 +282,5 @@ def require_trained(message: Message, answer: str) -> None:
     }
     for what, words in parts.items():
         if not all(word in answer for word in words):
-            fix = "enable_thinking=true, or " * what.endswith("reasoning")
+            fix = "enable_thinking=true, or " if what.endswith("reasoning") else ""
             raise BadRow(f"the chat template leaves out {what}; set {fix}chat_template=FILE to one that writes it")

@@ -33,39 +33,39 @@ from trainer_config import TrainerConfig
 from utils import UserError, say, seed_from
 
 ROWS_PER_REPORT = 50_000  # where there is no terminal for a progress bar
-Convert = Callable[[Any, Path], Item | None]  # of a row's fields, and its file
+Convert = Callable[[Row, Path], list[Item]]  # of a row, and its file
 
 
 class Converter:
-    """Rows to items. A row that leaves nothing to learn becomes None, and `notes` counts why."""
+    """Rows to items. A row that leaves nothing to learn gives none, and `notes` counts why."""
 
     def __init__(self, config: TrainerConfig, tokenizer: Tokenizer, patches: int = 0) -> None:
         self.config, self.tokenizer, self.chat, self.patches = config, tokenizer, Chat(tokenizer), patches
         self.notes: Counter[str] = Counter()
-        self.row: Row | None = None
         self.critical = [int(token) for token in config.data.critical_tokens]
         if max(self.critical, default=0) >= tokenizer.size:
             raise UserError(
                 f"critical_tokens has id {max(self.critical)}, but the tokenizer has {tokenizer.size}; drop it"
             )
 
-    def drop(self, why: str) -> Item | None:
+    def drop(self, why: str) -> list[Item]:
         self.notes[f"dropped: {why}"] += 1
-        return None
+        return []
 
     def cut(self, examples: list[Example], length: int) -> list[Example]:
         self.notes["truncated to block_size"] += any(len(example.ids) > length for example in examples)
         return [Example(example.ids[:length], example.weights[:length], example.images) for example in examples]
 
-    def open(self, fields: Any) -> Row:
-        """The row is kept, for `convert_files` to see which of its fields were read."""
-        self.row = Row(fields)
-        return self.row
+    def options(self, row: Row) -> dict[str, Any]:
+        options = template_options(row)
+        for name in sorted(options.keys() - {"tools", "documents"}):
+            self.notes[f"with {name}, which the chat template does not read"] += name not in self.chat.template.source
+        return options
 
-    def conversation(self, fields: Any, file: Path) -> Item | None:
+    def conversation(self, row: Row, file: Path) -> list[Item]:
         """Several examples, if the template rewrites earlier turns."""
-        row, data, length = self.open(fields), self.config.data, self.config.training.block_size + 1
-        messages, options = read_conversation(row), template_options(row)
+        data, length = self.config.data, self.config.training.block_size + 1
+        messages, options = read_conversation(row), self.options(row)
         answers = [message for message in messages if message["role"] == "assistant"]
         if is_unwanted(row):
             return self.drop("the answer is labelled false")
@@ -94,20 +94,19 @@ class Converter:
             return self.drop("no answer within block_size")
         self.notes["split, as the template rewrites earlier turns"] += len(examples) > 1
         self.notes["with several answers, of which the first is trained"] += has_several_answers(row)
-        return examples, {"apart": True}
+        return [([example], {}) for example in examples]
 
-    def pair(self, fields: Any, file: Path, length: int) -> Item | None:
-        row = self.open(fields)
-        sides = [self.chat.last_answer(side, template_options(row)) for side in read_pair(row)]
+    def pair(self, row: Row, file: Path, length: int) -> list[Item]:
+        options = self.options(row)
+        sides = [self.chat.last_answer(side, options) for side in read_pair(row)]
         if np.array_equal(sides[0].ids[:length], sides[1].ids[:length]):
             return self.drop("chosen and rejected are equal within block_size")
         if not all(side.weights[:length].any() for side in sides):
             return self.drop("no answer within block_size")
-        return self.cut(sides, length), {}
+        return [(self.cut(sides, length), {})]
 
-    def prompt(self, fields: Any, file: Path) -> Item | None:
-        row = self.open(fields)
-        messages, options = read_prompt(row), template_options(row)
+    def prompt(self, row: Row, file: Path, is_for_a_reward: Callable[[str], bool]) -> list[Item]:
+        messages, options = read_prompt(row), self.options(row)
         if not any(message["role"] == "user" for message in messages):
             raise BadRow(f"no prompt in {row}: use prompt, question, instruction or messages")
         rewards = self.config.grpo.reward_names
@@ -117,26 +116,27 @@ class Converter:
         ids = self.chat.prompt(messages, options)
         if len(ids) + self.config.grpo.max_new_tokens > self.config.training.block_size:
             return self.drop("prompt and max_new_tokens exceed block_size")
-        about = {"row": fields, "messages": messages, "options": options, "answers": answers}
-        return [Example(np.array(ids), np.zeros(len(ids), np.float32))], about
+        row.read |= {name for name in row.names if is_for_a_reward(name)}
+        about = {"row": row.fields, "messages": messages, "options": options, "answers": answers}
+        return [([Example(np.array(ids), np.zeros(len(ids), np.float32))], about)]
 
 
 def convert_files(files: list[Path], reader: Reader, converter: Converter, convert: Convert) -> Converted:
     """The number before each item is drawn from its prompt, so every objective holds out the same rows of a file."""
     items: list[tuple[int, Item | None]] = []
-    fields: dict[str, None] = {}
+    unread: dict[str, None] = {}
     converter.notes = Counter()
-    rows = ((file, where, row) for file in files for where, row in reader.rows(file))
+    rows = ((file, where, fields) for file in files for where, fields in reader.rows(file))
     bar = tqdm(rows, f"reading {files[0].name}", unit=" rows", unit_scale=True, delay=1, leave=False, disable=None)
-    for number, (file, where, row) in enumerate(bar, 1):
+    for number, (file, where, fields) in enumerate(bar, 1):
         if bar.disable and number % ROWS_PER_REPORT == 0:
             say(f"reading {files[0].name}: {number:,} rows so far")
         try:
-            opened = Row(row)
-            prompt, images, converter.row = read_prompt(opened), opened.get("images", "image"), None
+            row = Row(fields)
+            prompt, images = read_prompt(row), row.get("images", "image")
             if images and not converter.patches:
                 raise UserError("it has images, which need objective=sft and a vision_encoder; set vision_encoder")
-            item = convert(row, file)
+            made = convert(row, file)
         except BadRow as error:
             reader.bad(where, error)
             continue
@@ -144,15 +144,13 @@ def convert_files(files: list[Path], reader: Reader, converter: Converter, conve
             raise UserError(f"{where}: {error}") from None
         asked = next((message["content"] for message in prompt if message["role"] == "user"), "")
         draw = seed_from(asked, images)
-        if item is None:
+        if not made:
             items.append((draw, None))
-            continue
-        examples, about = item
-        groups = [[example] for example in examples] if about.pop("apart", False) else [examples]
-        items += [(draw, (group, about | {"where": where})) for group in groups]
-        if "row" not in about and converter.row:  # or the objective has all of them
-            fields |= dict.fromkeys(converter.row.unread())
-    return Converted(items, converter.notes, list(fields), reader.skipped, reader.first_skipped)
+        for examples, about in made:
+            items.append((draw, (examples, about | {"where": where})))
+        if made:
+            unread |= dict.fromkeys(row.unread())
+    return Converted(items, converter.notes, list(unread), reader.skipped, reader.first_skipped)
 
 
 def read_files(files: list[Path], source: DataSource, converter: Converter, convert: Convert, name: str) -> Converted:
@@ -190,6 +188,9 @@ def example_dataset(
         if not source.val and config.data.val_fraction:
             order = sorted(range(len(items)), key=lambda index: items[index][0])
             count = max(1, round(len(items) * config.data.val_fraction))
+            places = [(items[index][1] or ([], {}))[1].get("where") for index in order]
+            while count < len(order) and places[count] and places[count] == places[count - 1]:
+                count += 1  # a row's examples stay together
             held[name] = Items(item for index in order[:count] if (item := items[index][1]))
             items = [items[index] for index in (order[count:] if config.data.shuffle else sorted(order[count:]))]
         kept = Items(item for _, item in items if item)

@@ -20,7 +20,11 @@ ROLES |= dict.fromkeys(["observation", "function", "function_response", "ipython
 REASONING = ("reasoning_content", "reasoning", "thinking")
 MESSAGE_KEYS = {
     "role", "from", "content", "value", "name", "weight", "tool_calls", "function_call", "tool_call_id", *REASONING,
+    "train", "training",
 }  # fmt: skip
+ARGUMENTS = ("arguments", "input", "parameters", "args")
+# Those of a content part or a tool call. A signature means something only to the service that made it.
+PART_KEYS = {"type", "text", "content", "id", "tool_use_id", "name", "function", "signature", *ARGUMENTS, *REASONING}
 
 
 def from_json(value: Any, what: str) -> Any:
@@ -45,7 +49,7 @@ def as_call(call: Any) -> dict[str, Any]:
     inner = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(inner, dict) or not isinstance(inner.get("name"), str):
         raise BadRow(f"a tool call needs a name, and {ascii(call)[:60]} lacks one")
-    given: Any = next((inner[key] for key in ("arguments", "input", "parameters") if inner.get(key)), {})
+    given: Any = next((inner[key] for key in ARGUMENTS if inner.get(key)), {})
     arguments = from_json(given, f"the arguments of {inner['name'][:40]}")
     if not isinstance(arguments, dict):
         raise BadRow(f"the arguments of {inner['name'][:40]} must be an object of names and values")
@@ -90,7 +94,35 @@ def read_parts(parts: list[dict[str, Any]]) -> tuple[Message, Messages]:
     return said, results
 
 
+def as_flag(value: Any, name: str) -> bool:
+    flag = {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower().removesuffix(".0"))
+    if flag is None:
+        raise BadRow(f"{name} must be true or false, and not {ascii(value)[:40]}")
+    return flag
+
+
+def read_weight(given: dict[str, Any]) -> float:
+    weight = given.get("weight")
+    if weight is not None and (not isinstance(weight, int | float) or not 0 <= weight < math.inf):
+        raise BadRow(f"a message's weight is a number from 0 up, and not {ascii(weight)[:40]}")
+    if not all(as_flag(given[key], key) for key in ("train", "training") if given.get(key) is not None):
+        return 0
+    return 1 if weight is None else weight
+
+
+def unread_keys(message: dict[str, Any]) -> list[str]:
+    """Of a message, its parts and its tool calls."""
+    found = [key for key, value in message.items() if key.lower() not in MESSAGE_KEYS and value is not None]
+    for name in ("content", "tool_calls"):
+        for part in (item for item in as_list(message.get(name)) if isinstance(item, dict)):
+            if name == "tool_calls" or part.get("type") in ("text", "thinking", "tool_use", "tool_result"):
+                inner = part["function"] if isinstance(part.get("function"), dict) else {}
+                found += [f"{name}.{key}" for key, value in (part | inner).items() if key not in PART_KEYS and value]
+    return found
+
+
 def read_message(given: dict[str, Any]) -> Messages:
+    given = {key.lower(): value for key, value in given.items()}
     speaker, content = given.get("role") or given.get("from"), given.get("content")
     content = given.get("value") if content is None else content
     role = ROLES.get(speaker.lower(), speaker.lower()) if isinstance(speaker, str) else None
@@ -106,7 +138,11 @@ def read_message(given: dict[str, Any]) -> Messages:
         said["content"] = json.dumps(content, ensure_ascii=False)
     said["tool_calls"] += map(as_call, as_list(calls))
     thought = next((given[key] for key in REASONING if given.get(key)), said["reasoning_content"])
+    if isinstance(thought, str) and said["reasoning_content"] not in thought:  # it has a field and a part
+        thought += "\n\n" + said["reasoning_content"]
     text = as_text("" if said["content"] is None and (said["tool_calls"] or thought) else said["content"])
+    if isinstance(content, bool):
+        raise BadRow(f"the {role}'s content is {json.dumps(content)}, which is no text; put it in quotes")
     if role is None or text is None or as_text(thought) is None:
         raise BadRow(f"a message needs a role and text content, and {ascii(given)[:60]} lacks one")
     if role not in ("system", "user", "assistant", "tool", "developer"):
@@ -116,10 +152,8 @@ def read_message(given: dict[str, Any]) -> Messages:
     extras = {"reasoning_content": thought, "tool_calls": said["tool_calls"]}
     extras |= {key: given.get(key) for key in ("name", "tool_call_id")}
     message = {"role": role, "content": text} | {key: value for key, value in extras.items() if value}
-    weight = given.get("weight")
-    if weight is not None and (not isinstance(weight, int | float) or not 0 <= weight < math.inf):
-        raise BadRow(f"a message's weight is a number from 0 up, and not {ascii(weight)[:40]}")
-    message |= {} if weight in (None, 1) else {"weight": weight}
+    if (weight := read_weight(given)) != 1:
+        message["weight"] = weight
     return results + ([message] if text or not results else [])
 
 

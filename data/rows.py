@@ -5,7 +5,7 @@ import re
 import string
 from typing import Any
 
-from data.messages import MESSAGE_KEYS, Messages, as_list, as_messages, as_text, as_tools, from_json
+from data.messages import Message, Messages, as_flag, as_list, as_messages, as_text, as_tools, from_json, unread_keys
 from data.readers import BadRow
 
 TRANSCRIPT_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
@@ -47,7 +47,7 @@ class Row:
         found = [name for key, name in self.names.items() if key not in self.read and self.fields[name] not in ("", [])]
         for name in [name for name in LIST_FIELDS if name in self.read]:
             for message in (item for item in as_list(self.get(name)) if isinstance(item, dict)):
-                found += [f"{name}.{key}" for key in message if key not in MESSAGE_KEYS and message[key] is not None]
+                found += [f"{name}.{key}" for key in unread_keys(message)]
         return found
 
     def __str__(self) -> str:
@@ -60,25 +60,28 @@ def template_options(row: Row) -> dict[str, Any]:
     if not isinstance(options, dict) or options.keys() & {"messages", "add_generation_prompt"}:
         raise BadRow("chat_template_kwargs must be an object of the template's own arguments")
     options = {name: value for name, value in options.items() if value is not None}
+    options |= {name: as_flag(value, name) for name, value in options.items() if value in ("true", "false")}
     if (thinks := row.get("enable_thinking")) not in (None, ""):
         options["enable_thinking"] = as_flag(thinks, "enable_thinking")
     if tools := as_tools(row.get("tools", "functions") or options.pop("tools", [])):
         options["tools"] = tools
     if documents := row.get("documents"):
         options["documents"] = from_json(documents, "documents")
+    if not isinstance(options.get("documents", []), list):
+        raise BadRow("documents must be a list")
     return options
 
 
-def as_flag(value: Any, name: str) -> bool:
-    flag = {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower())
-    if flag is None:
-        raise BadRow(f"{name} must be true or false, and not {ascii(value)[:40]}")
-    return flag
-
-
 def is_unwanted(row: Row) -> bool:
-    """KTO's rows label an answer as desirable or not. A label of another kind says nothing about that."""
-    return str(row.peek("label")).lower() in ("true", "false") and not as_flag(row.get("label"), "label")
+    """KTO's rows label a `completion` as desirable or not. A number beside other fields may well be a class."""
+    label = str(row.peek("label")).lower().removesuffix(".0")
+    is_verdict = label in ("true", "false") or (label in ("0", "1") and "completion" in row.names)
+    verdicts = [as_flag(row.get("label"), "label")] if is_verdict else []
+    if row.peek("kto_tag") is not None:
+        verdicts.append(as_flag(row.get("kto_tag"), "kto_tag"))
+    if str(row.peek("weight")) in ("0", "0.0"):
+        verdicts.append(as_flag(row.get("weight"), "weight"))
+    return not all(verdicts)
 
 
 def read_choices(row: Row) -> dict[str, str]:
@@ -98,20 +101,28 @@ def read_choices(row: Row) -> dict[str, str]:
     return {str(label): str(text) for label, text in zip(labels, texts, strict=False)}
 
 
+def as_label(answer: Any, choices: dict[str, str]) -> Any:
+    """Among choices, a number counts them from 0."""
+    if not choices or not re.fullmatch(r"-?\d+(\.0)?", str(answer)):
+        return answer
+    if isinstance(answer, str) and answer in [*choices, *choices.values()]:
+        return answer
+    place = int(str(answer).removesuffix(".0"))
+    if place not in range(len(choices)):
+        raise BadRow(f"answer={answer} counts from 0, and there are {len(choices)} choices; give its letter")
+    return list(choices)[place]
+
+
 def read_answers(row: Row) -> list[Any]:
-    """The reference answers, of which any is right. Among choices, a number counts them from 0."""
+    """The reference answers, of which any is right."""
     answer = row.get("answer", "answers", "answerkey")
+    if "answers" in row.read and isinstance(answer, str) and answer.lstrip().startswith(('["', '{"')):
+        answer = from_json(answer, "answers")
     if isinstance(answer, dict) and "text" in answer:
         answer = answer["text"]
     if answer is None or (isinstance(answer, list) and any(isinstance(item, dict) for item in answer)):
         return [] if answer is None else [answer]
-    choices = read_choices(row)
-    is_place = str(answer).isdecimal() and (type(answer) is int or answer not in [*choices, *choices.values()])
-    if choices and is_place:
-        if int(answer) >= len(choices):
-            raise BadRow(f"answer={answer} counts from 0, and there are {len(choices)} choices; give its letter")
-        return [list(choices)[int(answer)]]
-    return as_list(answer)
+    return as_list(as_label(answer, read_choices(row)))
 
 
 def has_several_answers(row: Row) -> bool:
@@ -131,11 +142,14 @@ def with_system(row: Row, messages: Messages) -> Messages:
 
 def written_prompt(row: Row, prompt: Any) -> str | Messages:
     """All fields that belong to the question, each as a paragraph."""
-    parts = [prompt, *(row.get(name) for name in ("instruction", "question", "input", "context"))]
-    if isinstance(parts[1], list | dict) or isinstance(parts[2], list | dict):
-        return as_messages(parts[1] or parts[2], "user")
-    if isinstance(prompt, str) and isinstance(parts[2], str) and parts[2] in prompt:
-        parts[2] = None
+    instruction, question = row.get("instruction"), row.get("question")
+    for given in (instruction, question):
+        if any(isinstance(item, dict) for item in as_list(given)):
+            row.read.discard("question" if given is instruction else "instruction")
+            return as_messages(given, "user")
+    if isinstance(prompt, str) and isinstance(question, str) and question in prompt:
+        question = None
+    parts = [prompt, instruction, question, row.get("input"), row.get("context")]
     texts = [message["content"] for part in parts if part is not None for message in as_messages(part, "user")]
     if choices := read_choices(row):
         texts.append("\n".join(f"{label}. {text}" for label, text in choices.items()))
@@ -172,10 +186,16 @@ def read_prompt(row: Row) -> Messages:
     return messages if "prompt" in row.read else unanswered(messages)
 
 
+def continued(begun: Message, turns: Messages) -> Messages:
+    return [begun | turns[0] | {"content": begun["content"] + turns[0]["content"]}, *turns[1:]]
+
+
 def read_conversation(row: Row) -> Messages:
     messages = read_turns(row)
     is_answered = bool(messages) and messages[-1]["role"] == "assistant"
     answer = row.get("completion") if is_answered else row.get("completion", "output", "response")
+    if isinstance(answer, int | float):
+        answer = as_label(answer, read_choices(row))
     if answer is None and not is_answered:
         answer = next(iter(read_answers(row)), None)
     if answer is None and "rejected" in row.names:
@@ -187,8 +207,7 @@ def read_conversation(row: Row) -> Messages:
         if turns and not is_answered and (thought := row.get("reasoning", "reasoning_content", "thinking")):
             turns[:1] = as_messages(turns[0] | {"reasoning_content": thought}, "assistant")
         if turns and is_answered:  # the prompt began the answer
-            begun = messages.pop()
-            turns[0] = begun | turns[0] | {"content": begun["content"] + turns[0]["content"]}
+            turns = continued(messages.pop(), turns)
         messages += turns
     if not any(message["role"] == "assistant" for message in messages):
         shapes = "messages, conversations, instruction and output, or prompt and completion"
@@ -205,7 +224,9 @@ def read_transcript(text: str) -> Messages:
 
 def read_pair(row: Row) -> tuple[Messages, Messages]:
     """The chosen and the rejected conversation. Each side may repeat the prompt, or leave it out."""
-    prompt, chosen, rejected = unanswered(read_turns(row)), row.get("chosen", "selected"), row.get("rejected")
+    turns = read_turns(row)
+    begun = turns[-1] if turns and turns[-1]["role"] == "assistant" and "prompt" in row.read else None
+    prompt, chosen, rejected = unanswered(turns), row.get("chosen", "selected"), row.get("rejected")
     if chosen is None or rejected is None:
         raise BadRow(f"a pair needs chosen (or selected) and rejected, and this has {row}")
     if not prompt and isinstance(chosen, str) and isinstance(rejected, str):
@@ -217,6 +238,8 @@ def read_pair(row: Row) -> tuple[Messages, Messages]:
     def whole(side: Messages) -> Messages:
         # A prompt given as text beside whole conversations only repeats part of them.
         repeats = side and side[0]["role"] != "assistant" and (len(prompt) == 1 or side[:1] == prompt[:1])
+        if begun and side and not repeats:
+            side = continued(begun, side)
         side = side if repeats else prompt + side
         if not side or side[-1]["role"] != "assistant" or not any(message["role"] == "user" for message in side):
             raise BadRow("chosen and rejected each need a prompt, and must end with the assistant's answer")

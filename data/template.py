@@ -26,8 +26,9 @@ PLAIN_TEMPLATE = "{% for m in messages %}{{ m.content + (eos_token if m.role == 
 TODAY = datetime(2026, 1, 1)  # fixed, so that a resume on another day sees the same tokens
 INLINE_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 # For trials. No template writes these words by itself.
-ASKED, SAID = {"role": "user", "content": "Qzx"}, {"role": "assistant", "content": "Azx"}
-CALL = {"type": "function", "id": "zx0000001", "function": {"name": "fzx", "arguments": {"kzx": "vzx"}}}
+QUESTION, ANSWER, ARGUMENT = "Qzx", "Azx", "vzx"
+ASKED, SAID = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}
+CALL = {"type": "function", "id": "zx0000001", "function": {"name": "fzx", "arguments": {"kzx": ARGUMENT}}}
 CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 
 
@@ -80,7 +81,7 @@ class Template:
         self.source: str = tokenizer.spec.get("chat_template") or DEFAULT_TEMPLATE
         self.compiled = compile_template(self.source)
         self.given: dict[str, Any] = {"eos_token": tokenizer.end_token, "bos_token": tokenizer.spec.get("begin") or ""}
-        self.wants_parts = "Qzx" not in self.trial([ASKED, SAID]) and "Qzx" in self.trial([in_parts(ASKED)])
+        self.wants_parts = QUESTION not in self.trial([ASKED, SAID]) and QUESTION in self.trial([in_parts(ASKED)])
 
     def raw(self, messages: Messages, options: dict[str, Any], prompt: bool = False) -> str:
         """Of messages that are in the template's own form."""
@@ -110,7 +111,7 @@ class Template:
     def wants_arguments_as_text(self) -> bool:
         as_object = self.trial([self.shaped(ASKED), self.shaped(CALLED)])
         as_text = self.trial([self.shaped(ASKED), self.shaped(CALLED | {"tool_calls": [with_text_arguments(CALL)]})])
-        return "vzx" in as_text and ("vzx" not in as_object or "{'kzx'" in as_object)
+        return ARGUMENT in as_text and (ARGUMENT not in as_object or "{'kzx'" in as_object)
 
     def shaped(self, message: Message) -> Message:
         return in_parts(message) if self.wants_parts else message

@@ -163,8 +163,7 @@ class Tokenizer:
     def end_ids(self) -> list[int]:
         """The end token, and those that the model's own generation config stops on."""
         theirs = self.spec.get("generation_config", {}).get("eos_token_id")
-        named = set(self.named_tokens.values())
-        return sorted({self.end_id, *(id for id in np.ravel(theirs).tolist() if id in named)})
+        return sorted({self.end_id, *(id for id in np.ravel(theirs).tolist() if id in range(self.size))})
 
     def add(self, tokens: list[str]) -> None:
         for token in tokens:

@@ -23,9 +23,10 @@ def rate_keys(cfg: TrainingConfig) -> str:
         keys.append("muon_lr")
     if cfg.embedding_lr:
         keys.append("embedding_lr")
-    if cfg.optimizer == "muon" and cfg.ngram_lr:
+    if cfg.table_learns_by_rows:
         keys.append("ngram_lr")
-    return " and ".join(keys) + " (lr_multiplier scales them all)" * (len(keys) > 2)
+    listed = " and ".join(keys)
+    return f"{listed} (lr_multiplier scales them all)" if len(keys) > 2 else listed
 
 
 def stop_at(step: int, cfg: TrainingConfig) -> UserError:

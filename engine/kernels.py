@@ -11,7 +11,7 @@ from trainer_config import TrainerConfig
 def choose_kernels(model: Model, config: TrainerConfig, device: torch.device, dtype: str, fixed_shapes: bool) -> None:
     trusted.clear()  # an earlier run in this process must leave nothing behind
     compile_head(on=False)
-    if config.training.ngram_lr and model.embed_ngrams is not None:
+    if config.training.table_learns_by_rows and model.embed_ngrams is not None:
         from engine.table import choose_gradient
 
         choose_gradient(model, config, device)

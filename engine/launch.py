@@ -45,10 +45,12 @@ def open_run(argv: list[str], objectives: Objectives, usage: str | None = None, 
             raise no_run(folder, root)
         parent = None
         forks = (peek_recipe(path) | overrides).get("training.fork")
-        if not resumed and (forks or (again and "parent" in read_record(folder))):
+        is_unsaved_fork = again and not resumed and "parent" in read_record(folder)
+        if is_unsaved_fork or (forks and not resumed):
             from engine.fork import launch_fork
 
-            named = path if recipes or (forks and "training.fork" not in overrides) else None
+            recipe_forks = forks and "training.fork" not in overrides
+            named = path if recipes or recipe_forks else None
             config, record, start, parent = launch_fork(folder, named, overrides, place, objectives, bool(forks))
         elif again:
             asked_by = path if recipes or "training.init_from" not in overrides else None

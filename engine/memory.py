@@ -34,7 +34,7 @@ def memory_needed(model: Model, config: TrainerConfig, dtype: str) -> dict[str, 
     mlp = arch.mlp_width * (3 if arch.mlp == "swiglu" else 2) * (arch.experts_per_token if arch.n_expert else 1)
     block = tokens * (arch.n_embd * (2 * word + 10 * half) + mlp * half)
     kept = tokens * arch.n_embd * word if config.parallel.activation_checkpointing else block
-    by_rows = model.embed_ngrams is not None and cfg.optimizer == "muon" and cfg.ngram_lr
+    by_rows = model.embed_ngrams is not None and cfg.table_learns_by_rows
     stateful = max(0, trained - arch.ngram_rows * arch.n_embd) if by_rows else trained
     return {
         "weights": total * (word * share + gathered),

@@ -17,6 +17,9 @@ from storage.trained import TrainedModel
 from trainer_config import Architecture, TrainerConfig, TrainingConfig
 from utils import say, world_size
 
+REPEATED = 1.5  # epochs, from which an n-gram table is warned of
+ALPHABET = 512  # ids; up to this many make too few n-grams to learn a text by heart
+
 
 def plan_run(
     config: TrainerConfig,
@@ -46,8 +49,8 @@ def plan_run(
         f"{steps_left:,} steps and {tokens:,.0f} tokens to go; {world_size()} x {device.type}, {dtype}"
     )
     epochs = (state.rows + steps_left * cfg.rows_per_step) / (data.rows_per_epoch * data.repeats)
-    by_rows = cfg.ngram_lr and cfg.optimizer == "muon" and model.embed_ngrams is not None
-    if by_rows and epochs > 1.5 and arch.vocab_size > 512 and not cfg.max_minutes:  # characters have too few n-grams
+    by_rows = cfg.table_learns_by_rows and model.embed_ngrams is not None
+    if by_rows and epochs > REPEATED and arch.vocab_size > ALPHABET and not cfg.max_minutes:
         say("note: the n-gram table learns repeated text by heart; if the validation loss rises, set ngram=1")
     if beyond := [str(step) for step in cfg.keep_steps if step > max_iters]:
         say(f"note: keep_steps has {','.join(beyond)}, but the run ends at step {max_iters}")

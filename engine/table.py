@@ -28,7 +28,7 @@ def choose_gradient(model: Model, config: TrainerConfig, device: torch.device) -
     cfg, parallel = config.training, config.parallel
     reads = cfg.rows_per_step * cfg.block_size * (model.arch.ngram - 1)
     whole = not parallel.sharded and (parallel.strategy == "ddp" or world_size() == 1)
-    able = cfg.optimizer == "muon" and whole and config.adapter.trains_whole_decoder and device.type != "mps"
+    able = whole and config.adapter.trains_whole_decoder and device.type != "mps"
     if able and model.embed_ngrams is not None and reads < model.arch.ngram_rows:
         model.embed_ngrams.sparse = True
         leave_out_of_ddp(model, "embed_ngrams.weight")  # NCCL has no sparse all-reduce; see mean_over_ranks

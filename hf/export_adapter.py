@@ -17,6 +17,7 @@ from storage.trained import TrainedModel, is_adapter
 from trainer_config import Architecture
 from utils import UserError, require
 
+SIDE_BY_SIDE = ("q_proj", "k_proj", "v_proj")  # in one matrix of GPT-2's
 PEFT = "base_model.model."  # before each name in an adapter's file
 
 
@@ -65,8 +66,9 @@ def joined_factors(runs: list[TrainedModel], scale: float, name_of: Callable[[st
         for layer in adapted_layers(run.adapter):
             a, b = plain_adapter(run.adapter, layer)
             b = b * (run.config.adapter.scale / scale)
-            if is_gpt2(run.arch) and layer[-7:] in (".q_proj", ".k_proj", ".v_proj"):  # it has one matrix for all three
-                third = "qkv".index(layer[-6])
+            leaf = layer.rpartition(".")[2]
+            if is_gpt2(run.arch) and leaf in SIDE_BY_SIDE:
+                third = SIDE_BY_SIDE.index(leaf)
                 b = F.pad(b, (0, 0, third * len(b), (2 - third) * len(b)))
             factors.setdefault(name_of(layer), []).append((a, b))
     rank = max(sum(len(a) for a, _ in pairs) for pairs in factors.values())

@@ -8,6 +8,8 @@ from typing import Any
 
 from data.tokenizer import Tokenizer
 
+WITH_TWO_ROPES = ("gemma3_text", "gemma3n_text", "olmo3")
+
 
 @contextmanager
 def edited(file: Path) -> Iterator[dict[str, Any]]:
@@ -16,19 +18,36 @@ def edited(file: Path) -> Iterator[dict[str, Any]]:
     file.write_text(json.dumps(values, indent=2) + "\n")
 
 
+def old_rope_keys(kind: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """`rope_parameters` as version 4 spells them for this kind of model."""
+    keys: dict[str, Any] = {}
+    if kind in WITH_TWO_ROPES:
+        keys["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
+        parameters = parameters["full_attention"]
+    if "rope_theta" not in parameters:  # one for each kind of layer, in a family that version 4 lacks
+        return {}
+    scaling = dict(parameters)
+    keys["rope_theta"] = scaling.pop("rope_theta")
+    if "partial_rotary_factor" in scaling:
+        keys["partial_rotary_factor"] = scaling.pop("partial_rotary_factor")
+    if kind.startswith("gpt_neox"):
+        keys |= {"rotary_emb_base": keys["rope_theta"], "rotary_pct": keys.get("partial_rotary_factor", 1.0)}
+    if kind == "phi3" and "long_factor" in scaling:  # which allows no other keys there
+        scaling = {"type": "longrope", "short_factor": scaling["short_factor"], "long_factor": scaling["long_factor"]}
+    is_scaled = parameters.get("rope_type", "default") != "default"
+    return keys | {"rope_scaling": scaling if is_scaled else None}
+
+
 def add_old_spellings(config: dict[str, Any]) -> None:
-    """Version 4 takes no notice of `rope_parameters`, and would use its own defaults without a word."""
+    """Version 4 takes no notice of the keys that 5 has renamed, and would use its own defaults without a word."""
     if "text_config" in config:
         add_old_spellings(config["text_config"])
     if "dtype" in config:
         config["torch_dtype"] = config["dtype"]
-    rope = dict(config.get("rope_parameters") or {})
-    if "rope_theta" not in rope:  # it has none, or one for each kind of layer
-        return
-    config["rope_theta"] = rope.pop("rope_theta")
-    if "partial_rotary_factor" in rope:
-        config["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
-    config["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
+    if "num_local_experts" in config and config["model_type"] in ("qwen3_moe", "olmoe"):
+        config["num_experts"] = config["num_local_experts"]
+    if config.get("rope_parameters"):
+        config |= old_rope_keys(config["model_type"], config["rope_parameters"])
 
 
 def finish_configs(folder: Path, tokenizer: Tokenizer, token_ids: dict[str, Any], generates: bool) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from hf.export_config import edited
+from hf.export_config import add_old_spellings, edited
 from hf.transformers_model import TransformersModel, their_config
 from hf.transformers_source import explained
-from utils import UserError, require
+from utils import UserError, require, say
 
 SCORER_FILE = "modeling_scorer"
 SCORER_CODE = '''"""A reward model of a family that transformers has no classifier for."""
@@ -43,10 +43,12 @@ def make_scorer(causal_lm: Any, config: Any, folder: Path) -> None:
 
 
 def keep_old_keys(written: dict[str, Any], saved: dict[str, Any]) -> None:
-    """Those of the base's config.json that version 5 has renamed, and that version 4 still needs."""
+    """A base that spells its rotary settings the old way hands them on as they are, for each version to read alike."""
     if written.get("model_type") != saved.get("model_type", written.get("model_type")):
         return
-    written |= {key: saved[key] for key in saved.keys() - written.keys() if "rope" in key or "rotary" in key}
+    if "rope_parameters" not in saved and "text_config" not in written:
+        written.pop("rope_parameters", None)
+        written |= {key: value for key, value in saved.items() if "rope" in key or "rotary" in key}
     if "text_config" in written and "text_config" in saved:
         keep_old_keys(written["text_config"], saved["text_config"])
 
@@ -80,6 +82,9 @@ def save_family(model: TransformersModel, token_ids: dict[str, Any], folder: Pat
     config.save_pretrained(folder)
     with edited(folder / "config.json") as written:
         keep_old_keys(written, arch.transformers["saved"])
+        add_old_spellings(written)
+    if "text_config" in written:
+        say("note: the export has the base's towers for images or sound; take their processor from the base")
 
     has_code = (folder / f"{SCORER_FILE}.py").exists()
     with explained("the export"):

@@ -71,7 +71,7 @@ def write_tokenizer(writer: Any, converted: Any, size: int, stop: list[int]) -> 
     writer.add_token_list(names)
     writer.add_token_types(types)
     writer.add_token_merges([" ".join(pair) for pair in core["model"]["merges"]])
-    writer.add_bos_token_id(converted.bos_token_id)
+    writer.add_bos_token_id(converted.eos_token_id)
     writer.add_add_bos_token(False)
     writer.add_eos_token_id(converted.eos_token_id)
     others = [id for id in stop if id != converted.eos_token_id]

@@ -16,7 +16,7 @@ from hf.export_family import save_family
 from hf.stock import Differs, stock_model
 from hf.transformers_model import TransformersModel
 from model import Model
-from utils import HOME, UserError, warn
+from utils import HOME, UserError, require, warn
 
 
 def with_room_for(model: Model, token: int) -> Model:
@@ -27,6 +27,18 @@ def with_room_for(model: Model, token: int) -> Model:
             weight.data = F.pad(weight.data, (0, 0, 0, missing))
         model.arch = model.arch.model_copy(update={"vocab_size": token + 1})
     return model
+
+
+def save_stock(loaded: Any, folder: Path) -> None:
+    """Under names that version 4 reads too. A model that was loaded would keep those that it came with."""
+    with require("transformers.initialization").no_init_weights():
+        stock = type(loaded)(loaded.config)
+    stock.load_state_dict(loaded.state_dict(), assign=True)
+    stock.tie_weights()
+    state = stock.state_dict()
+    if stock.config.model_type == "llava" and stock.config.vision_config.model_type.endswith("_vision_model"):
+        state = {name.replace("vision_tower.", "vision_tower.vision_model."): state[name] for name in state}
+    stock.save_pretrained(folder, state_dict=state)
 
 
 def save_model(
@@ -42,7 +54,7 @@ def save_model(
         match = None
     if match:
         stock, auto = match
-        stock.to(dtype).save_pretrained(folder)
+        save_stock(stock.to(dtype), folder)
         return f"{auto}.from_pretrained({{}})"
     auto = "AutoModelForSequenceClassification" if model.arch.reward_head else "AutoModelForCausalLM"
     save_with_code(model, token_ids | {"image_token_id": tokenizer.added.get(IMAGE)}, auto, folder, dtype)

@@ -66,8 +66,11 @@ def convert_tokenizer(tokenizer: Tokenizer, arch: Architecture) -> Any:
     # A classifier reads the last token that is not padding, so its padding must not be the end token.
     pad = "<|padding|>" if arch.reward_head else tokenizer.end_token
     template = JOIN_PARTS + spec["chat_template"] if arch.vision else spec.get("chat_template")
+    begin = spec.get("begin")
+    if begin is None and "bos_token" not in (template or ""):  # in training, the template wrote nothing for it
+        begin = tokenizer.end_token
     return require("transformers").PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token=tokenizer.end_token, bos_token=spec.get("begin") or tokenizer.end_token,
+        tokenizer_object=core, eos_token=tokenizer.end_token, bos_token=begin,
         pad_token=pad, chat_template=template, clean_up_tokenization_spaces=False,
         model_max_length=arch.block_size, model_input_names=["input_ids", "attention_mask"],
     )  # fmt: skip

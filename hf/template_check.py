@@ -46,7 +46,7 @@ def difference(chat: Chat, theirs: Any, messages: Messages, options: dict[str, A
     if is_answered:
         example = chat.last_answer(messages, options)
         first = int(example.weights.argmax())
-        if example.ids[:first].tolist() != ours[:first] or example.ids[example.weights > 0][-1] not in chat.stop_ids:
+        if example.ids[:first].tolist() != ours or example.ids[example.weights > 0][-1] not in chat.stop_ids:
             return "its answer does not follow its prompt and end in a stop token"
     return None
 
@@ -57,7 +57,6 @@ def check_template(tokenizer: Tokenizer, arch: Architecture, sources: list[DataS
     chat, theirs = Chat(tokenizer), convert_tokenizer(tokenizer, arch)
     chat.template.given["strftime_now"] = datetime.now().strftime  # as theirs is
     theirs.model_max_length = 1 << 40  # or it would warn of long rows
-    theirs.bos_token = tokenizer.spec.get("begin")
     for where, messages, options in itertools.chain.from_iterable(map(first_rows, sources)):
         with suppress(BadRow):
             if problem := difference(chat, theirs, messages, options):

@@ -22,7 +22,7 @@ StateDict = Callable[[], dict[str, Tensor]]  # under transformers' names, loaded
 
 
 @contextmanager
-def explained(what: str) -> Iterator[None]:
+def explained(what: str, fix: str = "save it again, or upgrade transformers") -> Iterator[None]:
     """Keeps transformers' progress bars and reports back, and makes one line of whatever it raises."""
     logging = require("transformers").logging
     logging.disable_progress_bar()
@@ -33,7 +33,7 @@ def explained(what: str) -> Iterator[None]:
         raise
     except Exception as error:  # its errors share no base class
         reason = " ".join(str(error).split())[:200]
-        raise UserError(f"transformers cannot load {what} ({reason}); save it again, or upgrade transformers") from None
+        raise UserError(f"transformers cannot load {what} ({reason}); {fix}") from None
 
 
 def is_causal(config: Any) -> bool:

@@ -1,6 +1,7 @@
 """GRPO: sample a group of completions for each prompt, and move toward those that score above their group."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from model import Model
 from objectives.base import Objective
 from objectives.judge import logprobs
 from objectives.reference import reference_model
-from objectives.reward_functions import load_reward, short_names
+from objectives.reward_functions import UserReward, load_reward, short_names
 from trainer_config import TrainerConfig
 from utils import UserError, gather, say, seed_from, warn
 
@@ -52,8 +53,12 @@ class Grpo(Objective):
         self.rewards = {short: load_reward(name, self.run.keep, self.device, self.dtype) for short, name in names}
         converter = Converter(self.config, self.tokenizer)
         self.stop_ids = converter.chat.stop_ids
-        data = example_dataset(self.config, self.sources, converter, converter.prompt)
+        convert = partial(converter.prompt, is_for_a_reward=self.is_for_a_reward)
+        data = example_dataset(self.config, self.sources, converter, convert)
         return replace(data, repeats=cfg.group_size * cfg.grpo_steps)
+
+    def is_for_a_reward(self, field: str) -> bool:
+        return any(isinstance(reward, UserReward) and reward.takes(field) for reward in self.rewards.values())
 
     def attach(self, model: Model) -> None:
         super().attach(model)
@@ -101,6 +106,13 @@ class Grpo(Objective):
 
     def watch_variance(self, kept: dict[str, Any]) -> None:
         completions = kept["rollout"]
+        unused = kept.setdefault("unused_rewards", dict.fromkeys(self.rewards, 0))  # rollouts before its first verdict
+        for name in [name for name in unused if name in self.rewards]:
+            unused[name] += 1
+            if any(completion["rewards"][name] is not None for completion in completions):
+                del unused[name]
+            elif unused[name] == PATIENCE:
+                warn(f"the reward {name} has returned None for every answer of {PATIENCE} rollouts; check it")
         kept["flat_rollouts"] = kept.get("flat_rollouts", 0) + 1 if all(c["flat"] for c in completions) else 0
         if kept["flat_rollouts"] == PATIENCE:
             all_cut = self.tallies(completions)["cut_off"][0] == len(completions)

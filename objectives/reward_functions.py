@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from data.chat import Chat
@@ -37,45 +38,58 @@ def begun(about: dict[str, Any]) -> str:
     return about["messages"][-1]["content"] if about["messages"][-1]["role"] == "assistant" else ""
 
 
-def user_reward(name: str) -> RewardFunction:
+class UserReward:
     """`function(completion, ...)` is given those of the row's fields that it names, or all if it takes **fields."""
-    file, _, function_name = name.rpartition(":")
-    if not Path(file).is_file():
-        raise UserError(f"reward_fn={name}: there is no file {file or name}; write FILE.py:FUNCTION")
-    sys.path.append(str(Path(file).resolve().parent))  # it may import its neighbours
-    function = runpy.run_path(file).get(function_name)
-    if not callable(function):
-        raise UserError(f"{file} defines no function {function_name}; check reward_fn")
-    signature = inspect.signature(function)
-    first, *others = signature.parameters or [""]
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
 
-    def reward(completion: str, about: dict[str, Any]) -> float | None:
-        fields = {"prompt": unanswered(about["messages"])[-1]["content"]} | about["row"]
-        fields = {key: value for key, value in fields.items() if key != first and (takes_all or key in others)}
+    def __init__(self, name: str) -> None:
+        file, _, function_name = name.rpartition(":")
+        if not Path(file).is_file():
+            raise UserError(f"reward_fn={name}: there is no file {file or name}; write FILE.py:FUNCTION")
+        sys.path.append(str(Path(file).resolve().parent))  # it may import its neighbours
+        function = runpy.run_path(file).get(function_name)
+        if not callable(function):
+            raise UserError(f"{file} defines no function {function_name}; check reward_fn")
+        self.name, self.function, self.signature = name, function, inspect.signature(function)
+        self.first, *others = self.signature.parameters or [""]
+        self.spellings = {other.lower(): other for other in others}
+        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in self.signature.parameters.values())
+
+    def takes(self, field: str) -> bool:
+        return field != self.first and (self.takes_all or field.lower() in self.spellings)
+
+    def judge(self, completion: str, about: dict[str, Any]) -> float | None:
+        given = {"prompt": unanswered(about["messages"])[-1]["content"]} | about["row"]
+        fields = {self.spellings.get(key.lower(), key): value for key, value in given.items() if self.takes(key)}
         try:
-            signature.bind(completion, **fields)
+            self.signature.bind(completion, **fields)
         except TypeError as error:
             raise UserError(
-                f"{about['where']}: cannot call {name} ({error}); it takes the completion, then fields of the row"
+                f"{about['where']}: cannot call {self.name} ({error}); it takes the completion, then fields of the row"
             ) from None
-        value = function(completion, **fields)
+        value = self.function(completion, **fields)
         if value is None:
             return None
-        if not isinstance(value, numbers.Real) or not math.isfinite(value):
-            raise UserError(f"{about['where']}: {name} returned {value!r}; return one finite number, or None")
+        if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
+            raise UserError(f"{about['where']}: {self.name} returned {value!r}; return one finite number, or None")
         return float(value)
 
-    return lambda completions, rows: list(map(reward, completions, rows))
+    def __call__(self, completions: list[str], rows: list[dict[str, Any]]) -> list[float | None]:
+        return list(map(self.judge, completions, rows))
 
 
 def is_function(name: str) -> bool:
     return bool(re.search(r"\.py(:|$)", name))
 
 
+def short_name(name: str) -> str:
+    if is_function(name):
+        return name.rpartition(":")[2]
+    return name if name == "answer" else "model"
+
+
 def short_names(names: list[str]) -> list[str]:
     """For the log. A run holds on to one reward model, so there can be no second."""
-    short = [name.rpartition(":")[2] if is_function(name) else name if name == "answer" else "model" for name in names]
+    short = list(map(short_name, names))
     if len(set(short)) < len(short):
         raise UserError("reward_fn takes functions whose names differ, and at most one reward model; change it")
     return short
@@ -88,7 +102,7 @@ def load_reward(
     if name == "answer":
         return answer_reward
     if is_function(name):
-        return user_reward(name)
+        return UserReward(name)
     source = keep("reward_model", name)
     if not source.arch.reward_head:
         raise UserError(f"reward_fn={name} is no reward model; train one with objective=reward")

@@ -70,7 +70,9 @@ def adapter_base(folder: Path) -> str:
         config = json.loads(file.read_bytes())
         name, revision = config["base_model_name_or_path"], config.get("revision")
         base = Path(name).expanduser()
-    except (ValueError, KeyError, TypeError):
+    except ValueError as error:
+        raise UserError(f"{file} is damaged ({error}); save the adapter again") from None
+    except (KeyError, TypeError):
         raise UserError(f"{file} names no model to go onto; set its base_model_name_or_path") from None
     if is_peft_folder(base) or not (base.is_dir() or is_hub_id(hub_id(name))):
         raise UserError(f"{file} is for {name}, which is no model here; correct its base_model_name_or_path")

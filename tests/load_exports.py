@@ -23,7 +23,7 @@ def behaviour(folder):
         return found | {"logits": model(ids).logits[0].tolist()}
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if config.model_type == "llava":
-        image = torch.arange(3 * 20 * 20).view(20, 20, 3).to(torch.uint8).numpy()
+        image = torch.arange(3 * 28 * 28).view(28, 28, 3).to(torch.uint8).numpy()  # libraries resize differently
         inputs = transformers.AutoProcessor.from_pretrained(folder)([image], "<image>a cat", return_tensors="pt")
         model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     else:

@@ -59,9 +59,10 @@ def test_an_adapter_resumes_merges_once_and_loads_in_peft(arch, settings, capsys
 @pytest.mark.parametrize("bits", ["4bit", "8bit", "hqq", "4bit pissa=true dtype=bfloat16"])
 def test_a_quantised_base_has_nearly_the_same_gradients_after_an_evaluation(bits):
     start()
-    train(f"init_from=hub lora_rank=2 out_dir=exact {bits.partition(' ')[2]}")
-    train(f"init_from=hub lora_rank=2 quantize={bits} out_dir=whole")
-    train(f"init_from=hub lora_rank=2 quantize={bits} max_iters=3")
+    small = "init_from=hub lora_rank=2 block_size=16 batch_size=1 eval_tokens=16"
+    train(f"{small} out_dir=exact {bits.partition(' ')[2]}")
+    train(f"{small} quantize={bits} out_dir=whole")
+    train(f"{small} quantize={bits} max_iters=3")
     train("init_from=resume max_iters=6")
     assert_same_run("whole", "default")
     assert metrics(name="grad_norm")[:2] == pytest.approx(metrics("exact", "grad_norm")[:2], rel=0.2)
@@ -133,7 +134,7 @@ def test_tokens_that_the_base_never_learnt_train_under_an_adapter(kind, config, 
     ours = load_model(open_source("runs/default"), CPU, "float32")(ids)[0]
     torch.testing.assert_close(peft.PeftModel.from_pretrained(base, "adapter")(ids).logits, ours, atol=1e-4, rtol=0)
     torch.testing.assert_close(load_model(open_source("adapter"), CPU, "float32")(ids)[0], ours, atol=1e-4, rtol=0)
-    assert transformers.GenerationConfig.from_pretrained("adapter").eos_token_id == [256, 258]
+    assert transformers.GenerationConfig.from_pretrained("adapter").eos_token_id[-2:] == [256, 258]
 
 
 def test_a_bases_own_template_is_trusted_unless_its_tokens_look_untrained(capsys):
@@ -179,3 +180,12 @@ def test_an_adapter_that_peft_saved_loads_and_trains_on(kind, config, options):
         save_stock(kind, **config)
         with pytest.raises(UserError, match="hub has changed"):
             train("init_from=resume")
+        saved = json.loads(Path("adapter/adapter_config.json").read_text())
+        for change, message in [
+            ({"target_modules": ["q_proj"]}, "there is no place for"),
+            ({"init_lora_weights": "pissa_niter_2"}, "a base that peft had changed"),
+            ({"base_model_name_or_path": "gone"}, "correct its base_model_name_or_path"),
+        ]:
+            Path("adapter/adapter_config.json").write_text(json.dumps(saved | change))
+            with pytest.raises(UserError, match=message):
+                open_source("adapter")

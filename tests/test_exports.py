@@ -16,6 +16,7 @@ import transformers
 
 from data import readers
 from data.chat import Chat
+from data.template import PLAIN_TEMPLATE
 from data.tokenizer import read_tokenizer
 from engine.build import load_model
 from engine.source import open_source
@@ -53,12 +54,20 @@ def save_sentencepiece(folder="hub", legacy=False):
 def test_exports_behave_alike_under_transformers_4_and_5():
     save_sentencepiece()
     save_family("phi", "phi", rope_parameters={"rope_theta": 50.0, "partial_rotary_factor": 0.25})
+    ropes = {"full_attention": {"rope_theta": 70.0}, "sliding_attention": {"rope_theta": 9.0}}
+    layers = {"layer_types": list(ropes), "head_dim": 8, "sliding_window": 8}
+    save_stock("gemma3_text", "gemma", **SHAPE | layers, rope_parameters=ropes)
+    save_stock("gpt_neox", "neox", **SHAPE, rope_parameters={"rope_theta": 50.0, "partial_rotary_factor": 0.5})
     Path("chatml.jinja").write_text(CHATML)
+    Path("begin.jinja").write_text("{{ bos_token }}" + PLAIN_TEMPLATE)
     runs = {
         "chat": "init_from=hub objective=sft train=rows.jsonl chat_template=chatml.jinja lora_rank=2",
         "added": "init_from=hub add_tokens=<x>",
         "yarn": "tokenizer=bpe bpe_vocab_size=270 rope_theta=30 rope_scaling.type=yarn rope_scaling.factor=2",
-        "experts": "n_expert=4 rope_theta=30",
+        "experts": "n_expert=4 qk_norm=true rope_theta=30",
+        "no-begin": "objective=sft train=rows.jsonl chat_template=begin.jinja",
+        "gemma": "init_from=gemma",
+        "neox": "init_from=neox",
         "gpt2": "arch=gpt2",
         "fast": "arch=fast",
         "reward": "init_from=yarn objective=reward train=rows.jsonl",
@@ -80,6 +89,8 @@ def test_exports_behave_alike_under_transformers_4_and_5():
         ours = load_model(open_source(f"runs/{name}"), CPU, "float32")(torch.tensor([theirs["ids"]]))[0][0, -1]
         assert name == "images" or new["logits"] == pytest.approx(ours.tolist(), abs=2e-4), name
         assert theirs.pop("logits") == pytest.approx(new.pop("logits"), abs=2e-4), name
+        if "chat" in theirs:
+            assert theirs["chat"] == Chat(tokenizer).prompt([{"role": "user", "content": "the cat"}]), name
         assert theirs == new, name
     assert old["out/chat"]["stop"] == stop_ids(read_tokenizer(Path("runs/chat"))) == [2, 296, 297]
 

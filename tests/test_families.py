@@ -16,7 +16,7 @@ from hf.transformers_model import similar_lengths
 from tools import export
 from utils import UserError
 
-from helpers import CPU, OBJECTIVES, assert_same_run, call, metrics, on_ranks, train
+from helpers import CPU, OBJECTIVES, assert_same_run, call, metrics, train
 from stock_models import FAMILIES, save_family
 
 SHORT = "max_iters=4 eval_interval=2 eval_tokens=64 eval_at_start=false"
@@ -111,13 +111,3 @@ def test_what_needs_our_own_model_is_refused(setting):
     save_family("bloom")
     with pytest.raises(UserError, match=f"{setting.partition('=')[0]} needs model.py"):
         train(f"init_from=hub {setting}")
-
-
-def test_a_family_trains_alike_on_ranks():
-    save_family("gemma2", "base")
-    jobs = {"ddp": "lora_rank=2", "zero3": "strategy=zero3 lora_rank=2"}
-    common = f"{OBJECTIVES['dpo']} optimizer=sgd {SHORT}"
-    train(f"{common} lora_rank=2")
-    on_ranks(2, [f"{common} {settings} out_dir={name}" for name, settings in jobs.items()])
-    for name in jobs:
-        assert_same_run("default", name, 1e-4)

@@ -81,7 +81,8 @@ TESTED_ELSEWHERE = {
     "test_templates.py": "template_args.enable_thinking",
     "test_train.py": "compile device",
     "test_parallel.py": "strategy offload timeout activation_checkpointing pack",
-    "test_vision.py": "vision_encoder image_size freeze_decoder freeze_encoder",
+    "test_vision.py": "freeze_decoder freeze_encoder",
+    "stock_models.py": "vision_encoder image_size",
     "test_keys.py": "wandb_project wandb_run_name backend",
 }
 

@@ -192,7 +192,7 @@ def test_each_objective_resumes_exactly_even_when_its_starting_run_is_gone(name)
     assert_same_run("whole", "default")
 
 
-@pytest.mark.parametrize("adapter", ["lora_rank=2", "continue_adapter=true", "lora_rank=2 dtype=bfloat16"])
+@pytest.mark.parametrize("adapter", ["lora_rank=2", "continue_adapter=true", "lora_rank=2 dtype=bfloat16 batch_size=1"])
 def test_dpo_from_an_sft_adapter_starts_at_ln_2_and_keeps_that_reference(adapter):
     train("init_from=base objective=sft train=rows.jsonl lora_rank=4 out_dir=sft")
     settings = f"init_from=sft objective=dpo train=rows.jsonl {adapter}"
@@ -248,6 +248,26 @@ def test_a_reward_model_reports_per_file_scores_text_and_rewards_grpo(capsys):
         (r"\boxed{3 + 4}", 4, False),
         (r"\boxed{5} as 2 + 2 = 4", 4, False),
         ("<think>4</think> no idea", 4, False),
+        ("<think>it is 5", 5, False),
+        (r"\boxed{\textbf{42}}", "42 kg", True),
+        (r"\boxed{5\text{ cm}^2}", 5, True),
+        (r"\boxed{5 cm}", 5, True),
+        (r"\boxed{5 or 6}", 5, False),
+        (r"\boxed{2x}", 2, False),
+        (r"\boxed{10^3}", "1 000", True),
+        (r"\boxed{\frac{1.5}{3}}", "1 / 2", True),
+        (r"\boxed{5\text{ million}}", 5e6, True),
+        (r"\boxed{1/0}", 1, False),
+        ("So it is 1.5e3.", 1500, True),
+        ("It is 1 000 dollars", 1000, True),
+        ("It is 1 1/2 cups.", 1.5, True),
+        ("The area is 12 m^2.", 12, True),
+        (r"It is \sqrt{2}", 2, False),
+        ("It is 2^5", 5, False),
+        (r"It is $3\pi$", 3, False),
+        (r"\boxed{(B)}", "B", True),
+        ("B. Paris", "B", True),
+        ("A cat", "A", False),
     ],
 )
 def test_answer_matching(completion, answer, right):

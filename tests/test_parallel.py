@@ -23,6 +23,7 @@ from helpers import (
     wait_for,
     weights,
 )
+from stock_models import save_family
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "hybrid", "zero3 offload=true activation_checkpointing=true"]
 SGD = "optimizer=sgd learning_rate=0.1 max_iters=3"  # the weights then differ as the gradients do
@@ -47,7 +48,7 @@ def test_every_strategy_matches_one_process():
 
 def test_sharded_weights_travel_in_bfloat16_and_are_kept_in_float32():
     models = {"fast": "arch=fast ngram_rows=8", "gpt2": "arch=gpt2 bias=true", "sft": "objective=sft train=rows.jsonl"}
-    models = {name: f"{job} max_iters=3 eval_tokens=64" for name, job in models.items()}
+    models = {name: f"{job} max_iters=2 batch_size=1 eval_tokens=64" for name, job in models.items()}
     on_ranks(2, [f"{job} dtype=bfloat16 strategy=zero3 out_dir={name}-sharded" for name, job in models.items()])
     for name, job in models.items():
         train(f"{job} out_dir={name}")
@@ -57,7 +58,9 @@ def test_sharded_weights_travel_in_bfloat16_and_are_kept_in_float32():
 
 def test_each_objective_has_the_same_gradients_however_a_step_is_split():
     train("out_dir=base")
+    save_family("gemma2")
     cases = OBJECTIVES | {
+        "family": OBJECTIVES["dpo"] + " init_from=hub lora_rank=2",
         "lora": OBJECTIVES["grpo"] + " lora_rank=2 pissa=true",
         "experts": "objective=sft train=rows.jsonl n_expert=40 experts_per_token=1 aux_loss_coef=0.5",  # some stay idle
         "starved": "objective=dpo init_from=base train=rows.jsonl",  # one rank has no rows

@@ -13,9 +13,11 @@ import trl
 
 from data.chat import Chat
 from data.examples import show_example
+from data.files import cache_folder
 from data.readers import BadRow
 from data.rows import Row, read_conversation, template_options
-from data.tokenizer import Tokenizer
+from data.template import PLAIN_TEMPLATE
+from data.tokenizer import Tokenizer, load_tokenizer
 from engine.launch import open_run
 from objectives import OBJECTIVES
 from utils import UserError
@@ -188,10 +190,24 @@ def test_a_field_is_honoured_refused_or_named(capsys):
         ({"prompt": "a", "reasoning": "r", "completion": "b"}, "⟦<think>\nr\n</think>\n\nb<"),
         ({"prompt": "a", "completion": "b", "output": "c", "id": 1}, "not reading the fields output, id"),
         ({"messages": [user("a"), assistant("b", score=1)], "answer": 2}, "the fields answer, messages.score"),
+        ({"question": "Which?", "choices": ["x", "y"], "answer": 1.0}, "⟦B<"),
+        ({"question": "Which?", "choices": ["x", "y"], "output": 0}, "⟦A<"),
+        ({"question": ["Who?"], "context": "Us.", "answers": '["me", "I"]'}, "Who?\n\nUs.\nAssistant:\n⟦me<"),
+        ({"messages": [user("a"), assistant("b", train=False), user("c"), {"Role": "gpt", "Content": "d"}]}, "\nb<"),
+        ({"messages": [assistant("hi"), user("a"), assistant("b")]}, "Assistant:\n⟦hi<"),
+        ({"messages": [user("a"), assistant("", tool_calls=[{"name": "f", "args": {"n": 1}}])]}, '{"n": 1}'),
+        ({"messages": [user("a"), assistant("", tool_calls=[{"name": "f", "kwargs": 1}])]}, "tool_calls.kwargs"),
+        ({"prompt": [user("a"), assistant("So: ")], "chosen": "b", "rejected": "c"}, "⟦So: b<"),
+        ({"prompt": "a", "completion": "b", "chat_template_kwargs": {"thnk": 1}}, "3 with thnk, which the chat"),
     ]:
         assert expected in first_row("", row, capsys).out
     for row, cause in [
         ({"prompt": "a", "completion": "b", "label": False}, "3 dropped: the answer is labelled false"),
+        ({"prompt": "a", "completion": "b", "label": 0}, "labelled false"),
+        ({"messages": [user("a"), assistant("b")], "kto_tag": False}, "labelled false"),
+        ({"question": "Which?", "choices": ["x", "y"], "answer": -1}, "counts from 0"),
+        ({"prompt": "a", "completion": "b", "documents": 5}, "must be a list"),
+        ({"prompt": "a", "completion": "b", "documents": ["Кратко"]}, "leaves out its documents"),
         ({"prompt": "a", "completion": "b", "audios": ["a.wav"]}, "audio and video are not read"),
         ({"messages": [user([{"type": "file"}]), assistant("b")]}, "the type 'file' is not read"),
         ({"prompt": "a", "Prompt": "c", "completion": "b"}, "differ only in their case"),
@@ -207,3 +223,22 @@ def test_a_launch_says_when_transformers_would_give_other_ids(capsys):
         tokenizers_for(template)[1].save_pretrained(folder)
         warnings = first_row(f"tokenizer=./{folder}", {"prompt": "a", "completion": "b"}, capsys).err
         assert ("one.jsonl, line 1: from token 0 on" in warnings) == (folder == "other")
+
+
+def test_an_answer_follows_the_ids_of_its_prompt_even_if_a_token_would_span_both():
+    tokenizer = load_tokenizer("gpt2", cache_folder(None))
+    tokenizer.spec["chat_template"] = PLAIN_TEMPLATE
+    chat = Chat(tokenizer)
+    example = chat.last_answer([user("It is "), assistant("Paris")])
+    assert example.ids[example.weights == 0].tolist() == chat.prompt([user("It is ")])
+    assert tokenizer.decode(example.ids[example.weights > 0].tolist()) == "Paris<|endoftext|>"
+
+
+def test_a_rows_examples_are_held_out_together(capsys):
+    Path("last.jinja").write_text(
+        "{% for m in messages %}{{ m.content if m.role == 'user' or loop.last }}"
+        "{{ eos_token if m.role == 'assistant' }}{% endfor %}"
+    )
+    write_rows("two.jsonl", [{"messages": [user(f"{n}"), assistant("b"), user("?"), assistant("d")]} for n in "+-*"])
+    train("objective=sft train=two.jsonl chat_template=last.jinja dry_run=true")
+    assert "4 rows to train on, 2 held out" in capsys.readouterr().out

@@ -104,7 +104,7 @@ def test_activation_checkpointing_changes_no_number():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "pure_bfloat16"])
 def test_each_precision_tracks_float32_and_resumes_exactly(dtype):
-    short = "block_size=16 eval_tokens=32"  # most CPUs emulate half precision, slowly
+    short = "block_size=16 batch_size=1 eval_tokens=16"  # most CPUs emulate half precision, slowly
     train(f"{short} out_dir=exact")
     train(f"{short} dtype={dtype} out_dir=whole")
     train(f"{short} dtype={dtype} max_iters=3")

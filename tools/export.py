@@ -79,7 +79,8 @@ def check_target(to: Path, source: TrainedModel, options: Options) -> None:
             raise UserError(f"{options.to} is a part of the run {parent}; choose another folder")
     earlier = (to / MARK).exists() and (to / "tokenizer.json").exists()
     if to.is_file() or (any(to.glob("*")) and not (earlier and options.overwrite)):
-        raise UserError(f"{options.to} is not empty; choose another folder" + ", or pass overwrite=true" * earlier)
+        fix = "choose another folder, or pass overwrite=true" if earlier else "choose another folder"
+        raise UserError(f"{options.to} is not empty; {fix}")
     if earlier and (run := run_that_needs(to, [Path(runs_root()), source.folder.parent])):
         raise UserError(f"the run {run} needs the model in {options.to}; choose another folder")
 
@@ -105,7 +106,7 @@ def require_stock(model: Model, tokenizer: Tokenizer, ids: dict[str, Any], lengt
         if not model.arch.transformers:
             stock_model(model, tokenizer, ids, length)
     except Differs as difference:
-        raise UserError(f"{difference}; so {option} would not fit it: drop that") from None
+        raise UserError(f"{difference}; so what is asked for would not fit it: drop {option}") from None
 
 
 def main(argv: list[str]) -> None:
