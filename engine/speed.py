@@ -1,6 +1,5 @@
 """The arithmetic that a model needs for each token, and how much of the machine's peak a run reaches."""
 
-import math
 import time
 from typing import Any
 
@@ -12,6 +11,7 @@ from utils import world_size
 
 # Dense half-precision TFLOP/s, from NVIDIA's data sheets. Other devices are measured.
 KNOWN_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
+LONG_ENOUGH = 0.01  # seconds for a product; where a precision is emulated, the largest would take a second
 
 
 def peak_flops(device: torch.device, dtype: str) -> float:
@@ -19,14 +19,19 @@ def peak_flops(device: torch.device, dtype: str) -> float:
         for name, teraflops in KNOWN_PEAKS.items():
             if name in torch.cuda.get_device_name(device):
                 return teraflops * 1e12
-    size = 768 if device.type == "cpu" else 4096
-    best = math.inf
-    x = torch.ones(size, size, device=device, dtype=getattr(torch, dtype.removeprefix("pure_")))
-    for _ in range(4):
-        start = time.perf_counter()
-        (x @ x)[0, 0].item()
-        best = min(best, time.perf_counter() - start)
-    return 2 * size**3 / best
+    largest = 768 if device.type == "cpu" else 4096
+    for size in (largest // 8, largest // 4, largest // 2, largest):
+        x = torch.ones(size, size, device=device, dtype=getattr(torch, dtype.removeprefix("pure_")))
+        seconds = min(product_seconds(x) for _ in range(3))
+        if seconds > LONG_ENOUGH:
+            break
+    return 2 * size**3 / seconds
+
+
+def product_seconds(x: torch.Tensor) -> float:
+    start = time.perf_counter()
+    (x @ x)[0, 0].item()
+    return time.perf_counter() - start
 
 
 def working_params(model: Model) -> int:

@@ -25,7 +25,6 @@ def test_cuda_gives_the_cpus_numbers_and_the_host_waits_only_to_log():
         "float16": "dtype=float16 arch=gpt2 activation_checkpointing=true",
         "experts": "n_expert=3 n_hidden=32 dtype=bfloat16 mask_documents=true format=lines",
     }
-    fast = {name: f"{settings} block_size=16" for name, settings in fast.items()}  # half precision is emulated
     train("out_dir=base n_kv_head=1 n_layer=1")
     jobs = [f"{settings} {short} out_dir={name}" for name, settings in (same | fast).items()]
     for report in reports("simulated_cuda.py", jobs):
