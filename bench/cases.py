@@ -20,6 +20,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from bench.dial_runs import DialRuns
+from bench.ideas import take_ideas_away
 from bench.nanochat_race import NanochatRace
 from bench.parts import PARTS, Parts
 from bench.peers import NATIVE
@@ -34,6 +36,7 @@ from trainer_config import Names, Section, key
 from utils import UserError, say
 
 CPU_CASES = ["recipe", "small", "gpt2", "sample", "decoding", "tokenize", "overhead", *TUNING, *PARTS, "scale"]
+DIAL_CASES = ["nanochat", "ideas"]
 GPU_CASES = ["gpu-gpt2", "gpu-profile", "gpu-recipe"]
 # nanoGPT's settings, from its README and config/train_shakespeare_char.py.
 CHARS = {"learning_rate": 1e-3, "min_lr": 1e-4, "beta2": 0.99, "warmup_iters": 100, "gradient_accumulation_steps": 1}
@@ -65,14 +68,14 @@ MINIATURE = {"n_layer": 1, "n_head": 1, "n_embd": 8, "block_size": 4, "batch_siz
 class Options(Section):
     """The keys of this command."""
 
-    cases: Names = key(CPU_CASES, "what to measure; also gpu-gpt2, gpu-profile and gpu-recipe")
-    device: Literal["cpu", "cuda"] = key("cpu", f"for {', '.join(['nanochat', 'decoding', *TUNING, *PARTS])}")
+    cases: Names = key(CPU_CASES, "what to measure; also ideas, gpu-gpt2, gpu-profile and gpu-recipe")
+    device: Literal["cpu", "cuda"] = key("cpu", f"for {', '.join([*DIAL_CASES, 'decoding', *TUNING, *PARTS])}")
     miniature: bool = key(False, "run gpu-gpt2 and gpu-profile on a tiny model on the CPU, to test the benchmark")
     nanogpt: str | None = key(None, "a checkout of nanoGPT; null: transformers' Trainer is the peer")
     nanochat: str | None = key(None, "a checkout of nanochat; unless `cases` is given, only its race is run")
-    depth: int = key(2, "the size of both sides of that race", ge=1)
-    steps: int | None = key(None, "nanochat's steps in it; null: 200 x (depth + 1)", ge=1)
-    val: str | None = key(None, "what it is judged on; null: the corpus's last hundredth")
+    depth: int = key(2, "the size of both sides of that race, and of the ideas case", ge=1)
+    steps: int | None = key(None, "nanochat's steps; null: 200 x (depth + 1), and for ideas 100 x depth", ge=1)
+    val: str | None = key(None, "what those two are judged on; null: the corpus's last hundredth")
     text: str | None = key(None, "the corpus; null: Python's own documentation")
     pairs: str | None = key(None, "preference pairs for sft and dpo; null: made from the corpus")
     repeats: int = key(3, "runs of each side", ge=1)
@@ -295,10 +298,12 @@ class Bench(Race):
 
 
 def runner(case: str, bench: Bench) -> Callable[[], None]:
+    given = bench.options
+    if case == "ideas":
+        return partial(take_ideas_away, DialRuns(bench, given.val, given.depth), given.steps or 100 * given.depth)
     if case == "nanochat":
-        given = bench.options
         steps = given.steps or 200 * (given.depth + 1)
-        return NanochatRace(bench, str(given.nanochat), given.val, given.depth, steps, given.try_compiled).run
+        return NanochatRace(DialRuns(bench, given.val, given.depth), str(given.nanochat), steps, given.try_compiled).run
     if case == "scale":
         return Scale(bench).run
     if case in PARTS:
@@ -309,12 +314,15 @@ def runner(case: str, bench: Bench) -> Callable[[], None]:
 
 
 def check_options(options: Options) -> None:
-    if unknown := set(options.cases) - {*CPU_CASES, *GPU_CASES, "nanochat"}:
-        raise UserError(f"there is no case {min(unknown)}; choose from {', '.join(CPU_CASES + GPU_CASES)}, nanochat")
+    known = CPU_CASES + GPU_CASES + DIAL_CASES
+    if unknown := set(options.cases) - set(known):
+        raise UserError(f"there is no case {min(unknown)}; choose from {', '.join(known)}")
     if "nanochat" in options.cases and not Path(options.nanochat or "", "nanochat/gpt.py").exists():
         raise UserError("the nanochat case needs a checkout of it; set nanochat to the folder with nanochat/gpt.py")
-    if "nanochat" not in options.cases and (idle := options.model_fields_set & {"nanochat", "depth", "steps", "val"}):
-        raise UserError(f"{min(idle)} does nothing without the nanochat case; add that, or drop it")
+    if options.nanochat and "nanochat" not in options.cases:
+        raise UserError("nanochat does nothing without the nanochat case; add that, or drop it")
+    if set(options.cases).isdisjoint(DIAL_CASES) and (idle := options.model_fields_set & {"depth", "steps", "val"}):
+        raise UserError(f"{min(idle)} does nothing without the nanochat or the ideas case; add one, or drop it")
     if options.nanogpt and not Path(options.nanogpt, "configurator.py").exists():
         raise UserError(f"nanogpt={options.nanogpt} is no checkout of nanoGPT; give the folder with its train.py")
     for name, file in (("text", options.text), ("val", options.val), ("pairs", options.pairs)):

@@ -54,7 +54,7 @@ def trainer_loss(out_dir: str, val: str) -> Result:
 
 def nanochat(folder: str, scale: float, device: str, **job: Any) -> Result:
     from bench import nanochat_peer
-    from bench.nanochat_race import CONTEXT, training_time
+    from bench.dial_runs import CONTEXT, training_time
 
     model, seconds = nanochat_peer.train(folder=folder, scale=scale, device=device, **job)
     result = {"seconds": training_time(seconds), "rate scale": scale}

@@ -11,7 +11,8 @@ import torch
 from torch.distributed import optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from engine import compiling, fusion, kernels, optimizers
+import model as model_file
+from engine import compiling, fusion, hardware, kernels, optimizers
 from layers import documents
 from layers.trust import trusted
 from model import Model
@@ -39,6 +40,19 @@ def experts(grouped: bool) -> None:
 
 def muon_on_every_rank() -> None:
     optimizers.ranks_sharing = lambda weight: 1
+
+
+def adamw_for_muon() -> None:
+    """At `muon_lr`. Unlike `optimizer=adamw`, this leaves the n-gram table its own rule."""
+    optimizers.Muon.step_muon = optimizers.Muon.step_adamw  # type: ignore[method-assign]
+
+
+def fused_attention() -> None:
+    model_file.SHORT_ROW = 0
+
+
+def untuned() -> None:
+    hardware.tune = lambda *_: None  # type: ignore[assignment]
 
 
 def tensor_by_tensor() -> None:
@@ -87,6 +101,9 @@ SWITCHES: dict[str, Callable[[], None]] = {
     "experts_in_turn": lambda: experts(grouped=False),
     "experts_grouped": lambda: experts(grouped=True),
     "muon_on_every_rank": muon_on_every_rank,
+    "adamw_for_muon": adamw_for_muon,
+    "fused_attention": fused_attention,
+    "untuned": untuned,
     "tensor_by_tensor": tensor_by_tensor,
     "blocks_only": blocks_only,
     "merged_products": merged_products,

@@ -10,14 +10,13 @@ from trainer_config import TrainerConfig, TrainingConfig
 from utils import command, say, world_size
 
 
-def train_command() -> str:
+def train_command(ranks: int, on_each_node: int) -> str:
     train = command("train")
-    if world_size() == 1:
+    if ranks == 1:
         return train
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    nodes = "--standalone" if ranks == world_size() else f"--nnodes={world_size() // ranks} RENDEZVOUS_FLAGS"
+    nodes = "--standalone" if ranks == on_each_node else f"--nnodes={ranks // on_each_node} RENDEZVOUS_FLAGS"
     script = train.removeprefix("python ") if train.startswith("python ") else f"-m {train}"
-    return f"torchrun {nodes} --nproc_per_node={ranks} {script}"
+    return f"torchrun {nodes} --nproc_per_node={on_each_node} {script}"
 
 
 def what_ended(cfg: TrainingConfig, state: State) -> str:
@@ -44,4 +43,5 @@ def say_what_next(folder: Path, config: TrainerConfig, step: int, spent: str | N
         say(f"score:   {command('evaluate')} {where} score=FILE")
     else:
         say(f"sample:  {command('sample')} {where}")
-    say(f"resume:  {train_command()} init_from=resume {where}{more}")
+    train = train_command(world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    say(f"resume:  {train} init_from=resume {where}{more}")

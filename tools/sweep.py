@@ -24,6 +24,7 @@ import torch
 import yaml
 
 from data.files import digest
+from engine.farewell import train_command
 from engine.folders import check_out_dir, is_run, read_record, run_folder
 from engine.hardware import pick_device
 from engine.launch import open_run
@@ -165,10 +166,7 @@ def launch_arguments(job: Job, recipe: list[str]) -> list[str]:
 
 def print_commands(jobs: list[Job], recipe: list[str], ranks: int) -> None:
     """A cluster may start a command twice. With `init_from=auto` the second goes on from the first."""
-    start = command("train")
-    if ranks > 1:
-        script = start.removeprefix("python ") if start.startswith("python ") else f"-m {start}"
-        start = f"torchrun --standalone --nproc_per_node={ranks} {script}"
+    start = train_command(ranks, on_each_node=ranks)
     for job in jobs:
         arguments = launch_arguments(job, recipe)
         named = "training.init_from" in read_overrides(split_arguments(arguments)[1])
