@@ -11,7 +11,7 @@ WITHOUT: dict[str, dict[str, Any]] = {
     "the table's own rule": {"ngram_lr": "null"},
     "recall": {"recall": 0},
     "a head of its own": {"tie_embeddings": True},
-    "Muon": {"switch": "adamw_for_muon"},
+    "Muon": {"switch": "adamw_for_muon", "muon_lr": 0.006},  # the best of 0.0015 to 0.012 at depth 2
     "zero-started projections": {"zero_init": False},
     "rotary positions": {"positions": "learned"},
     "the flat rate": {"lr_schedule": "cosine"},

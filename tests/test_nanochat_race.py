@@ -1,5 +1,6 @@
-"""The race against nanochat, with a stand-in for its checkout."""
+"""The benchmark's runs of the dial: the race, with a stand-in for nanochat's checkout, and the table of ideas."""
 
+import json
 import math
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from bench import nanochat_peer, nanochat_race, peers
+from bench import ideas, nanochat_peer, nanochat_race, peers
 from bench.race import Trial
 from engine.build import load_model
 from engine.source import open_source
@@ -36,6 +37,10 @@ class GPT(torch.nn.Embedding):
 """
 
 
+def write_letters():
+    Path("long.txt").write_text("".join(chr(97 + n) + " " for n in torch.randint(26, (60000,)).tolist()))
+
+
 @pytest.mark.parametrize("guess", [30, 200, 900])
 def test_the_search_gives_a_run_that_reached_the_loss_and_not_much_more(guess):
     def run(steps):
@@ -57,7 +62,7 @@ def test_the_peer_gets_our_rows_and_is_judged_as_we_are():
 def test_the_race_prints_both_sides(monkeypatch, capsys):
     Path("peer/nanochat").mkdir(parents=True)
     Path("peer/nanochat/gpt.py").write_text(STAND_IN)
-    Path("long.txt").write_text("".join(chr(97 + n) + " " for n in torch.randint(26, (60000,)).tolist()))
+    write_letters()
     monkeypatch.setattr(nanochat_race, "SCALES", [1.0])
     monkeypatch.setattr(nanochat_race, "TRIES", 1)
     arguments = "nanochat=peer text=long.txt val=long.txt depth=1 repeats=1 try_compiled=false"
@@ -67,3 +72,13 @@ def test_the_race_prints_both_sides(monkeypatch, capsys):
     assert "ngram=1" in plain and "0.00x" not in plain
     with pytest.raises(UserError, match="has tokens for .* steps of 99"):
         call(bench, f"{arguments} steps=99")
+
+
+def test_an_idea_that_is_taken_away_changes_the_loss(monkeypatch, capsys):
+    write_letters()
+    monkeypatch.setattr(ideas, "WITHOUT", {name: ideas.WITHOUT[name] for name in ("nothing", "Muon")})
+    call(bench, "cases=ideas text=long.txt val=long.txt depth=1 repeats=1 steps=4")
+    lines = capsys.readouterr().out.splitlines()
+    whole, without = (json.loads(line[line.index("{") :]) for line in lines if line.startswith("without"))
+    assert whole["loss"] != without["loss"] and whole["M parameters"] == without["M parameters"]
+    assert lines[-1].split()[0] == "Muon"
