@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from trainer_config import TrainingConfig
+from pydantic import TypeAdapter, ValidationError
+
+from trainer_config import PRESETS, TrainingConfig
 
 # The rates at width 128 and 4,096 tokens a step, and the powers by which they follow those two.
 RATES = {"muon_lr": 0.04, "learning_rate": 0.017, "embedding_lr": 0.2}
@@ -22,8 +24,17 @@ def step_tokens(settings: dict[str, Any]) -> float:
     return min(tokens, 1e12)
 
 
-def dial(depth: int, tokens: float = 4096) -> dict[str, Any]:
-    """For steps of this many `tokens`."""
+def head_is_tied(settings: dict[str, Any]) -> bool:
+    """By its key, or else by the preset. A value that is no boolean is refused later, by its name."""
+    preset = PRESETS.get(str(settings.get("model.arch")), {})
+    try:
+        return TypeAdapter(bool).validate_python(settings.get("model.tie_embeddings"))
+    except ValidationError:
+        return preset.get("tie_embeddings", True)
+
+
+def dial(depth: int, tokens: float = 4096, tied: bool = False) -> dict[str, Any]:
+    """For steps of this many `tokens`, and an embedding that may be `tied` to the head."""
     width = 64 * depth
     scale = (width / 128) ** BY_WIDTH * (tokens / 4096) ** BY_BATCH
     model = {
@@ -52,4 +63,6 @@ def dial(depth: int, tokens: float = 4096) -> dict[str, Any]:
         "min_lr": 0,
         "tokens_per_param": 20,
     }
+    if tied:  # a head diverges at an embedding's rate
+        training["embedding_lr"] = training["learning_rate"]
     return {f"model.{key}": model[key] for key in model} | {f"training.{key}": training[key] for key in training}

@@ -11,7 +11,7 @@ import numpy as np
 
 from data.files import digest
 from data.tokenizer import read_tokenizer
-from engine.dial import dial, step_tokens
+from engine.dial import dial, head_is_tied, step_tokens
 from engine.folders import read_record
 from engine.plot import metric_rows
 from engine.progress import is_finished, saved_state
@@ -106,7 +106,8 @@ def differing_keys(runs: list[Measured]) -> list[str]:
 
     def follows_depth(key: str, settings: Settings) -> bool:
         depth = settings["model.depth"]
-        return bool(depth) and dial(depth, step_tokens(settings)).get(key, ...) == settings.get(key)
+        dialled = dial(depth, step_tokens(settings), head_is_tied(settings)) if depth else {}
+        return dialled.get(key, ...) == settings.get(key)
 
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     differing = [key for key in keys if len({show(run.settings.get(key)) for run in runs}) > 1]
