@@ -53,7 +53,9 @@ def test_a_models_own_template_gives_the_ids_of_transformers_and_trains_each_ans
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         [USER, ANSWER, USER, {"role": "assistant", "content": "Yes, é."}],
     )
-    tokenizer, theirs = load_tokenizer(name, cache_folder(None)), transformers.AutoTokenizer.from_pretrained(name)
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    theirs.save_pretrained("theirs")
+    tokenizer = load_tokenizer("theirs", cache_folder(None))
     (example,) = Chat(tokenizer).examples(talk)
     assert example.ids.tolist() == theirs.apply_chat_template(talk)["input_ids"]
     assert (
