@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from trainer_config import PRESETS, TrainingConfig
+from trainer_config import PRESETS, ModelConfig, TrainingConfig
 
 # The rates at width 128 and 4,096 tokens a step, and the powers by which they follow those two.
 RATES = {"muon_lr": 0.04, "learning_rate": 0.017, "embedding_lr": 0.2}
@@ -26,7 +26,8 @@ def step_tokens(settings: dict[str, Any]) -> float:
 
 def head_is_tied(settings: dict[str, Any]) -> bool:
     """By its key, or else by the preset. A value that is no boolean is refused later, by its name."""
-    preset = PRESETS.get(str(settings.get("model.arch")), {})
+    arch = ModelConfig.spelled("arch", str(settings.get("model.arch")))
+    preset = PRESETS.get(arch, {})
     try:
         return TypeAdapter(bool).validate_python(settings.get("model.tie_embeddings"))
     except ValidationError:

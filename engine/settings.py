@@ -141,9 +141,12 @@ def merge(*layers: Settings) -> Settings:
     tokens = step_tokens({key: value for layer in layers for key, value in layer.items()})
     for number, layer in enumerate(layers):
         depth = str(layer.get("model.depth"))
-        above_the_dial = {key: value for later in layers[number:] for key, value in later.items()}
-        tied = head_is_tied(merged | {"model.arch": "fast"} | above_the_dial)
-        for part in (dial(int(depth), tokens, tied) if depth.isdecimal() and int(depth) else {}, layer):
+        dialled: Settings = {}
+        if depth.isdecimal() and int(depth):
+            above_the_dial = {key: value for later in layers[number:] for key, value in later.items()}
+            tied = head_is_tied(merged | dial(int(depth)) | above_the_dial)
+            dialled = dial(int(depth), tokens, tied)
+        for part in (dialled, layer):
             for rivals in RIVALS:
                 named = {".".join(key.split(".")[:2]) for key, value in part.items() if value not in (None, [], {})}
                 chosen = sorted(rivals & named)

@@ -132,7 +132,13 @@ def test_the_dial_beats_the_file_and_yields_to_keys_beside_it():
 
 @pytest.mark.parametrize(
     ("edit", "rate"),
-    [("", 0.2), ("tie_embeddings=true", 0.017), ("arch=llama", 0.017), ("arch=gpt2 tie_embeddings=no", 0.2)],
+    [
+        ("", 0.2),
+        ("arch=Fast", 0.2),
+        ("tie_embeddings=true", 0.017),
+        ("arch=llama", 0.017),
+        ("arch=gpt2 tie_embeddings=no", 0.2),
+    ],
 )
 def test_the_dial_gives_a_tied_embedding_the_rate_of_a_head(edit, rate):
     batch = "block_size=64 batch_size=64 gradient_accumulation_steps=1"
