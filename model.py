@@ -95,7 +95,8 @@ def rotary_angles(arch: Architecture, positions: Tensor, width: int) -> tuple[Te
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair of channels (i, i + D/2) by its position's angle."""
-    partner = x.roll(x.shape[-1] // 2, -1)
+    first, second = x.chunk(2, -1)
+    partner = torch.cat((second, first), -1)  # x.roll would compile to slower code
     return torch.addcmul(x * cos.to(x.dtype), partner, sin.to(x.dtype))
 
 
