@@ -13,7 +13,8 @@ def reference_model(
 ) -> Model:
     """Under a new LoRA adapter the starting weights are still there, and are shared."""
     arch = policy.arch.model_copy(update={"dropout": 0.0})
-    only_adapter = all(is_adapter(name) for name, weight in policy.named_parameters() if weight.requires_grad)
+    trained = [name for name, weight in policy.named_parameters() if weight.requires_grad]
+    only_adapter = bool(trained) and all(map(is_adapter, trained))  # a model loaded to be judged trains nothing
     is_new = not (config.adapter.pissa or config.adapter.continue_adapter)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.training.seed % 2**64)  # so new weights start as the policy's did

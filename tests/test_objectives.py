@@ -204,6 +204,17 @@ def test_dpo_from_an_sft_adapter_starts_at_ln_2_and_keeps_that_reference(adapter
     assert_same_run("whole", "default")
 
 
+@pytest.mark.parametrize("adapter", ["", "lora_rank=2"])
+@pytest.mark.parametrize("objective", ["sft", "dpo", "reward", "grpo", "distill"])
+def test_evaluate_gives_what_training_ended_with(objective, adapter, capsys):
+    train(f"{OBJECTIVES[objective]} init_from=base eval_tokens=0 {adapter}")
+    capsys.readouterr()
+    call(evaluate, "checkpoint=last")
+    judged = json.loads(capsys.readouterr().out)
+    logged = {name: value for name, value in metrics()[-1].items() if name.startswith("val/")}
+    assert logged and {name: judged[name] for name in logged} == pytest.approx(logged, abs=1e-4)
+
+
 def test_a_reward_model_reports_per_file_scores_text_and_rewards_grpo(capsys):
     shutil.copy("rows.jsonl", "a.jsonl")
     write_rows("b.jsonl", [{"prompt": "1 cat", "chosen": "nooo", "rejected": "the cat sat"}])
