@@ -149,6 +149,14 @@ def test_a_stage_that_hangs_is_stopped_with_its_children():
     assert gpu_report.run_stage(["-c", child], 2) == ("out of time", "begun\n")
 
 
+@pytest.mark.parametrize(("given", "stages"), [("CHATS", ["base", "sft"]), ("PAIRS", ["base", "sft", "dpo"])])
+def test_the_script_has_a_dpo_stage_only_with_pairs(given, stages):
+    variables = os.environ | {"PYTHON": "echo", "TEXT": "text.txt", given: "rows.jsonl"}
+    said = subprocess.check_output(["bash", ROOT / "examples/text_to_chat.sh"], env=variables, text=True)
+    assert re.findall(r"train.py \S+ out_dir=chat-(\w+)", said) == stages
+    assert f"tools.export out_dir=chat-{stages[-1]} " in said and "python_docs" not in said
+
+
 def test_one_script_goes_from_text_to_a_chat_model_on_several_ranks():
     for script in ("train.py", "sample.py"):
         Path(script).symlink_to(ROOT / script)
