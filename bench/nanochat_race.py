@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from bench.dial_runs import RECIPE, DialRuns
+from bench.nanochat_peer import WARM_UP
 from bench.race import Trial, print_table
 from engine.hardware import pick_dtype
 from utils import UserError, say
@@ -19,6 +20,15 @@ SLOPE = 0.3  # a guess at how far the loss falls when a run is e times as long
 CLOSE_ENOUGH, TRIES = 0.015, 5
 
 
+def next_length(losses: dict[int, float], target: float) -> int:
+    """The loss is taken to fall with the logarithm of the length: between two runs, as it did from one to the other."""
+    short = max((length for length, loss in losses.items() if loss > target), default=0)
+    long = min((length for length, loss in losses.items() if loss <= target), default=0)
+    slope = (losses[short] - losses[long]) / math.log(long / short) if 0 < short < long else SLOPE
+    known = short or long
+    return math.ceil(known * math.exp(min(2, (losses[known] - target + CLOSE_ENOUGH / 2) / slope)))
+
+
 def shortest_run(run: Callable[[int], Trial], target: float, steps: int, most: int) -> Trial:
     """Of whole runs, each with its own decay, the shortest found to reach `target`. If none does, it takes for ever."""
     trials: dict[int, Trial] = {}
@@ -26,7 +36,7 @@ def shortest_run(run: Callable[[int], Trial], target: float, steps: int, most: i
         trials[steps] = run(steps)
         excess = trials[steps].note["loss"] - target
         if not -CLOSE_ENOUGH <= excess <= 0:
-            steps = min(most, math.ceil(steps * math.exp(min(2, (excess + CLOSE_ENOUGH / 2) / SLOPE))))
+            steps = min(most, next_length({length: trial.note["loss"] for length, trial in trials.items()}, target))
     if reached := [length for length, trial in trials.items() if trial.note["loss"] <= target]:
         return trials[min(reached)]
     trials[max(trials)].seconds = math.inf
@@ -69,4 +79,6 @@ class NanochatRace:
                 run = partial(self.ours.run, name=name, seed=seed, **settings)
                 trials[name].append(shortest_run(run, peer.note["loss"], guess, most))
         title = f"Time to nanochat's loss after {self.steps} steps, at depth {self.settings['depth']}, in {self.dtype}"
+        title += "" if self.compile else "; nanochat is not compiled"
+        title += "" if self.steps > WARM_UP else f"; nanochat is still in its warm-up of {WARM_UP} steps"
         print_table(title, "seconds", trials, list(sides), "nanochat")

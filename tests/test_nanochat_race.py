@@ -41,10 +41,11 @@ def write_letters():
     Path("long.txt").write_text("".join(chr(97 + n) + " " for n in torch.randint(26, (60000,)).tolist()))
 
 
+@pytest.mark.parametrize("slope", [0.35, 0.6, 1.0])
 @pytest.mark.parametrize("guess", [30, 200, 900])
-def test_the_search_gives_a_run_that_reached_the_loss_and_not_much_more(guess):
+def test_the_search_gives_a_run_that_reached_the_loss_and_not_much_more(guess, slope):
     def run(steps):
-        return Trial(steps, 0, [], {"loss": 6 - 0.35 * math.log(steps)})
+        return Trial(steps, 0, [], {"loss": 9 - slope * math.log(steps)})
 
     assert 200 <= nanochat_race.shortest_run(run, run(200).note["loss"], guess, most=1000).seconds < 210
     assert nanochat_race.shortest_run(run, 0, guess, most=1000).seconds == math.inf
