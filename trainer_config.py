@@ -40,6 +40,8 @@ SCHEDULE_NAMES = [
     "cosine", "cosine_with_min_lr", "cosine_with_restarts", "linear", "polynomial", "constant",
     "constant_with_warmup", "inverse_sqrt", "reduce_lr_on_plateau", "warmup_stable_decay",
 ]  # fmt: skip
+# Those that reach min_lr at lr_decay_iters.
+ENDING_SCHEDULES = ["cosine", "cosine_with_min_lr", "linear", "polynomial", "warmup_stable_decay"]
 OBJECTIVE_NAMES = ["pretrain", "sft", "dpo", "reward", "grpo", "distill"]
 # The choices of keys that also take other text, and other spellings of choices.
 WORDS = {

@@ -1,5 +1,6 @@
 """The size dial: everything that follows from `depth`. docs/performance.md has the sweeps behind these rules."""
 
+import math
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -13,15 +14,17 @@ LARGEST_TABLE = 1 << 28  # numbers, or 1 GB
 BATCH_KEYS = ("block_size", "batch_size", "gradient_accumulation_steps")
 
 
+def size(value: Any) -> float:
+    """The value may still be text; one that is no size is refused later, by its name."""
+    try:
+        return min(max(1.0, float(value)), 1e9)
+    except (TypeError, ValueError):
+        return 1.0
+
+
 def step_tokens(settings: dict[str, Any]) -> float:
-    """Tokens in one step. The values may still be text; one that is no size is refused later, by its name."""
-    tokens = 1.0
-    for name in BATCH_KEYS:
-        try:
-            tokens *= max(1.0, float(settings.get(f"training.{name}", TrainingConfig.model_fields[name].default)))
-        except (TypeError, ValueError):
-            continue
-    return min(tokens, 1e12)
+    fields = TrainingConfig.model_fields
+    return math.prod(size(settings.get(f"training.{name}", fields[name].default)) for name in BATCH_KEYS)
 
 
 def head_is_tied(settings: dict[str, Any]) -> bool:
@@ -31,25 +34,31 @@ def head_is_tied(settings: dict[str, Any]) -> bool:
     try:
         return TypeAdapter(bool).validate_python(settings.get("model.tie_embeddings"))
     except ValidationError:
-        return preset.get("tie_embeddings", True)
+        return preset.get("tie_embeddings", ModelConfig().tie_embeddings)
 
 
-def dial(depth: int, tokens: float = 4096, tied: bool = False) -> dict[str, Any]:
-    """For steps of this many `tokens`, and an embedding that may be `tied` to the head."""
-    width = 64 * depth
-    scale = (width / 128) ** BY_WIDTH * (tokens / 4096) ** BY_BATCH
+def dialled_shape(depth: int) -> dict[str, Any]:
     model = {
         "arch": "fast",
         "n_layer": depth,
-        "n_embd": width,
+        "n_embd": 64 * depth,
         "n_head": depth // 2 if depth >= 12 and depth % 2 == 0 else depth,
         "n_hidden": None,
         "n_kv_head": None,
         "head_dim": None,
         "recall": 3,
         "ngram": 3,
-        "ngram_rows": min(depth << 17, LARGEST_TABLE // width),
     }
+    return {f"model.{key}": value for key, value in model.items()}
+
+
+def dial(depth: int, settings: dict[str, Any]) -> dict[str, Any]:
+    """The rates and the table suit the width, batch and head in `settings`, which may not be the dial's own."""
+    shape = dialled_shape(depth)
+    settings = shape | settings
+    width = int(size(settings["model.n_embd"]))
+    shape["model.ngram_rows"] = min(depth << 17, LARGEST_TABLE // width)
+    scale = (width / 128) ** BY_WIDTH * (step_tokens(settings) / 4096) ** BY_BATCH
     training = {name: float(f"{rate * scale:.3g}") for name, rate in RATES.items()} | {
         "ngram_lr": 1.2,
         "optimizer": "muon",
@@ -64,6 +73,6 @@ def dial(depth: int, tokens: float = 4096, tied: bool = False) -> dict[str, Any]
         "min_lr": 0,
         "tokens_per_param": 20,
     }
-    if tied:  # a head diverges at an embedding's rate
+    if head_is_tied(settings):  # a head diverges at an embedding's rate
         training["embedding_lr"] = training["learning_rate"]
-    return {f"model.{key}": model[key] for key in model} | {f"training.{key}": training[key] for key in training}
+    return shape | {f"training.{key}": value for key, value in training.items()}

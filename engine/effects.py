@@ -3,7 +3,7 @@
 import re
 
 from engine.settings import FIELDS, Settings, flatten
-from trainer_config import OPTIMIZER_NAMES, SCHEDULE_NAMES, TrainerConfig
+from trainer_config import ENDING_SCHEDULES, OPTIMIZER_NAMES, SCHEDULE_NAMES, TrainerConfig
 from utils import UserError, say, world_size
 
 Needs = list[tuple[str, object, str]]  # a pattern of keys, whether they work in this run, and what would make them
@@ -41,7 +41,7 @@ def circumstances(config: TrainerConfig) -> Needs:
     cfg, model, data, adapter = config.training, config.model, config.data, config.adapter
     sources = data.sources.values()
     flat = cfg.lr_schedule in ("constant", "constant_with_warmup")
-    endless = flat or cfg.lr_schedule in ("inverse_sqrt", "cosine_with_restarts", "reduce_lr_on_plateau")
+    ends = cfg.lr_schedule in ENDING_SCHEDULES or cfg.lr_schedule not in SCHEDULE_NAMES
     warms_up = cfg.warmup_iters if cfg.warmup_ratio is None else cfg.warmup_ratio
     holds_out = not all(source.val for source in sources) if sources else not data.val
     validates = data.val_fraction or data.val or any(source.val for source in sources) or cfg.eval_train
@@ -52,7 +52,7 @@ def circumstances(config: TrainerConfig) -> Needs:
         ("warmup_.*|initial_lr", cfg.lr_schedule != "constant", "a warm-up, as in lr_schedule=constant_with_warmup"),
         ("initial_lr", warms_up, "warmup_iters"),
         ("min_lr", not flat, "an lr_schedule that decays"),
-        ("lr_decay_iters", not endless, "an lr_schedule that ends, such as cosine"),
+        ("lr_decay_iters", ends, "an lr_schedule that ends, such as cosine"),
         ("embedding_lr", trains_tables, "embeddings that train"),
         ("wandb_project|wandb_run_name", cfg.wandb_log, "wandb_log=true"),
         ("eval_iters|eval_tokens|early_stopping", validates, "validation data"),

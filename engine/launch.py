@@ -94,13 +94,16 @@ def checked_config(given: Settings, objectives: Objectives, origins: dict[str, s
 
 
 def starting_point(
-    folder: Path, given: Settings, overrides: Settings, objectives: Objectives, origins: dict[str, str]
+    folder: Path, recipe: Settings, overrides: Settings, objectives: Objectives, origins: dict[str, str]
 ) -> tuple[TrainerConfig, TrainedModel | None]:
     """The config of a run at its first step, and the model that `init_from` names."""
+    given = merge(recipe, overrides)
     if given.get("training.init_from", "scratch") != "scratch":
         from engine.inherit import inherit, open_start
 
         start = open_start(given, folder, objective_of(given, objectives).reward_head)
+        dialled_for = {"model.n_embd": start.arch.n_embd, "model.tie_embeddings": start.arch.tie_embeddings}
+        given = merge(recipe, overrides, dialled_for)
         config = checked_config(inherit(start, given, overrides, origins), objectives, origins)
         say(f"starting from {start.checkpoint or start.name}, which brings its own shape and tokenizer")
         return config, start
@@ -120,7 +123,7 @@ def first_launch(folder: Path, path: Path, recipe: Settings, overrides: Settings
         first = recipe.get("training.init_from", "scratch")
         overrides = overrides | {"training.init_from": "scratch" if first in ("auto", "resume") else first}
     origins = {key: f"{path}: " for key in recipe.keys() - overrides.keys()}
-    config, start = starting_point(folder, merge(recipe, overrides), overrides, objectives, origins)
+    config, start = starting_point(folder, recipe, overrides, objectives, origins)
     check_effect(config, recipe, overrides, objectives[config.training.objective].idle_keys(config))
     record: dict[str, Any] = {"format": RUN_FORMAT, "id": uuid.uuid4().hex[:12], "cwd": os.getcwd()}
     record |= {"recipe": str(path.resolve()), "recipe_values": recipe, "overridden": sorted(overrides)}

@@ -14,7 +14,7 @@ from engine.speed import flops_per_token, peak_flops, working_params
 from engine.weights import refuse_random_buffers
 from model import Model
 from storage.trained import TrainedModel
-from trainer_config import Architecture, TrainerConfig, TrainingConfig
+from trainer_config import ENDING_SCHEDULES, Architecture, TrainerConfig, TrainingConfig
 from utils import say, world_size
 
 REPEATED = 1.5  # epochs, from which an n-gram table is warned of
@@ -50,8 +50,14 @@ def plan_run(
     )
     epochs = (state.rows + steps_left * cfg.rows_per_step) / (data.rows_per_epoch * data.repeats)
     by_rows = cfg.table_learns_by_rows and model.embed_ngrams is not None
-    if by_rows and epochs > REPEATED and arch.vocab_size > ALPHABET and not cfg.max_minutes:
-        say("note: the n-gram table learns repeated text by heart; if the validation loss rises, set ngram=1")
+    if by_rows and epochs > REPEATED and arch.vocab_size > ALPHABET:
+        say(
+            f"note: the text repeats after {data.rows_per_epoch * data.repeats // cfg.rows_per_step:,} steps, and the "
+            "n-gram table learns repeated text by heart; if the validation loss rises, set ngram=1"
+        )
+    end = cfg.lr_decay_iters or max_iters
+    if end < max_iters and steps_left and not cfg.min_lr and cfg.lr_schedule in ENDING_SCHEDULES:
+        say(f"note: the learning rate is 0 from step {end:,} on; raise lr_decay_iters or min_lr")
     if beyond := [str(step) for step in cfg.keep_steps if step > max_iters]:
         say(f"note: keep_steps has {','.join(beyond)}, but the run ends at step {max_iters}")
     if cfg.fork and not steps_left and not cfg.eval_only:

@@ -84,7 +84,7 @@ def rivals_of(key: str) -> set[str]:
     """The keys that an argument has decided."""
     key = ".".join(key.split(".")[:2])
     if key == "model.depth":
-        return {key, *dial(1)}
+        return {key, *dial(1, {})}
     return next((rivals for rivals in RIVALS if key in rivals), {key})
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from engine.dial import dial, head_is_tied, step_tokens
+from engine.dial import dial, dialled_shape
 from trainer_config import SECTIONS, RopeScaling, Section, SourceConfig, TrainerConfig
 from utils import HOME, UserError, load_config, parse_yaml, say
 
@@ -138,14 +138,12 @@ def peek_recipe(path: Path) -> Settings:
 def merge(*layers: Settings) -> Settings:
     """Later layers win. A layer's `depth` stands for the keys that it dials, where the layer does not set them."""
     merged: Settings = {}
-    tokens = step_tokens({key: value for layer in layers for key, value in layer.items()})
     for number, layer in enumerate(layers):
         depth = str(layer.get("model.depth"))
         dialled: Settings = {}
         if depth.isdecimal() and int(depth):
             above_the_dial = {key: value for later in layers[number:] for key, value in later.items()}
-            tied = head_is_tied(merged | dial(int(depth)) | above_the_dial)
-            dialled = dial(int(depth), tokens, tied)
+            dialled = dial(int(depth), merged | dialled_shape(int(depth)) | above_the_dial)
         for part in (dialled, layer):
             for rivals in RIVALS:
                 named = {".".join(key.split(".")[:2]) for key, value in part.items() if value not in (None, [], {})}

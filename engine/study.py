@@ -11,7 +11,7 @@ import numpy as np
 
 from data.files import digest
 from data.tokenizer import read_tokenizer
-from engine.dial import dial, head_is_tied, step_tokens
+from engine.dial import dial
 from engine.folders import read_record
 from engine.plot import metric_rows
 from engine.progress import is_finished, saved_state
@@ -106,7 +106,7 @@ def differing_keys(runs: list[Measured]) -> list[str]:
 
     def follows_depth(key: str, settings: Settings) -> bool:
         depth = settings["model.depth"]
-        dialled = dial(depth, step_tokens(settings), head_is_tied(settings)) if depth else {}
+        dialled = dial(depth, settings) if depth else {}
         return dialled.get(key, ...) == settings.get(key)
 
     keys = dict.fromkeys(key for run in runs for key in run.settings)

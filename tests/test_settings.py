@@ -145,6 +145,36 @@ def test_the_dial_gives_a_tied_embedding_the_rate_of_a_head(edit, rate):
     assert config(*f"depth=2 {batch} {edit}".split()).training.embedding_lr == rate
 
 
+def test_the_dial_suits_the_width_that_is_trained():
+    wide, deep = config("depth=1", "n_embd=4096"), config("depth=64")
+    assert (wide.training.muon_lr, wide.model.ngram_rows) == (deep.training.muon_lr, 65536)
+
+
+def test_the_dial_suits_the_model_that_a_run_starts_from():
+    train("out_dir=base max_iters=1")
+    Path("dialled.yaml").write_text(Path("config.yaml").read_text().replace("n_embd: 16", "depth: 8"))
+    tuned, alike = config("dialled.yaml", "init_from=base"), config("depth=2", "n_embd=16", "tie_embeddings=true")
+    assert tuned.training.muon_lr == alike.training.muon_lr
+    assert tuned.training.embedding_lr == alike.training.learning_rate
+
+
+@pytest.mark.parametrize(
+    ("edit", "noted"), [("", True), ("min_lr=1e-4", False), ("lr_decay_iters=6", False), ("decay_lr=false", False)]
+)
+def test_steps_at_a_rate_of_zero_are_noted(edit, noted, capsys):
+    train(f"min_lr=0 lr_decay_iters=4 {edit}")
+    assert ("rate is 0 from step 4" in capsys.readouterr().out) == noted == (metrics(name="lr")[-1] == 0)
+
+
+@pytest.mark.parametrize(
+    ("budget", "noted"), [("epochs=1", False), ("epochs=2", True), ("epochs=9 max_minutes=1", True)]
+)
+def test_a_table_on_repeated_text_is_noted(budget, noted, capsys):
+    Path("words.txt").write_text(" ".join(f"{n * n:x}" for n in range(3000)))
+    train(f"depth=1 train=words.txt tokenizer=bpe bpe_vocab_size=600 dry_run=true {budget}")
+    assert ("by heart" in capsys.readouterr().out) == noted
+
+
 @pytest.mark.parametrize(
     "recipe", [ROOT / "config.yaml", *sorted(ROOT.glob("configs/*.yaml"))], ids=lambda path: path.name
 )
