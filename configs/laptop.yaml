@@ -1,4 +1,4 @@
-# A good small model of your text, in about a minute on 2 CPU cores. Raise max_iters if you have more text and time.
+# A good small model of your text, in a minute or two on 2 CPU cores. Raise max_iters if you have more text and time.
 data:
   tokenizer: char
 model:
