@@ -24,9 +24,13 @@ def next_length(losses: dict[int, float], target: float) -> int:
     """The loss is taken to fall with the logarithm of the length: between two runs, as it did from one to the other."""
     short = max((length for length, loss in losses.items() if loss > target), default=0)
     long = min((length for length, loss in losses.items() if loss <= target), default=0)
-    slope = (losses[short] - losses[long]) / math.log(long / short) if 0 < short < long else SLOPE
+    slope = SLOPE
+    if 0 < short < long:
+        slope = (losses[short] - losses[long]) / math.log(long / short)
     known = short or long
-    return math.ceil(known * math.exp(min(2, (losses[known] - target + CLOSE_ENOUGH / 2) / slope)))
+    excess = losses[known] - target + CLOSE_ENOUGH / 2  # aims a little below the target
+    growth = math.exp(min(2, excess / slope))
+    return math.ceil(known * growth)
 
 
 def shortest_run(run: Callable[[int], Trial], target: float, steps: int, most: int) -> Trial:
@@ -36,7 +40,8 @@ def shortest_run(run: Callable[[int], Trial], target: float, steps: int, most: i
         trials[steps] = run(steps)
         excess = trials[steps].note["loss"] - target
         if not -CLOSE_ENOUGH <= excess <= 0:
-            steps = min(most, next_length({length: trial.note["loss"] for length, trial in trials.items()}, target))
+            losses = {length: trial.note["loss"] for length, trial in trials.items()}
+            steps = min(most, next_length(losses, target))
     if reached := [length for length, trial in trials.items() if trial.note["loss"] <= target]:
         return trials[min(reached)]
     trials[max(trials)].seconds = math.inf
@@ -79,6 +84,8 @@ class NanochatRace:
                 run = partial(self.ours.run, name=name, seed=seed, **settings)
                 trials[name].append(shortest_run(run, peer.note["loss"], guess, most))
         title = f"Time to nanochat's loss after {self.steps} steps, at depth {self.settings['depth']}, in {self.dtype}"
-        title += "" if self.compile else "; nanochat is not compiled"
-        title += "" if self.steps > WARM_UP else f"; nanochat is still in its warm-up of {WARM_UP} steps"
+        if not self.compile:
+            title += "; nanochat is not compiled"
+        if self.steps <= WARM_UP:
+            title += f"; nanochat is still in its warm-up of {WARM_UP} steps"
         print_table(title, "seconds", trials, list(sides), "nanochat")

@@ -48,15 +48,17 @@ def plan_run(
         f"{arch.family} {arch.n_layer} x {arch.n_embd}, {parameters:,} parameters; "
         f"{steps_left:,} steps and {tokens:,.0f} tokens to go; {world_size()} x {device.type}, {dtype}"
     )
-    epochs = (state.rows + steps_left * cfg.rows_per_step) / (data.rows_per_epoch * data.repeats)
+    epoch_rows = data.rows_per_epoch * data.repeats
+    epochs = (state.rows + steps_left * cfg.rows_per_step) / epoch_rows
     by_rows = cfg.table_learns_by_rows and model.embed_ngrams is not None
     if by_rows and epochs > REPEATED and arch.vocab_size > ALPHABET:
         say(
-            f"note: the text repeats after {data.rows_per_epoch * data.repeats // cfg.rows_per_step:,} steps, and the "
+            f"note: the text repeats after {epoch_rows // cfg.rows_per_step:,} steps, and the "
             "n-gram table learns repeated text by heart; if the validation loss rises, set ngram=1"
         )
     end = cfg.lr_decay_iters or max_iters
-    if end < max_iters and steps_left and not cfg.min_lr and cfg.lr_schedule in ENDING_SCHEDULES:
+    decays_to_zero = cfg.lr_schedule in ENDING_SCHEDULES and cfg.min_lr == 0
+    if decays_to_zero and end < max_iters and steps_left:
         say(f"note: the learning rate is 0 from step {end:,} on; raise lr_decay_iters or min_lr")
     if beyond := [str(step) for step in cfg.keep_steps if step > max_iters]:
         say(f"note: keep_steps has {','.join(beyond)}, but the run ends at step {max_iters}")
