@@ -49,10 +49,6 @@ class Objective(Needs, ABC):
             self.judge = Judge(run.config.evaluation, self.tokenizer, context, run.config.data.encoding)
         self.data = self.load_data()
         self.check_data(run.config, self.sources, self.data, bool(run.continues))
-        if self.chat and self.tokenizer.spec["kind"] == "huggingface" and rank() == 0 and not run.continues:
-            from hf.template_check import check_template
-
-            check_template(self.tokenizer, self.arch, list(self.sources.values()))
         self.seen: list[dict[str, Any]] = []  # what `score` has noted of this evaluation's validation rows
         self.prefetcher = ThreadPoolExecutor(1) if device.type != "cpu" else None  # a CPU has no idle time to use
         self.ahead: dict[int, Future[list[Batch]]] = {}  # by its first row, the step that is being prepared

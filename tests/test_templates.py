@@ -19,6 +19,7 @@ from data.rows import Row, read_conversation, template_options
 from data.template import PLAIN_TEMPLATE
 from data.tokenizer import Tokenizer, load_tokenizer
 from engine.launch import open_run
+from hf.export_tokenizer import convert_tokenizer
 from objectives import OBJECTIVES
 from utils import UserError
 
@@ -218,11 +219,19 @@ def test_a_field_is_honoured_refused_or_named(capsys):
         first_row("chat_template=none", {"prompt": "a", "completion": "b", "tools": [TOOL]}, capsys)
 
 
-def test_a_launch_says_when_transformers_would_give_other_ids(capsys):
-    for folder, template in {"same": TEMPLATES["qwen3"], "other": "{{ pad_token }}" + TEMPLATES["qwen3"]}.items():
-        tokenizers_for(template)[1].save_pretrained(folder)
-        warnings = first_row(f"tokenizer=./{folder}", {"prompt": "a", "completion": "b"}, capsys).err
-        assert ("one.jsonl, line 1: from token 0 on" in warnings) == (folder == "other")
+@pytest.mark.parametrize("sentencepiece", [False, True])
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gemma4"])
+def test_a_runs_rows_have_the_ids_that_its_exported_tokenizer_gives(name, sentencepiece):
+    tokenizers_for(TEMPLATES[name], sentencepiece)[1].save_pretrained("hub")
+    talk, options = [user("Rye?"), assistant("Seven.")], {"enable_thinking": False}
+    write_rows("one.jsonl", [{"messages": talk, "chat_template_kwargs": options}] * 3)
+    run = open_run(["objective=sft", "train=one.jsonl", "tokenizer=./hub", "block_size=512"], OBJECTIVES)
+    objective = OBJECTIVES["sft"](run, CPU, "float32")
+    chat, exported = Chat(objective.tokenizer), convert_tokenizer(objective.tokenizer, objective.arch)
+    ((context, answer),) = answers_with_their_contexts(objective.data.row(0)[0])
+    expected = exported.apply_chat_template(talk[:1], add_generation_prompt=True, return_dict=False, **options)
+    assert context == chat.prompt(talk[:1], options) == expected
+    assert answer[-1] in chat.stop_ids
 
 
 def test_an_answer_follows_the_ids_of_its_prompt_even_if_a_token_would_span_both():
