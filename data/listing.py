@@ -101,11 +101,11 @@ def find_files(names: list[str], cache: Path, asked: str = "auto") -> list[Path]
     files = []
     for name in names:
         if re.match("https?://", name):
-            from storage.download import download
+            from data.download import download
 
             found = [download(name, cache / digest(name))]
         elif name.startswith("hf://"):
-            from storage.download import hub_dataset
+            from hf.hub import hub_dataset
 
             found = matches(hub_dataset(name), cache, asked)
         else:

@@ -244,7 +244,7 @@ def load_tokenizer(name: str, cache: Path) -> Tokenizer:
     if name == "byte":
         return Tokenizer({"kind": "byte"})
     if Path(name).expanduser().is_dir() and name not in GPT2_MODELS or "/" in name:
-        from storage.download import hub_folder
+        from hf.hub import hub_folder
 
         return read_tokenizer(hub_folder(name, weights=False))
     import tiktoken
@@ -261,7 +261,7 @@ def tiktoken_spec(name: str) -> Spec:
     from tiktoken.load import data_gym_to_mergeable_bpe_ranks
     from tiktoken_ext.openai_public import r50k_pat_str
 
-    from storage.download import hub_folder
+    from hf.hub import hub_folder
 
     if name in ("gpt2", "r50k_base"):  # from the Hub, which more networks can reach than tiktoken's own host
         folder = hub_folder("openai-community/gpt2", weights=False)
@@ -284,7 +284,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     if (folder / "vocabulary.json").exists():
         return Tokenizer(json.loads((folder / "vocabulary.json").read_bytes()))
     from data.hub_tokenizer import has_tokenizer, hub_spec
-    from storage.download import adapter_base, hub_folder, is_peft_folder
+    from hf.hub import adapter_base, hub_folder, is_peft_folder
 
     if is_peft_folder(folder) and not has_tokenizer(folder):
         return read_tokenizer(hub_folder(adapter_base(folder), weights=False))

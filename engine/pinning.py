@@ -9,8 +9,8 @@ from typing import Any
 from data.files import cache_folder, digest
 from engine.checkpoint import fingerprint, write_manifest
 from engine.overwriting import ROLES
+from hf.folder_swap import link_or_copy
 from storage.atomic import sync_to_disk, write_atomically
-from storage.folder_swap import link_or_copy
 from storage.tensors import Tensors, save_tensors
 from storage.trained import TrainedModel, describe_files
 from utils import UserError

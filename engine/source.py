@@ -37,9 +37,9 @@ def open_source(name: str, root: str = ".", checkpoint: str = "best") -> Trained
 
 def open_foreign(name: str, revision: str | None = None, pinned_base: Path | None = None) -> TrainedModel:
     """If it is an adapter, it goes onto the `pinned_base`, or else onto the model that it names."""
+    from hf.hub import adapter_base, hub_folder, is_peft_folder
     from hf.nanogpt import converted, find_ckpt
     from hf.pretrained import open_pretrained
-    from storage.download import adapter_base, hub_folder, is_peft_folder
 
     if ckpt := find_ckpt(name):
         return open_pretrained(str(ckpt), converted(ckpt))

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from storage.download import hub_folder
+from hf.hub import hub_folder
 from storage.tensors import Weights
 from utils import UserError, require
 

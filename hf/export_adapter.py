@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from hf.export_family import own_classifier
+from hf.hub import hub_id
 from hf.merging import adapted_layers, adapted_tables, is_transposed, plain_adapter
 from hf.pretrained import gpt2_name
 from hf.transformers_model import TransformersModel, their_config
-from storage.download import hub_id
 from storage.trained import TrainedModel, is_adapter
 from trainer_config import Architecture
 from utils import UserError, require

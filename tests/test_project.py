@@ -48,7 +48,7 @@ def test_imports_point_one_way():
 
 OPT_IN = re.compile(
     r"torch\._dynamo|torch\.distributed\.(fsdp|tensor|optim)|transformers|tokenizers|peft|huggingface_hub|wandb|PIL"
-    r"|matplotlib|pyarrow|jinja2|hf|bench|tools|storage\.download|data\.(chat|example.*|images|tasks|tables|json_rows|archives|bare_ids)|layers\.(?!blank$|head$|trust$).*"
+    r"|matplotlib|pyarrow|jinja2|hf|bench|tools|data\.(chat|download|example.*|images|tasks|tables|json_rows|archives|bare_ids)|layers\.(?!blank$|head$|trust$).*"
     r"|objectives\.(balance|distill|dpo|grpo|judge|pairs|reference|reward_.*)"
     r"|engine\.(optimizers|schedules|source|inherit|resume|pinning|wandb_run|diagnosis|fusion|kernel_checks)"
     r"|engine\.(fork|probes|study|progress|table|loading|nanogpt_config)|tensorboard|trainlet"

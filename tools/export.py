@@ -29,10 +29,10 @@ from hf.export_config import finish_configs
 from hf.export_gguf import check_gguf, save_gguf
 from hf.export_model import save_model, with_room_for
 from hf.export_tokenizer import convert_tokenizer, save_processor, save_tokenizer
+from hf.folder_swap import finish_swap, replacing_folder
 from hf.stock import Differs, stock_model
 from model import Model
 from storage.atomic import cannot_write
-from storage.folder_swap import finish_swap, replacing_folder
 from storage.trained import TrainedModel
 from trainer_config import key
 from utils import HOME, UserError, require, run_command, say

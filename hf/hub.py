@@ -1,55 +1,41 @@
-"""Fetching what a setting names: a URL, or a model or a data set on the Hub."""
+"""Models and data sets on the Hub: their names, and fetching them."""
 
 import json
-import os
 import re
-import shutil
 import sys
-from functools import partial
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
-from urllib.request import urlopen
+from typing import Any
+from urllib.parse import unquote
 
-from storage.atomic import cached
-from utils import UserError
+from utils import UserError, require
 
 HUB_PATH = re.compile(
     r"hf://datasets/(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/(convert|pr)/[^/]+|[^/]+))?(?P<inside>/.*)?"
 )
 
 
-def download(url: str, folder: Path) -> Path:
-    """The file at `url`, fetched into `folder` once."""
-
-    def fetch(to: Path) -> None:
-        try:
-            with urlopen(url, timeout=60) as response, to.open("wb") as file:
-                shutil.copyfileobj(response, file)
-                if response.length:
-                    raise OSError("the transfer broke off")
-        except Exception as error:  # urllib's and http.client's errors share no base class
-            raise UserError(f"cannot download {url} ({error}); check the address, or give a local file") from None
-
-    return cached(folder / (Path(urlsplit(url).path).name or "index"), fetch)
+def snapshot(name: str, fix: str, repository: str, **options: Any) -> Path:
+    """The repository's folder in the Hub's cache. `name` and `fix` go into the error."""
+    if not sys.stderr.isatty():
+        require("huggingface_hub.utils").disable_progress_bars()
+    try:
+        return Path(require("huggingface_hub").snapshot_download(repository, **options))
+    except Exception as error:  # the client's errors share no base class
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"cannot fetch {name} from the Hub ({reason}); {fix}") from None
 
 
 def hub_dataset(name: str) -> str:
     """hf://datasets/OWNER/NAME[@REVISION][/PATH_OR_GLOB] as a local pattern."""
-    from huggingface_hub import snapshot_download
-
     form = "write hf://datasets/OWNER/NAME[@REVISION]/FILES"
     if not (parts := HUB_PATH.fullmatch(name)):
         raise UserError(f"{name} names no data set; {form}")
-    repository, inside = parts["repository"], (parts["inside"] or "").strip("/")
+    inside = (parts["inside"] or "").strip("/")
     revision = parts["revision"] and unquote(parts["revision"]).replace("~parquet", "refs/convert/parquet")
     flat = inside.replace("**/", "*")  # in the Hub's patterns a star crosses folders; the local glob then narrows them
-    try:
-        patterns = [flat, f"{flat}/*"] if inside else None
-        folder = snapshot_download(repository, repo_type="dataset", revision=revision, allow_patterns=patterns)
-    except Exception as error:  # the client's errors share no base class
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"cannot fetch {name} ({reason}); {form}") from None
-    return os.path.join(folder, inside)
+    patterns = [flat, f"{flat}/*"] if inside else None
+    folder = snapshot(name, form, parts["repository"], repo_type="dataset", revision=revision, allow_patterns=patterns)
+    return str(folder / inside)
 
 
 def hub_id(name: str) -> str:
@@ -87,9 +73,6 @@ def hub_folder(name: str, revision: str | None = None, weights: bool = True) -> 
     """The folder `name`, or else the Hub model of that name, downloaded once."""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
     repository, _, asked = name.partition("@")
     repository, revision = hub_id(repository), revision or asked or None
     if not is_hub_id(repository):
@@ -97,13 +80,5 @@ def hub_folder(name: str, revision: str | None = None, weights: bool = True) -> 
     wanted = ["*.json", "merges.txt", "*.jinja", "tokenizer.model"]
     if weights:
         wanted += ["model*.safetensors", "adapter_model.safetensors"]
-    fetch = partial(snapshot_download, repository, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"])
-    if not sys.stderr.isatty():
-        disable_progress_bars()
-    try:
-        return Path(fetch())
-    except Exception as error:  # the client's errors share no base class
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"cannot fetch {name} from the Hub ({reason}); check the name, the network and HF_TOKEN"
-        ) from None
+    fix = "check the name, the network and HF_TOKEN"
+    return snapshot(name, fix, repository, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"])

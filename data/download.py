@@ -1,0 +1,24 @@
+"""Fetching a data file from a URL."""
+
+import shutil
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import urlopen
+
+from storage.atomic import cached
+from utils import UserError
+
+
+def download(url: str, folder: Path) -> Path:
+    """The file at `url`, fetched into `folder` once."""
+
+    def fetch(to: Path) -> None:
+        try:
+            with urlopen(url, timeout=60) as response, to.open("wb") as file:
+                shutil.copyfileobj(response, file)
+                if response.length:
+                    raise OSError("the transfer broke off")
+        except Exception as error:  # urllib's and http.client's errors share no base class
+            raise UserError(f"cannot download {url} ({error}); check the address, or give a local file") from None
+
+    return cached(folder / (Path(urlsplit(url).path).name or "index"), fetch)
