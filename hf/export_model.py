@@ -1,6 +1,5 @@
 """Writing a model as a stock transformers class where one computes the same, and else with its own code alongside."""
 
-import ast
 import inspect
 import json
 import re
@@ -61,35 +60,37 @@ def save_model(
     return f"{auto}.from_pretrained({{}}, trust_remote_code=True)"
 
 
-def portable_code(file: Path) -> str:
+def model_files() -> list[Path]:
+    """The code that an export carries, with the file that transformers starts from first."""
+    entry = Path(__file__).with_name("modeling_trainlet.py")
+    return [entry, Path(inspect.getfile(Model)), *sorted(HOME.glob("layers/[!_]*.py"))]
+
+
+def copy_code(file: Path, folder: Path, ending: str = "") -> None:
     """With its imports of model.py and layers/ made relative, as transformers loads them from one folder."""
     code = file.read_text("utf-8")
     code = code.replace(
         "from trainer_config import Architecture\n", "from types import SimpleNamespace as Architecture\n"
     )
     code = re.sub(r"^( *)from (?:layers\.(\w+)|(model)) import", r"\1from .\2\3 import", code, flags=re.MULTILINE)
-    for node in ast.walk(ast.parse(code)):
-        modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        if isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            modules = [node.module]
-        for top in (module.partition(".")[0] for module in modules):
-            if (HOME / f"{top}.py").exists() or (HOME / top / "__init__.py").exists():
-                raise UserError(
-                    f"{file} imports {top}, which an export cannot carry; "
-                    "put what it needs in layers/NAME.py, and write `from layers.NAME import ...`"
-                )
-    return code
+    (folder / file.name).write_text(code + ending, "utf-8")
+    for module in require("transformers.dynamic_module_utils").get_imports(folder / file.name):
+        if (HOME / f"{module}.py").exists() or (HOME / module / "__init__.py").exists():
+            raise UserError(
+                f"{file} imports {module}, which an export cannot carry; "
+                "put what it needs in layers/NAME.py, and write `from layers.NAME import ...`"
+            )
 
 
 def save_with_code(model: Model, token_ids: dict[str, Any], auto: str, folder: Path, dtype: torch.dtype) -> None:
     """model.py and layers/ travel as they are, so the export follows any edit to them. They need only torch."""
     arch = model.arch
-    layers, entry = sorted(HOME.glob("layers/[!_]*.py")), Path(__file__).with_name("modeling_trainlet.py")
-    for file in [Path(inspect.getfile(Model)), *layers]:
-        (folder / file.name).write_text(portable_code(file), "utf-8")
-    named = "".join(f"    from .{file.stem} import *\n" for file in layers)
-    ending = f"\n\nif False:  # transformers 4 finds only the files that this one names\n{named}"
-    (folder / entry.name).write_text(portable_code(entry) + ending, "utf-8")
+    entry, *others = model_files()
+    ending = "\n\nif False:  # transformers 4 finds only the files that this one names\n"
+    for file in others:
+        copy_code(file, folder)
+        ending += f"    from .{file.stem} import *\n"
+    copy_code(entry, folder, ending)
     name = auto.replace("AutoModel", "Trainlet")
     properties = [key for key in dir(type(arch)) if isinstance(getattr(type(arch), key, None), property)]
     classes = {"AutoConfig": "TrainletConfig", "AutoModel": "TrainletModel", auto: name}

@@ -2,7 +2,9 @@
 
 import base64
 import json
+import os
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -145,6 +147,27 @@ def test_an_export_never_replaces_other_files():
     for to in (".", "runs/default", "text.txt"):
         with pytest.raises(UserError, match="choose another folder"):
             call(export, f"to={to} overwrite=true")
+
+
+def test_an_overwrite_that_is_killed_at_any_rename_never_loads_as_a_mixture(monkeypatch):
+    train("out_dir=old arch=fast ngram_rows=8 max_iters=0")
+    train("max_iters=0")
+    call(export, "out_dir=old to=out")
+    moments, replace = [], os.replace
+
+    def watched(source, target):
+        if Path(target).parent.name == "out":
+            moments.append(shutil.copytree("out", f"moment-{len(moments)}"))
+        replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", watched)
+        call(export, "to=out overwrite=true")
+    assert moments and not any(Path(moment, "config.json").exists() for moment in moments)
+    for moment in (moments[0], moments[-1]):
+        next(Path(moment).glob(".out.*.tmp")).rename(Path(moment, f".{moment}.{'0' * 12}.tmp"))
+        call(export, f"to={moment} overwrite=true")
+        assert sorted(os.listdir(moment)) == sorted(os.listdir("out"))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "cl100k_base", "o200k_base"])

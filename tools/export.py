@@ -7,13 +7,10 @@ python -m tools.export out_dir=RUN to=FOLDER gguf=true       also FOLDER/model.g
 
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from safetensors import SafetensorError
 
 from data.tokenizer import Tokenizer
 from data.vocabulary import model_tokenizer
@@ -27,18 +24,16 @@ from engine.writing import stop_ids
 from hf.export_adapter import save_adapter
 from hf.export_config import finish_configs
 from hf.export_gguf import check_gguf, save_gguf
-from hf.export_model import save_model, with_room_for
+from hf.export_model import model_files, save_model, with_room_for
 from hf.export_tokenizer import convert_tokenizer, save_processor, save_tokenizer
-from hf.folder_swap import finish_swap, replacing_folder
+from hf.folder_swap import replacing_folder
 from hf.stock import Differs, stock_model
 from model import Model
-from storage.atomic import cannot_write
 from storage.trained import TrainedModel
 from trainer_config import key
-from utils import HOME, UserError, require, run_command, say
+from utils import UserError, require, run_command, say
 
-MARK = "vocabulary.json"  # lets trainlet read its own kind of tokenizer back, and tells an export from other folders
-KEYSTONES = ("config.json", "adapter_config.json")  # nothing loads a folder that lacks them
+VOCABULARY = "vocabulary.json"  # our own form of the tokenizer, which also tells an export from other folders
 EXPORTED = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.jinja|tokenizer\.model|model\.gguf"
     r"|((adapter|generation|processor|preprocessor)_)?config\.json|modeling_scorer\.py"
@@ -77,27 +72,20 @@ def check_target(to: Path, source: TrainedModel, options: Options) -> None:
     for parent in to.parents:
         if to.relative_to(parent).parts[0] in ("checkpoints", *ROLES) and is_run(parent):
             raise UserError(f"{options.to} is a part of the run {parent}; choose another folder")
-    earlier = (to / MARK).exists() and (to / "tokenizer.json").exists()
-    if to.is_file() or (any(to.glob("*")) and not (earlier and options.overwrite)):
+    earlier = (to / VOCABULARY).exists() and (to / "tokenizer.json").exists()
+    if to.is_file() or (any(to.glob("[!.]*")) and not (earlier and options.overwrite)):
         fix = "choose another folder, or pass overwrite=true" if earlier else "choose another folder"
         raise UserError(f"{options.to} is not empty; {fix}")
     if earlier and (run := run_that_needs(to, [Path(runs_root()), source.folder.parent])):
         raise UserError(f"the run {run} needs the model in {options.to}; choose another folder")
 
 
-def outdated_files(to: Path) -> Callable[[str], bool]:
-    """Whether a name in `to` is that of an earlier export's file."""
-    code = ["modeling_trainlet.py", "model.py", *(file.name for file in HOME.glob("layers/[!_]*.py"))]
-    has_code = (to / code[0]).exists()
-    return lambda name: bool(EXPORTED.fullmatch(name)) or (has_code and name in code)
-
-
-@contextmanager
-def explain_write_failure(to: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise cannot_write(to, OSError(str(error))) from None
+def outdated_files(to: Path) -> list[Path]:
+    """Those of an earlier export."""
+    files = [file for file in to.glob("*") if EXPORTED.fullmatch(file.name)]
+    if (to / "modeling_trainlet.py").exists():
+        files += [to / file.name for file in reversed(model_files())]  # that file last, as it marks the others
+    return files
 
 
 def require_stock(model: Model, tokenizer: Tokenizer, ids: dict[str, Any], length: int, option: str) -> None:
@@ -112,7 +100,6 @@ def require_stock(model: Model, tokenizer: Tokenizer, ids: dict[str, Any], lengt
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
     to = Path(options.to).expanduser().resolve()
-    finish_swap(to)
     source = options.open()
     check_target(to, source, options)
     transformers, tokenizer = require("transformers"), model_tokenizer(source.name, source.folder)
@@ -135,7 +122,7 @@ def main(argv: list[str]) -> None:
     if forward_does_more(model):
         raise UserError(SKIPPED_EDIT)
     length = tokens_to_check(source, options.check_tokens)
-    with explain_write_failure(to), replacing_folder(to, outdated_files(to), KEYSTONES) as folder:
+    with replacing_folder(to, outdated_files(to)) as folder:
         if options.adapter:
             how = save_adapter(source, folder, getattr(torch, options.dtype))
             require_stock(model, tokenizer, ids, length, "adapter=true")
@@ -148,10 +135,10 @@ def main(argv: list[str]) -> None:
             save_processor(converted, source.arch, folder)
         finish_configs(folder, tokenizer, ids, generates=not source.arch.reward_head)
         save_tokenizer(converted, tokenizer, folder)
-        (folder / MARK).write_text(tokenizer.dumps())
+        (folder / VOCABULARY).write_text(tokenizer.dumps())
         for file in folder.glob("*.safetensors"):  # which are written for their owner alone
-            if file.stat().st_mode != (folder / MARK).stat().st_mode:
-                shutil.copymode(folder / MARK, file)
+            if file.stat().st_mode != (folder / VOCABULARY).stat().st_mode:
+                shutil.copymode(folder / VOCABULARY, file)
     say(f"wrote {source.checkpoint or source.name} to {options.to}; load it with {how.format(repr(options.to))}")
 
 
