@@ -14,6 +14,32 @@ LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
 NO_EXTRAS = {"zero_init": False, "token_shift": False, "ngram": 1, "n_expert": 0, "qk_norm": False, "qkv_bias": False}
 GPT2_SWITCHES = NO_EXTRAS | {"arch": "gpt2", "norm": "layer", "positions": "learned", "mlp": "gelu", "bias": True}
 LLAMA_SWITCHES = NO_EXTRAS | {"arch": "llama", "norm": "rms", "positions": "rope", "mlp": "swiglu"}
+# Our name for a setting, and config.json's. Export reads these the other way.
+COMMON_KEYS = {"vocab_size": "vocab_size", "tie_embeddings": "tie_word_embeddings"}
+GPT2_KEYS = COMMON_KEYS | {
+    "n_layer": "n_layer",
+    "n_head": "n_head",
+    "n_embd": "n_embd",
+    "n_hidden": "n_inner",
+    "block_size": "n_positions",
+    "norm_eps": "layer_norm_epsilon",
+}
+LLAMA_KEYS = COMMON_KEYS | {
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "n_kv_head": "num_key_value_heads",
+    "n_embd": "hidden_size",
+    "head_dim": "head_dim",
+    "n_hidden": "intermediate_size",
+    "block_size": "max_position_embeddings",
+    "norm_eps": "rms_norm_eps",
+}
+EXPERT_KEYS = LLAMA_KEYS | {"experts_per_token": "num_experts_per_tok", "aux_loss_coef": "router_aux_loss_coef"}
+FAMILY_KEYS = {
+    "gpt2": GPT2_KEYS,
+    "mixtral": EXPERT_KEYS,
+    "qwen3_moe": EXPERT_KEYS | {"n_hidden": "moe_intermediate_size"},
+}
 # The values for which model.py computes what transformers does.
 USUAL_VALUES: dict[str, tuple[Any, ...]] = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu"),
@@ -62,55 +88,27 @@ def read_rope(config: Config) -> dict[str, Any]:
     return {"rope_theta": rope["rope_theta"], "rope_scaling": None if kind == "default" else scaling}
 
 
-def gpt2_switches(config: Config) -> dict[str, Any]:
-    return GPT2_SWITCHES | {
-        "n_layer": config["n_layer"],
-        "n_head": config["n_head"],
-        "n_embd": config["n_embd"],
-        "n_hidden": config.get("n_inner"),
-        "block_size": config["n_positions"],
-        "norm_eps": config["layer_norm_epsilon"],
-        "tie_embeddings": config.get("tie_word_embeddings", True),
-        "mlp": "exact_gelu" if config.get("activation_function") == "gelu" else "gelu",
-    }
-
-
-def llama_switches(config: Config) -> dict[str, Any]:
-    kind = config["model_type"]
-    if kind in ("mistral", "mixtral") and config.get("sliding_window"):
-        raise Lacking("a sliding window")
-    switches = LLAMA_SWITCHES | read_rope(config)
-    switches |= {
-        "n_layer": config["num_hidden_layers"],
-        "n_head": config["num_attention_heads"],
-        "n_kv_head": config.get("num_key_value_heads"),
-        "n_embd": config["hidden_size"],
-        "head_dim": config.get("head_dim"),
-        "n_hidden": config["moe_intermediate_size" if kind == "qwen3_moe" else "intermediate_size"],
-        "block_size": config["max_position_embeddings"],
-        "norm_eps": config["rms_norm_eps"],
-        "tie_embeddings": config.get("tie_word_embeddings", False),
-        "bias": bool(config.get("attention_bias") or config.get("mlp_bias")),  # a missing bias is zero
-        "qkv_bias": kind == "qwen2",
-        "qk_norm": kind in ("qwen3", "qwen3_moe"),
-    }
-    if kind in ("mixtral", "qwen3_moe"):
-        switches["n_expert"] = config.get("num_local_experts") or config["num_experts"]
-        switches["experts_per_token"] = config["num_experts_per_tok"]
-        switches["aux_loss_coef"] = config.get("router_aux_loss_coef", 0.001)
-    return switches
-
-
 def decoder_switches(config: Config) -> dict[str, Any]:
     kind = config.get("model_type")
     if kind not in ("gpt2", *LLAMA_FAMILY):
         raise Lacking(f"the {kind} family")
-    given = {"norm_topk_prob": kind != "qwen3_moe"} | config
+    defaults = {"tie_word_embeddings": kind == "gpt2", "norm_topk_prob": kind != "qwen3_moe"}
+    config = defaults | {"router_aux_loss_coef": 0.001} | config
     for key, usual in USUAL_VALUES.items():
-        if given.get(key, usual[0]) not in usual:
-            raise Lacking(f"{key}={given[key]}")
-    switches = gpt2_switches(config) if kind == "gpt2" else llama_switches(config)
-    return switches | {"vocab_size": config["vocab_size"]}
+        if key in config and config[key] not in usual:
+            raise Lacking(f"{key}={config[key]}")
+    if kind in ("mistral", "mixtral") and config.get("sliding_window"):
+        raise Lacking("a sliding window")
+    switches = {ours: config.get(theirs) for ours, theirs in FAMILY_KEYS.get(kind, LLAMA_KEYS).items()}
+    if kind == "gpt2":
+        switches["mlp"] = "exact_gelu" if config.get("activation_function") == "gelu" else "gelu"
+        return GPT2_SWITCHES | switches
+    switches["bias"] = bool(config.get("attention_bias") or config.get("mlp_bias"))  # a missing bias is zero
+    switches["qkv_bias"] = kind == "qwen2"
+    switches["qk_norm"] = kind in ("qwen3", "qwen3_moe")
+    if kind in ("mixtral", "qwen3_moe"):
+        switches["n_expert"] = config.get("num_local_experts") or config["num_experts"]
+    return LLAMA_SWITCHES | switches | read_rope(config)
 
 
 def read_architecture(config: Config, folder: Path) -> Architecture:

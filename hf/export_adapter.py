@@ -80,9 +80,8 @@ def joined_factors(runs: list[TrainedModel], scale: float, name_of: Callable[[st
 
 
 def save_adapter(source: TrainedModel, folder: Path, dtype: torch.dtype) -> str:
-    """Adapters trained one upon another (DPO after SFT) add up to one of a higher rank. Returns how to load it."""
-    if not (source.adapter and source.config):
-        raise UserError(f"{source.name} has no adapter; drop adapter=true")
+    """Adapters trained one upon another (DPO after SFT) add up to one of a higher rank. Returns the base's name."""
+    assert source.config is not None
     arch, scale = source.arch, source.config.adapter.scale
     if arch.transformers and arch.reward_head and not own_classifier(their_config(arch)):
         raise UserError(f"transformers has no {arch.family} classifier for the adapter to go onto; drop adapter=true")
@@ -114,4 +113,4 @@ def save_adapter(source: TrainedModel, folder: Path, dtype: torch.dtype) -> str:
     ).save_pretrained(folder)
     tensors = {PEFT + name: tensor.to(dtype).contiguous() for name, tensor in tensors.items()}
     save_file(tensors, folder / "adapter_model.safetensors")
-    return "peft.PeftModel.from_pretrained(model, {}), on " + base.replace("{", "{{").replace("}", "}}")
+    return base

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hf.export_config import add_old_spellings, edited
+from hf.stock import auto_class
 from hf.transformers_model import TransformersModel, their_config
 from hf.transformers_source import explained
 from utils import UserError, require, say
@@ -54,8 +55,7 @@ def keep_old_keys(written: dict[str, Any], saved: dict[str, Any]) -> None:
 
 
 @torch.no_grad()
-def save_family(model: TransformersModel, token_ids: dict[str, Any], folder: Path, dtype: torch.dtype) -> str:
-    """Returns how to load it, with {} for the folder."""
+def save_family(model: TransformersModel, token_ids: dict[str, Any], folder: Path, dtype: torch.dtype) -> None:
     arch, causal_lm = model.arch, model.causal_lm
     assert arch.transformers is not None
     for weight in model.parameters():  # so that what is compared is what is saved
@@ -63,7 +63,7 @@ def save_family(model: TransformersModel, token_ids: dict[str, Any], folder: Pat
     ids = torch.arange(3, 3 + min(16, arch.block_size))[None] % (arch.vocab_size - 1)
     outputs = model(ids)[0]
 
-    config, auto = their_config(arch), "AutoModelForCausalLM"  # with the base's own dropout
+    config = their_config(arch)  # with the base's own dropout
     if config.model_type != causal_lm.config.model_type:  # the class holds the language model alone
         config = config.get_text_config()
     config.architectures, config.dtype = [type(causal_lm).__name__], dtype
@@ -73,7 +73,7 @@ def save_family(model: TransformersModel, token_ids: dict[str, Any], folder: Pat
         weight.data = weight.data.to(dtype)
     state = causal_lm.state_dict()
     if model.score is not None:
-        auto, outputs = "AutoModelForSequenceClassification", outputs[:, -1]
+        outputs = outputs[:, -1]
         config.get_text_config().pad_token_id = token_ids["pad_token_id"]
         make_scorer(causal_lm, config, folder)
         state = {name: value for name, value in state.items() if name.startswith(f"{causal_lm.base_model_prefix}.")}
@@ -88,8 +88,7 @@ def save_family(model: TransformersModel, token_ids: dict[str, Any], folder: Pat
 
     has_code = (folder / f"{SCORER_FILE}.py").exists()
     with explained("the export"):
-        loader = getattr(require("transformers"), auto).from_pretrained
+        loader = getattr(require("transformers"), auto_class(arch)).from_pretrained
         theirs = loader(folder, dtype=torch.float32, trust_remote_code=has_code)(ids, use_cache=False).logits
     if not torch.allclose(theirs.float(), outputs, rtol=1e-3, atol=1e-3):
         raise UserError(f"{config.architectures[0]} does not compute what was trained; load the run with trainlet.load")
-    return f"{auto}.from_pretrained({{}}{', trust_remote_code=True' if has_code else ''})"

@@ -1,15 +1,14 @@
 """A model as a GGUF file for llama.cpp, whose own converter takes only the BPEs that are on its list."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from data.tokenizer import Tokenizer
-from hf.stock import stock_type, stock_weights
-from model import Model
+from hf.stock import stock_type
 from trainer_config import Architecture
 from utils import UserError, require
 
@@ -20,7 +19,7 @@ THEIR_WAY = "export without gguf=true, and run llama.cpp's convert_hf_to_gguf.py
 def check_gguf(arch: Architecture, tokenizer: Tokenizer, converted: Any) -> None:
     """Before any weight is read."""
     require("gguf")
-    kind = None if arch.transformers else stock_type(arch, tokenizer)
+    kind = stock_type(arch, tokenizer)
     if not arch.transformers and (kind is None or arch.reward_head or arch.vision):
         raise UserError("gguf=true needs a language model of arch=llama or gpt2, as llama.cpp cannot run model.py")
     if tokenizer.spec["kind"] in ("char", "byte"):
@@ -81,37 +80,32 @@ def write_tokenizer(writer: Any, converted: Any, size: int, stop: list[int]) -> 
         writer.add_chat_template(converted.chat_template)
 
 
-def their_layout(weights: dict[str, Tensor], arch: Architecture, kind: str) -> dict[str, Tensor]:
-    """Still under the Hub's names."""
-    tensors: dict[str, Tensor] = {}
-    experts: dict[str, list[Tensor]] = {}
-    for name, weight in weights.items():
-        if kind == "gpt2" and ".c_" in name and weight.ndim == 2:
-            weight = weight.T
+def their_layout(stock: Any, kind: str) -> Iterator[tuple[str, Tensor]]:
+    """Each weight as llama.cpp holds it, still under transformers' name."""
+    for name, weight in stock.named_parameters():
+        if kind == "gpt2" and ".c_" in name:
+            weight = weight.t()
         if kind == "llama" and (".q_proj." in name or ".k_proj." in name):  # it rotates neighbouring channels together
-            weight = weight.unflatten(0, (-1, 2, arch.head_width // 2)).transpose(1, 2).flatten(0, 2)
-        before, is_expert, after = name.partition(".experts.")
-        if is_expert:
-            experts.setdefault(f"{before}.experts.{after.partition('.')[2]}", []).append(weight)
-        else:
-            tensors[name] = weight
-    return tensors | {name: torch.stack(parts) for name, parts in experts.items()}
+            weight = weight.unflatten(0, (-1, 2, stock.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        if ".experts." in name:
+            name += ".weight"
+        if ".gate_up_" in name:
+            gate, weight = weight.chunk(2, dim=1)
+            yield name.replace("gate_up", "gate"), gate
+        yield name.replace("gate_up", "up"), weight
 
 
-def save_gguf(model: Model, tokenizer: Tokenizer, converted: Any, stop: list[int], file: Path, half: bool) -> None:
-    gguf, arch = require("gguf"), model.arch
-    stock = stock_type(arch, tokenizer) or ""
-    kind = KINDS[stock]
+def save_gguf(stock: Any, arch: Architecture, converted: Any, stop: list[int], file: Path, half: bool) -> None:
+    gguf, kind = require("gguf"), KINDS[stock.config.model_type]
     writer = gguf.GGUFWriter(file, kind)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
     write_shape(writer, arch)
     write_tokenizer(writer, converted, arch.vocab_size, stop)
-    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
-    names = gguf.get_tensor_name_map(number, arch.n_layer)
-    for hub_name, weight in their_layout(stock_weights(model, stock), arch, kind).items():
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], arch.n_layer)
+    for hub_name, weight in their_layout(stock, kind):
         name = names.get_name(hub_name, try_suffixes=(".weight", ".bias"))
         stays_exact = weight.ndim == 1 or name.endswith(("ffn_gate_inp.weight", "position_embd.weight"))
-        writer.add_tensor(name, (weight.half() if half and not stays_exact else weight.float()).contiguous().numpy())
+        writer.add_tensor(name, (weight.half() if half and not stays_exact else weight).contiguous().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

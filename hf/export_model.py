@@ -10,54 +10,26 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from data.tokenizer import IMAGE, Tokenizer
-from hf.export_family import save_family
-from hf.stock import Differs, stock_model
-from hf.transformers_model import TransformersModel
+from hf.stock import auto_class
 from model import Model
-from utils import HOME, UserError, require, warn
+from utils import HOME, UserError, require
 
 
-def with_room_for(model: Model, token: int) -> Model:
+def add_padding_row(model: Model, token: int) -> None:
     """A reward model's padding token may lie beyond its vocabulary."""
     missing = token + 1 - model.arch.vocab_size
-    if missing > 0 and model.arch.reward_head:
+    if missing > 0:
         for weight in {model.embed_tokens.weight, model.head_weight}:
             weight.data = F.pad(weight.data, (0, 0, 0, missing))
         model.arch = model.arch.model_copy(update={"vocab_size": token + 1})
-    return model
 
 
-def save_stock(loaded: Any, folder: Path) -> None:
-    """Under names that version 4 reads too. A model that was loaded would keep those that it came with."""
-    with require("transformers.initialization").no_init_weights():
-        stock = type(loaded)(loaded.config)
-    stock.load_state_dict(loaded.state_dict(), assign=True)
-    stock.tie_weights()
+def save_stock(stock: Any, folder: Path) -> None:
+    """Under names that version 4 reads too."""
     state = stock.state_dict()
     if stock.config.model_type == "llava" and stock.config.vision_config.model_type.endswith("_vision_model"):
         state = {name.replace("vision_tower.", "vision_tower.vision_model."): state[name] for name in state}
     stock.save_pretrained(folder, state_dict=state)
-
-
-def save_model(
-    model: Model, tokenizer: Tokenizer, token_ids: dict[str, Any], folder: Path, dtype: torch.dtype, check_tokens: int
-) -> str:
-    """Returns how to load it, with {} for the folder."""
-    if isinstance(model, TransformersModel):
-        return save_family(model, token_ids, folder, dtype)
-    try:
-        match = stock_model(model, tokenizer, token_ids, check_tokens)
-    except Differs as difference:
-        warn(f"{difference}; so the export carries model.py with it")
-        match = None
-    if match:
-        stock, auto = match
-        save_stock(stock.to(dtype), folder)
-        return f"{auto}.from_pretrained({{}})"
-    auto = "AutoModelForSequenceClassification" if model.arch.reward_head else "AutoModelForCausalLM"
-    save_with_code(model, token_ids | {"image_token_id": tokenizer.added.get(IMAGE)}, auto, folder, dtype)
-    return f"{auto}.from_pretrained({{}}, trust_remote_code=True)"
 
 
 def model_files() -> list[Path]:
@@ -82,9 +54,9 @@ def copy_code(file: Path, folder: Path, ending: str = "") -> None:
             )
 
 
-def save_with_code(model: Model, token_ids: dict[str, Any], auto: str, folder: Path, dtype: torch.dtype) -> None:
+def save_with_code(model: Model, token_ids: dict[str, Any], folder: Path, dtype: torch.dtype) -> None:
     """model.py and layers/ travel as they are, so the export follows any edit to them. They need only torch."""
-    arch = model.arch
+    arch, auto = model.arch, auto_class(model.arch)
     entry, *others = model_files()
     ending = "\n\nif False:  # transformers 4 finds only the files that this one names\n"
     for file in others:

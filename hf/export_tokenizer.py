@@ -20,19 +20,20 @@ JOIN_PARTS = (
 )
 
 
-def byte_pair_core(ranks: dict[bytes, int], pattern: str | None, tokenizer: Tokenizer) -> Any:
+def byte_pair_core(tokenizer: Tokenizer) -> Any:
     """tiktoken keeps only each token's rank. Its merges are the ways of cutting a token into two other tokens."""
     library, alphabet = require("tokenizers"), require("transformers.convert_slow_tokenizer").bytes_to_unicode()
+    pattern, base = tokenizer.spec.get("pattern"), tokenizer.base
+    ranks = base.ranks if pattern else {bytes([byte]): byte for byte in range(256)}
     spelled = {token: "".join(alphabet[byte] for byte in token) for token in ranks}
     cuts = ((token[:at], token[at:]) for token in sorted(ranks, key=ranks.__getitem__) for at in range(1, len(token)))
     merges = [(spelled[left], spelled[right]) for left, right in cuts if left in ranks and right in ranks]
-    names = {rank: spelled[token] for token, rank in ranks.items()} | {
-        id: name for name, id in tokenizer.specials.items()
-    }
-    vocabulary = {names.get(id, f"<|unused {id}|>"): id for id in range(tokenizer.base.size)}
+    names = {rank: spelled[token] for token, rank in ranks.items()}
+    names |= {id: name for name, id in base.specials.items()}
+    vocabulary = {names.get(id, f"<|unused {id}|>"): id for id in range(base.size)}
     core, steps = library.Tokenizer(library.models.BPE(vocabulary, merges, ignore_merges=True)), library.pre_tokenizers
     core.decoder, core.pre_tokenizer = library.decoders.ByteLevel(), steps.ByteLevel(add_prefix_space=False)
-    if pattern and tokenizer.base.size != GPT2_SIZE:  # ByteLevel has GPT-2's pattern built in
+    if pattern and base.size != GPT2_SIZE:  # ByteLevel has GPT-2's pattern built in
         # Oniguruma reads `{1,3}+` as a repetition, and `$` as the end of any line.
         split = steps.Split(library.Regex(pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z")), "isolated")
         core.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
@@ -43,25 +44,15 @@ def convert_tokenizer(tokenizer: Tokenizer, arch: Architecture) -> Any:
     library, spec = require("tokenizers"), tokenizer.spec
     if spec["kind"] == "huggingface":
         core = library.Tokenizer.from_str(json.dumps(spec["tokenizer"]))
-    elif (
-        spec["kind"] == "char"
-    ):  # its unknown token is not in the vocabulary, so a strange character raises, as with us
-        core = library.Tokenizer(
-            library.models.BPE(
-                {char: id for id, char in enumerate(spec["alphabet"])}, [], unk_token="<unknown character>"
-            )
-        )
+    elif spec["kind"] == "char":
+        vocabulary = {char: id for id, char in enumerate(spec["alphabet"])}
+        # The unknown token is not in the vocabulary, so a strange character raises, as with us.
+        core = library.Tokenizer(library.models.BPE(vocabulary, [], unk_token="<unknown character>"))
         core.decoder = library.decoders.Fuse()
     else:
-        ranks = tokenizer.base.ranks if spec["kind"] == "tiktoken" else {bytes([byte]): byte for byte in range(256)}
-        core = byte_pair_core(ranks, spec.get("pattern"), tokenizer)
-    core.add_special_tokens(
-        [
-            name
-            for name in tokenizer.specials
-            if name not in {t.content for t in core.get_added_tokens_decoder().values()}
-        ]
-    )
+        core = byte_pair_core(tokenizer)
+    if spec["kind"] != "huggingface":  # which has its own
+        core.add_special_tokens(list(tokenizer.specials))
     core.add_tokens([library.AddedToken(name, normalized=False) for name in tokenizer.added])
     # A classifier reads the last token that is not padding, so its padding must not be the end token.
     pad = "<|padding|>" if arch.reward_head else tokenizer.end_token
@@ -83,23 +74,15 @@ def save_tokenizer(converted: Any, tokenizer: Tokenizer, folder: Path) -> None:
     with edited(folder / "tokenizer_config.json") as config:
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
         config["added_tokens_decoder"] = {token.pop("id"): token for token in core["added_tokens"]}
-        config["add_prefix_space"] = adds_space(core["pre_tokenizer"])  # or version 4 sets it to false
-        if config["add_prefix_space"] is None:
-            del config["add_prefix_space"]
+        config.pop("add_prefix_space", None)
+        if "add_prefix_space" in (core["pre_tokenizer"] or {}):  # or version 4 sets it to false
+            config["add_prefix_space"] = core["pre_tokenizer"]["add_prefix_space"]
     if "sentencepiece" in tokenizer.spec:
         (folder / "tokenizer.model").write_bytes(base64.b64decode(tokenizer.spec["sentencepiece"]))
     loaded = require("transformers").AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     text = tokenizer.decode(range(0, tokenizer.size, tokenizer.size // 500 + 1))
     if loaded(text, add_special_tokens=False).input_ids != tokenizer.encode(text, specials=True).tolist():
         warn(f"AutoTokenizer makes a {type(loaded).__name__} of this, with other ids; use PreTrainedTokenizerFast")
-
-
-def adds_space(step: dict[str, Any] | None) -> bool | None:
-    return step.get("add_prefix_space") if step else None
-
-
-def has_class_token(arch: Architecture) -> bool:
-    return bool(arch.vision and not arch.vision["config"]["model_type"].startswith("siglip"))
 
 
 def save_processor(tokenizer: Any, arch: Architecture, folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -47,14 +47,16 @@ def without_prefix(key: str) -> str:
     return name
 
 
-def stacked_name(name: str) -> str:
-    """transformers 5 holds all of a block's experts in two tensors."""
+def their_name(name: str, names: Container[str]) -> str | None:
+    """Which of `names` holds our weight `name`. transformers 5 stacks a block's experts in two tensors."""
     stacked = re.sub(r"experts\.\d+\.(gate|up)_proj\.weight", "experts.gate_up_proj", name)
-    return re.sub(r"experts\.\d+\.down_proj\.weight", "experts.down_proj", stacked)
+    stacked = re.sub(r"experts\.\d+\.down_proj\.weight", "experts.down_proj", stacked)
+    spellings = (name, gpt2_name(name), renamed(name, MIXTRAL_NAMES), stacked)
+    return next((spelling for spelling in spellings if spelling in names), None)
 
 
 def our_part(name: str, theirs: str, tensor: Tensor) -> Tensor:
-    """Our weight `name`, out of the tensor that they call `theirs`."""
+    """Our weight `name`, as a view of the tensor that they call `theirs`. Export writes through it."""
     if theirs.startswith("h."):  # GPT-2 has q, k and v side by side, and its matrices transposed
         if fused := re.search(r"\.([qkv])_proj", name):
             tensor = tensor.chunk(3, -1)["qkv".index(fused[1])]
@@ -85,8 +87,7 @@ def read_weights(tensors: Mapping[str, Tensor], arch: Architecture, folder: Path
     weights: Weights = {}
     used = set()
     for name, blank in Model(arch, blank=True).state_dict().items():
-        spellings = (name, gpt2_name(name), renamed(name, MIXTRAL_NAMES), stacked_name(name))
-        if theirs := next((spelling for spelling in spellings if spelling in stored), None):
+        if theirs := their_name(name, stored):
             weights[name] = partial(read, name, theirs)
             used.add(theirs)
         elif STANDARD_WEIGHT.fullmatch(name):

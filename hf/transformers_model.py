@@ -31,8 +31,15 @@ def their_config(arch: Architecture) -> Any:
     return config
 
 
+def blank_from_config(auto: str, config: Any) -> Any:
+    """What the Auto class of that name builds. Its matrices take no memory until they are given values."""
+    with require("transformers.initialization").no_init_weights():
+        model = getattr(require("transformers"), auto).from_config(config, dtype=torch.float32)
+    model.tie_weights()
+    return model
+
+
 def blank_causal_lm(arch: Architecture) -> Any:
-    """Its matrices take no memory until they are given values."""
     config = their_config(arch)
     text = config.get_text_config()
     for key, value in text.to_dict().items():
@@ -40,10 +47,7 @@ def blank_causal_lm(arch: Architecture) -> Any:
             setattr(text, key, arch.dropout)
         if key in ("layerdrop", "output_router_logits"):  # ranks must run the same blocks, and no router loss is read
             setattr(text, key, type(value)(0))
-    with require("transformers.initialization").no_init_weights():
-        causal_lm = require("transformers").AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    causal_lm.tie_weights()
-    return causal_lm
+    return blank_from_config("AutoModelForCausalLM", config)
 
 
 def freeze_towers(causal_lm: Any) -> None:

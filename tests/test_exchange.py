@@ -14,11 +14,13 @@ import transformers
 from tiktoken_ext import openai_public
 
 from data.files import cache_folder
-from data.tokenizer import load_tokenizer, read_tokenizer
+from data.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
 from engine.build import load_model
 from engine.generate import Sampling, complete
 from engine.source import open_source
 from hf.export_tokenizer import convert_tokenizer
+from hf.stock import Differs, stock_model
+from model import Model
 from tools import evaluate, export
 from trainer_config import Architecture
 from utils import UserError
@@ -140,6 +142,25 @@ def test_an_export_has_equal_ids_logits_and_generations(settings, stock):
     again = load_model(open_source("out"), CPU, "float32")
     assert not again.arch.transformers
     torch.testing.assert_close(again(ids[:, :64])[0], ours(ids[:, :64])[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda logits: 30 * torch.tanh(logits / 30),
+        lambda logits: logits.clamp(max=1e4),
+        lambda logits: 1.01 * logits,
+        lambda logits: logits + 1e-3 * (torch.arange(257) == 5),
+    ],
+    ids=["cap", "clamp", "scale", "bias"],
+)
+def test_an_edit_to_the_logits_is_found_however_little_it_changes_on_text(edit):
+    model, tokenizer = Model(Architecture(vocab_size=257, block_size=16, n_layer=1)), Tokenizer({"kind": "byte"})
+    assert stock_model(model.requires_grad_(False), tokenizer, {}, 16)
+    plain = model.logits
+    model.logits = lambda hidden: edit(plain(hidden))
+    with pytest.raises(Differs, match="Model.logits does more"):
+        stock_model(model, tokenizer, {}, 16)
 
 
 def test_an_export_never_replaces_other_files():

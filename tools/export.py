@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch
 
-from data.tokenizer import Tokenizer
+from data.tokenizer import IMAGE, Tokenizer
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.folders import is_run
@@ -23,15 +23,17 @@ from engine.pinning import run_that_needs
 from engine.writing import stop_ids
 from hf.export_adapter import save_adapter
 from hf.export_config import finish_configs
+from hf.export_family import save_family
 from hf.export_gguf import check_gguf, save_gguf
-from hf.export_model import model_files, save_model, with_room_for
+from hf.export_model import add_padding_row, model_files, save_stock, save_with_code
 from hf.export_tokenizer import convert_tokenizer, save_processor, save_tokenizer
 from hf.folder_swap import replacing_folder
-from hf.stock import Differs, stock_model
+from hf.stock import Differs, auto_class, stock_model
+from hf.transformers_model import TransformersModel
 from model import Model
 from storage.trained import TrainedModel
 from trainer_config import key
-from utils import UserError, require, run_command, say
+from utils import UserError, require, run_command, say, warn
 
 VOCABULARY = "vocabulary.json"  # our own form of the tokenizer, which also tells an export from other folders
 EXPORTED = re.compile(
@@ -88,13 +90,16 @@ def outdated_files(to: Path) -> list[Path]:
     return files
 
 
-def require_stock(model: Model, tokenizer: Tokenizer, ids: dict[str, Any], length: int, option: str) -> None:
-    """For what is of use only if other programs' own code computes what model.py does."""
+def find_stock(model: Model, tokenizer: Tokenizer, ids: dict[str, Any], length: int, options: Options) -> Any:
+    """The model as one of transformers' own classes, or None."""
     try:
-        if not model.arch.transformers:
-            stock_model(model, tokenizer, ids, length)
+        return stock_model(model, tokenizer, ids, length)
     except Differs as difference:
-        raise UserError(f"{difference}; so what is asked for would not fit it: drop {option}") from None
+        if options.adapter or options.gguf:  # other programs' own code would run these
+            option = "adapter" if options.adapter else "gguf"
+            raise UserError(f"{difference}; so what is asked for would not fit it: drop {option}=true") from None
+        warn(f"{difference}; so the export carries model.py with it")
+        return None
 
 
 def main(argv: list[str]) -> None:
@@ -108,6 +113,8 @@ def main(argv: list[str]) -> None:
     converted = convert_tokenizer(tokenizer, source.arch)
     if options.gguf and options.adapter:
         raise UserError("a GGUF file holds the whole model; drop adapter=true")
+    if options.adapter and not source.adapter:
+        raise UserError(f"{source.name} has no adapter; drop adapter=true")
     if options.gguf:
         check_gguf(source.arch, tokenizer, converted)
     elif to.suffix == ".gguf":
@@ -118,19 +125,25 @@ def main(argv: list[str]) -> None:
         "eos_token_id": stop[0] if len(stop) == 1 else stop,
         "pad_token_id": converted.pad_token_id,
     }
-    model = with_room_for(load_model(source, torch.device("cpu"), "float32"), converted.pad_token_id)
+    model = load_model(source, torch.device("cpu"), "float32")
+    if source.arch.reward_head:
+        add_padding_row(model, converted.pad_token_id)
     if forward_does_more(model):
         raise UserError(SKIPPED_EDIT)
-    length = tokens_to_check(source, options.check_tokens)
+    stock = find_stock(model, tokenizer, ids, tokens_to_check(source, options.check_tokens), options)
+    dtype = getattr(torch, options.dtype)
     with replacing_folder(to, outdated_files(to)) as folder:
+        if options.gguf:
+            save_gguf(stock, source.arch, converted, stop, folder / "model.gguf", half=options.dtype != "float32")
         if options.adapter:
-            how = save_adapter(source, folder, getattr(torch, options.dtype))
-            require_stock(model, tokenizer, ids, length, "adapter=true")
+            base = save_adapter(source, folder, dtype)
+        elif stock:
+            save_stock(stock.to(dtype), folder)
+        elif isinstance(model, TransformersModel):
+            save_family(model, ids, folder, dtype)
         else:
-            if options.gguf:
-                require_stock(model, tokenizer, ids, length, "gguf=true")
-                save_gguf(model, tokenizer, converted, stop, folder / "model.gguf", half=options.dtype != "float32")
-            how = save_model(model, tokenizer, ids, folder, getattr(torch, options.dtype), length)
+            save_with_code(model, ids | {"image_token_id": tokenizer.added.get(IMAGE)}, folder, dtype)
+        has_code = any(folder.glob("*.py"))
         if source.arch.vision:
             save_processor(converted, source.arch, folder)
         finish_configs(folder, tokenizer, ids, generates=not source.arch.reward_head)
@@ -139,7 +152,12 @@ def main(argv: list[str]) -> None:
         for file in folder.glob("*.safetensors"):  # which are written for their owner alone
             if file.stat().st_mode != (folder / VOCABULARY).stat().st_mode:
                 shutil.copymode(folder / VOCABULARY, file)
-    say(f"wrote {source.checkpoint or source.name} to {options.to}; load it with {how.format(repr(options.to))}")
+    if options.adapter:
+        how = f"peft.PeftModel.from_pretrained(model, {options.to!r}), on {base}"
+    else:
+        trust = ", trust_remote_code=True" if has_code else ""
+        how = f"{auto_class(source.arch, is_stock=not has_code)}.from_pretrained({options.to!r}{trust})"
+    say(f"wrote {source.checkpoint or source.name} to {options.to}; load it with {how}")
 
 
 if __name__ == "__main__":
