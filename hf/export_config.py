@@ -21,6 +21,11 @@ def edited(file: Path) -> Iterator[dict[str, Any]]:
 def old_rope_keys(kind: str, parameters: dict[str, Any]) -> dict[str, Any]:
     """`rope_parameters` as version 4 spells them for this kind of model."""
     keys: dict[str, Any] = {}
+    if kind == "modernbert-decoder":
+        return {
+            "global_rope_theta": parameters["full_attention"]["rope_theta"],
+            "local_rope_theta": parameters["sliding_attention"]["rope_theta"],
+        }
     if kind in WITH_TWO_ROPES:
         keys["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
         parameters = parameters["full_attention"]

@@ -43,21 +43,9 @@ def make_scorer(causal_lm: Any, config: Any, folder: Path) -> None:
     config.architectures = [name]
 
 
-def keep_old_keys(written: dict[str, Any], saved: dict[str, Any]) -> None:
-    """A base that spells its rotary settings the old way hands them on as they are, for each version to read alike."""
-    if written.get("model_type") != saved.get("model_type", written.get("model_type")):
-        return
-    if "rope_parameters" not in saved and "text_config" not in written:
-        written.pop("rope_parameters", None)
-        written |= {key: value for key, value in saved.items() if "rope" in key or "rotary" in key}
-    if "text_config" in written and "text_config" in saved:
-        keep_old_keys(written["text_config"], saved["text_config"])
-
-
 @torch.no_grad()
 def save_family(model: TransformersModel, token_ids: dict[str, Any], folder: Path, dtype: torch.dtype) -> None:
     arch, causal_lm = model.arch, model.causal_lm
-    assert arch.transformers is not None
     for weight in model.parameters():  # so that what is compared is what is saved
         weight.copy_(weight.to(dtype))
     ids = torch.arange(3, 3 + min(16, arch.block_size))[None] % (arch.vocab_size - 1)
@@ -81,7 +69,6 @@ def save_family(model: TransformersModel, token_ids: dict[str, Any], folder: Pat
     causal_lm.save_pretrained(folder, state_dict=state)
     config.save_pretrained(folder)
     with edited(folder / "config.json") as written:
-        keep_old_keys(written, arch.transformers["saved"])
         add_old_spellings(written)
     if "text_config" in written:
         say("note: the export has the base's towers for images or sound; take their processor from the base")

@@ -88,13 +88,11 @@ def open_adapter(name: str, folder: Path, base: TrainedModel) -> TrainedModel:
     if head is not None and not head.weight.equal(model.get_input_embeddings().weight):  # the adapter may untie them
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     model.config.architectures = [type(model).__name__]
-    values = model.config.to_dict()
     try:
-        arch = read_architecture(values, folder)
+        arch = read_architecture(model.config.to_dict(), folder)
         weights = read_weights(state, arch, folder)
     except Lacking as lack:
-        saved = read_config(base.folder / "config.json") | {"tie_word_embeddings": values.get("tie_word_embeddings")}
-        arch = describe_model(model.config, name, saved, str(lack))
+        arch = describe_model(model.config, name, str(lack))
         names = TransformersModel(arch).their_names() | ({"score.weight": "score.weight"} if scores else {})
         weights = read_lazily(lambda: state, names)
     return TrainedModel(name, folder, arch, weights, weights, base=base)

@@ -115,7 +115,7 @@ def open_pretrained(name: str, folder: Path) -> TrainedModel:
     except Lacking as lack:
         from hf.transformers_source import open_other_family
 
-        return open_other_family(name, folder, config, str(lack), partial(stored_tensors, folder))
+        return open_other_family(name, folder, config.get("model_type"), str(lack))
     tensors: Mapping[str, Tensor] = stored_tensors(folder)
     if (folder / "modeling_trainlet.py").exists():
         weights = own_weights(tensors)

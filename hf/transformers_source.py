@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf.pretrained import stored_tensors
 from hf.transformers_model import TransformersModel
-from storage.tensors import Tensors, Weights
+from storage.tensors import Weights
 from storage.trained import TrainedModel
 from trainer_config import Architecture
 from utils import UserError, name_list, require, warn
@@ -48,8 +49,8 @@ def is_causal(config: Any) -> bool:
     return getattr(text, "is_causal", None) is not False
 
 
-def describe_model(config: Any, name: str, saved: dict[str, Any], lack: str) -> Architecture:
-    """`saved` is the config.json that `config` was read from, and `lack` says why model.py will not do."""
+def describe_model(config: Any, name: str, lack: str) -> Architecture:
+    """`lack` says why model.py will not do."""
     if not is_causal(config):
         raise UserError(f"{name} is a {config.model_type} model, and no causal language model; choose one")
     with explained(name):
@@ -57,7 +58,7 @@ def describe_model(config: Any, name: str, saved: dict[str, Any], lack: str) -> 
         context = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or ENDLESS
         known: dict[str, Any] = {"vocab_size": text.vocab_size, "block_size": context, "positions": "learned"}
         known["reward_head"] = "SequenceClassification" in str(config.architectures)
-        about = {"config": json.loads(json.dumps(config.to_dict())), "saved": saved, "lack": lack}
+        about = {"config": json.loads(json.dumps(config.to_dict())), "lack": lack}
         about["config"].pop("_name_or_path", None)
         model = TransformersModel(Architecture(**known, transformers=about))
     known |= {"n_layer": len(model.layers), "n_embd": model.head_weight.shape[1], "n_head": 1}
@@ -87,16 +88,14 @@ def read_lazily(state: StateDict, names: dict[str, str]) -> Weights:
     return {name: partial(read, theirs) for name, theirs in names.items()}
 
 
-def open_other_family(
-    name: str, folder: Path, saved: dict[str, Any], lack: str, open_tensors: Callable[[], Tensors]
-) -> TrainedModel:
+def open_other_family(name: str, folder: Path, kind: Any, lack: str) -> TrainedModel:
     """Code that comes with the folder is never run."""
-    transformers, kind = require("transformers"), saved.get("model_type")
+    transformers = require("transformers")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise UserError(f"{name} is a {kind} model, which transformers {transformers.__version__} lacks; upgrade that")
     with explained(name):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    arch, tensors = describe_model(config, name, saved, lack), open_tensors()
+    arch, tensors = describe_model(config, name, lack), stored_tensors(folder)
 
     @cache
     def state() -> dict[str, Tensor]:
