@@ -2,22 +2,27 @@
 
 import json
 import pickle
+import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from data.files import cache_folder, content_hash, digest
 from data.tokenizer import GPT2_SIZE, Tokenizer, load_tokenizer
 from data.tokens import nanogpt_alphabet
 from hf.configs import GPT2_SWITCHES
-from hf.pretrained import gpt2_name
-from model import Model
+from hf.pretrained import read_weights
 from storage.atomic import cached
 from storage.tensors import save_tensors
 from trainer_config import Architecture
 from utils import UserError, name_list
+
+SIZES = ("n_layer", "n_head", "n_embd", "block_size", "bias", "vocab_size")
+NANOGPT_WEIGHT = re.compile(
+    r"(wte|wpe|ln_f|lm_head|h\.\d+\.(ln_[12]|attn|(attn|mlp)\.c_(attn|fc|proj)))\.(weight|bias)"
+)
 
 
 def find_ckpt(name: str) -> Path | None:
@@ -50,36 +55,27 @@ def find_tokenizer(file: Path, saved: dict[str, Any]) -> Tokenizer:
     raise UserError(f"{file} has {size} ids, and does not say which; copy its {in_checkout} beside it")
 
 
-def our_weights(file: Path, theirs: dict[str, Tensor], arch: Architecture) -> dict[str, Tensor]:
-    theirs = {name.removeprefix("_orig_mod.").removeprefix("transformer."): value for name, value in theirs.items()}
-    shapes = {name: weight.shape for name, weight in Model(arch, blank=True).named_parameters()}
-    weights = {}
-    for name in (name for name in shapes if gpt2_name(name) in theirs):
-        value, layer = theirs[gpt2_name(name)], name.split(".")[-2]
-        fused = ("q_proj", "k_proj", "v_proj")
-        part = value.chunk(3)[fused.index(layer)] if layer in fused else value
-        weights[name] = part.clone(memory_format=torch.contiguous_format)
-    misfits = {gpt2_name(name) for name in shapes if name not in weights or weights[name].shape != shapes[name]}
-    misfits |= {name for name in theirs.keys() - set(map(gpt2_name, shapes)) if not name.endswith(".attn.bias")}
-    if "lm_head.weight" in misfits and theirs["lm_head.weight"].equal(theirs["wte.weight"]):
-        misfits.remove("lm_head.weight")
+def convert(file: Path, folder: Path) -> None:
+    """Its model is transformers' GPT-2, with the exact GELU and the matrices transposed."""
+    saved, theirs = read_ckpt(file), {}
+    for name, value in saved["model"].items():
+        name = name.removeprefix("_orig_mod.").removeprefix("transformer.")
+        theirs[name] = value.t() if ".c_" in name else value
+    misfits = [name for name in theirs if not NANOGPT_WEIGHT.fullmatch(name)]
+    misfits += [name for name in ("wte.weight", "lm_head.weight") if name not in theirs]
+    misfits += [key for key in SIZES if key not in saved["model_args"]]
     if misfits:
         raise UserError(f"{file} and model.py differ in {name_list(misfits)}; only nanoGPT's unedited model loads")
-    return weights
+    values = GPT2_SWITCHES | {key: saved["model_args"][key] for key in SIZES}
+    values |= {"mlp": "exact_gelu", "tie_embeddings": theirs["lm_head.weight"].equal(theirs["wte.weight"])}
+    arch = Architecture(**Architecture.as_stored(values))
+    folder.mkdir()
+    (folder / "vocabulary.json").write_text(find_tokenizer(file, saved).dumps())
+    (folder / "config.json").write_text(json.dumps({"model_type": "trainlet", "trainlet": arch.model_dump()}))
+    weights = {name: read().contiguous() for name, read in read_weights(theirs, arch, file).items()}
+    save_tensors(weights, folder / "model.safetensors")
 
 
 def converted(file: Path) -> Path:
-    def convert(folder: Path) -> None:
-        saved = read_ckpt(file)
-        sizes = ("n_layer", "n_head", "n_embd", "block_size", "bias", "vocab_size")
-        if missing := [key for key in sizes if key not in saved["model_args"]]:
-            raise UserError(f"{file} does not give its {missing[0]}; only nanoGPT's unedited model loads")
-        values = GPT2_SWITCHES | {"mlp": "exact_gelu"} | {key: saved["model_args"][key] for key in sizes}
-        arch = Architecture(**Architecture.as_stored(values))
-        folder.mkdir()
-        (folder / "vocabulary.json").write_text(find_tokenizer(file, saved).dumps())
-        (folder / "config.json").write_text(json.dumps({"model_type": "trainlet", "trainlet": arch.model_dump()}))
-        save_tensors(our_weights(file, saved["model"], arch), folder / "model.safetensors")
-
     cache = cache_folder(None)
-    return cached(cache / f"{digest(content_hash([file], cache))}.nanogpt", convert)
+    return cached(cache / f"{digest(content_hash([file], cache))}.nanogpt", partial(convert, file))
