@@ -41,7 +41,7 @@ FAMILY_KEYS = {
     "qwen3_moe": EXPERT_KEYS | {"n_hidden": "moe_intermediate_size"},
 }
 # The values for which model.py computes what transformers does.
-USUAL_VALUES: dict[str, tuple[Any, ...]] = {
+SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu"),
     "hidden_act": ("silu",),
     "scale_attn_weights": (True,),
@@ -51,7 +51,7 @@ USUAL_VALUES: dict[str, tuple[Any, ...]] = {
     "decoder_sparse_step": (1,),
     "mlp_only_layers": ([], None),
 }
-USUAL_ROPE = {
+SUPPORTED_ROPE = {
     "beta_fast": 32,
     "beta_slow": 1,
     "partial_rotary_factor": 1,
@@ -62,7 +62,7 @@ USUAL_ROPE = {
 Config = dict[str, Any]
 
 
-class Lacking(Exception):
+class Unsupported(Exception):
     """What a model has and model.py does not."""
 
 
@@ -80,9 +80,9 @@ def read_rope(config: Config) -> dict[str, Any]:
     rope = {"rope_theta": config.get("rope_theta", 10000.0)}
     rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
     kind, context = rope.get("rope_type", rope.get("type", "default")), config["max_position_embeddings"]
-    is_usual = all(rope.get(key, value) == value for key, value in USUAL_ROPE.items())
+    is_usual = all(rope.get(key, value) == value for key, value in SUPPORTED_ROPE.items())
     if kind not in ("default", "linear", "dynamic", "yarn", "llama3") or not is_usual:
-        raise Lacking(f"this kind of {kind} rotary positions")
+        raise Unsupported(f"this kind of {kind} rotary positions")
     scaling = {key: value for key, value in rope.items() if key in ("factor", "low_freq_factor", "high_freq_factor")}
     scaling |= {"type": kind, "original_length": rope.get("original_max_position_embeddings", context)}
     return {"rope_theta": rope["rope_theta"], "rope_scaling": None if kind == "default" else scaling}
@@ -91,14 +91,14 @@ def read_rope(config: Config) -> dict[str, Any]:
 def decoder_switches(config: Config) -> dict[str, Any]:
     kind = config.get("model_type")
     if kind not in ("gpt2", *LLAMA_FAMILY):
-        raise Lacking(f"the {kind} family")
+        raise Unsupported(f"the {kind} family")
     defaults = {"tie_word_embeddings": kind == "gpt2", "norm_topk_prob": kind != "qwen3_moe"}
     config = defaults | {"router_aux_loss_coef": 0.001} | config
-    for key, usual in USUAL_VALUES.items():
+    for key, usual in SUPPORTED_VALUES.items():
         if key in config and config[key] not in usual:
-            raise Lacking(f"{key}={config[key]}")
+            raise Unsupported(f"{key}={config[key]}")
     if kind in ("mistral", "mixtral") and config.get("sliding_window"):
-        raise Lacking("a sliding window")
+        raise Unsupported("a sliding window")
     switches = {ours: config.get(theirs) for ours, theirs in FAMILY_KEYS.get(kind, LLAMA_KEYS).items()}
     if kind == "gpt2":
         switches["mlp"] = "exact_gelu" if config.get("activation_function") == "gelu" else "gelu"
@@ -112,7 +112,7 @@ def decoder_switches(config: Config) -> dict[str, Any]:
 
 
 def read_architecture(config: Config, folder: Path) -> Architecture:
-    """Raises `Lacking` for a model that model.py cannot be."""
+    """Raises `Unsupported` for a model that model.py cannot be."""
     try:
         if config.get("model_type") == "trainlet":
             return Architecture(**Architecture.as_stored(config["trainlet"]))

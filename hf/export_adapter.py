@@ -17,8 +17,8 @@ from storage.trained import TrainedModel, is_adapter
 from trainer_config import Architecture
 from utils import UserError, require
 
-SIDE_BY_SIDE = ("q_proj", "k_proj", "v_proj")  # in one matrix of GPT-2's
-PEFT = "base_model.model."  # before each name in an adapter's file
+FUSED_QKV = ("q_proj", "k_proj", "v_proj")  # in one matrix of GPT-2's
+PEFT_PREFIX = "base_model.model."  # before each name in an adapter's file
 
 
 def is_gpt2(arch: Architecture) -> bool:
@@ -46,15 +46,15 @@ def is_changed(name: str, run: TrainedModel, base: TrainedModel) -> bool:
 def ancestry(source: TrainedModel) -> tuple[list[TrainedModel], TrainedModel]:
     """The runs whose adapters add up to `source`, and the model under them."""
     runs, run, continued = [], source, False
-    more = UserError(f"{source.name} differs from any Hub model by more than its own adapter; drop adapter=true")
+    refusal = UserError(f"{source.name} differs from any Hub model by more than its own adapter; drop adapter=true")
     while run.config and run.checkpoint:
         if not run.base or any(is_changed(name, run, run.base) for name in run.saved or ()):
-            raise more
+            raise refusal
         if not continued:
             runs.append(run)
         continued, run = run.config.adapter.continue_adapter, run.base
     if run.base:  # an adapter of peft's
-        raise more
+        raise refusal
     return runs, run
 
 
@@ -67,8 +67,8 @@ def joined_factors(runs: list[TrainedModel], scale: float, name_of: Callable[[st
             a, b = plain_adapter(run.adapter, layer)
             b = b * (run.config.adapter.scale / scale)
             leaf = layer.rpartition(".")[2]
-            if is_gpt2(run.arch) and leaf in SIDE_BY_SIDE:
-                third = SIDE_BY_SIDE.index(leaf)
+            if is_gpt2(run.arch) and leaf in FUSED_QKV:
+                third = FUSED_QKV.index(leaf)
                 b = F.pad(b, (0, 0, third * len(b), (2 - third) * len(b)))
             factors.setdefault(name_of(layer), []).append((a, b))
     rank = max(sum(len(a) for a, _ in pairs) for pairs in factors.values())
@@ -111,6 +111,6 @@ def save_adapter(source: TrainedModel, folder: Path, dtype: torch.dtype) -> str:
         revision=revision,
         task_type="SEQ_CLS" if arch.reward_head else "CAUSAL_LM",
     ).save_pretrained(folder)
-    tensors = {PEFT + name: tensor.to(dtype).contiguous() for name, tensor in tensors.items()}
+    tensors = {PEFT_PREFIX + name: tensor.to(dtype).contiguous() for name, tensor in tensors.items()}
     save_file(tensors, folder / "adapter_model.safetensors")
     return base

@@ -13,7 +13,7 @@ from trainer_config import Architecture
 from utils import UserError, require
 
 KINDS = {"gpt2": "gpt2", "llama": "llama", "mixtral": "llama", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
-THEIR_WAY = "export without gguf=true, and run llama.cpp's convert_hf_to_gguf.py on the folder"
+USE_CONVERTER = "export without gguf=true, and run llama.cpp's convert_hf_to_gguf.py on the folder"
 
 
 def check_gguf(arch: Architecture, tokenizer: Tokenizer, converted: Any) -> None:
@@ -28,7 +28,7 @@ def check_gguf(arch: Architecture, tokenizer: Tokenizer, converted: Any) -> None
     step = core["pre_tokenizer"] or {}
     splits_as_gpt2 = step.get("type") == "ByteLevel" and step["use_regex"] and not step["add_prefix_space"]
     if kind not in KINDS or core["normalizer"] or not splits_as_gpt2:
-        raise UserError(f"gguf=true is for models with tokenizer=bpe or gpt2; {THEIR_WAY}")
+        raise UserError(f"gguf=true is for models with tokenizer=bpe or gpt2; {USE_CONVERTER}")
     if arch.rope_scaling and arch.rope_scaling.type not in ("linear", "yarn"):
         raise UserError(f"gguf=true has no {arch.rope_scaling.type} rope_scaling; use linear or yarn")
 

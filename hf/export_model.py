@@ -82,8 +82,7 @@ def save_with_code(model: Model, token_ids: dict[str, Any], folder: Path, dtype:
     if arch.reward_head:
         config["id2label"] = {0: "score"}
     (folder / "config.json").write_text(json.dumps(config, indent=1))
-    weights = {}
-    for key, tensor in [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]:
-        kind = dtype if tensor.is_floating_point() else tensor.dtype
-        weights[f"model.{key}"] = tensor.detach().to(kind, copy=True).contiguous()
+    model.to(dtype)
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    weights = {f"model.{key}": tensor.clone().contiguous() for key, tensor in tensors}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})

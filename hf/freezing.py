@@ -8,7 +8,7 @@ from storage.trained import BY_TOKEN
 from trainer_config import AdapterConfig, TrainerConfig
 from utils import UserError
 
-IDLE_IN_ENCODER = ("mask_token", "pooler", ".head.", "post_layernorm", "vision.encoder.layernorm")
+UNUSED_IN_ENCODER = ("mask_token", "pooler", ".head.", "post_layernorm", "vision.encoder.layernorm")
 
 
 def inside(name: str, modules: list[str]) -> bool:
@@ -39,7 +39,7 @@ def freeze_parts(model: Model, config: TrainerConfig, pretrained: Collection[str
 
     def trains(name: str) -> bool:
         if name.startswith("vision.encoder."):  # parts that never see a gradient would stall DDP
-            return not cfg.freeze_encoder and not any(part in name for part in IDLE_IN_ENCODER)
+            return not cfg.freeze_encoder and not any(part in name for part in UNUSED_IN_ENCODER)
         if name.startswith("vision."):
             return True
         if pretrained and (name not in pretrained or name == "score.weight"):

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast, SequenceClassifierOutput
 
 from model import Model
@@ -34,11 +34,6 @@ class TrainletCache:
         self.layers = [{name: tensor[rows] for name, tensor in layer.items()} for layer in self.layers]
 
 
-def refuse_other_inputs(given: dict[str, Any]) -> None:
-    if names := [name for name in ("position_ids", "inputs_embeds") if given.get(name) is not None]:
-        raise ValueError(f"this model takes no {names[0]}; give input_ids, and an attention_mask for padding")
-
-
 class TrainletModel(PreTrainedModel):
     """What AutoModel loads: the decoder, without a head."""
 
@@ -60,22 +55,22 @@ class TrainletModel(PreTrainedModel):
     def get_input_embeddings(self) -> torch.nn.Embedding:
         return self.model.embed_tokens
 
-    def hidden(self, ids: Tensor, mask: Tensor | None, cache: Any = None, pixels: Tensor | None = None) -> Tensor:
-        positions = None if mask is None else ((mask.long().cumsum(1) - 1) * mask.long())[:, -ids.shape[1] :]
-        slots = None if pixels is None else (ids.flatten() == self.config.image_token_id).nonzero()[:, 0]
-        images = (pixels, slots) if pixels is not None and slots is not None and len(slots) else None
-        return self.model.features(ids, positions, cache and cache.layers, images)[0]
-
-    def states(self, keep_all: bool | None, *inputs: Any) -> tuple[Tensor, tuple[Tensor, ...] | None]:
-        """The last hidden state and, as transformers' own models give them, each block's input and then that one."""
-        if not (self.config.output_hidden_states if keep_all is None else keep_all):
-            return self.hidden(*inputs), None
+    def decode(
+        self, ids: Tensor, mask: Tensor | None, cache: Any = None, pixels: Any = None, keep_all: bool | None = None
+    ) -> BaseModelOutput:
+        """As in transformers' own models, `hidden_states` are each block's input and then the last state."""
+        positions = images = None
+        if mask is not None:
+            positions = ((mask.long().cumsum(1) - 1) * mask.long())[:, -ids.shape[1] :]
+        if pixels is not None and (is_image := ids.flatten() == self.config.image_token_id).any():
+            images = (pixels, is_image.nonzero()[:, 0])
+        keep_all = self.config.output_hidden_states if keep_all is None else keep_all
         seen: list[Tensor] = []
         with ExitStack() as hooks:
-            for block in self.model.layers:
+            for block in self.model.layers if keep_all else ():
                 hooks.enter_context(block.register_forward_pre_hook(lambda _, given: seen.append(given[0])))
-            last = self.hidden(*inputs)
-        return last, (*seen, last)
+            last = self.model.features(ids, positions, cache and cache.layers, images)[0]
+        return BaseModelOutput(last_hidden_state=last, hidden_states=(*seen, last) if keep_all else None)
 
     def forward(
         self,
@@ -86,9 +81,10 @@ class TrainletModel(PreTrainedModel):
         pixel_values: Tensor | None = None,
         **unused: Any,
     ) -> Any:
-        refuse_other_inputs(unused)
-        last, states = self.states(output_hidden_states, input_ids, attention_mask, None, pixel_values)
-        return BaseModelOutput(last_hidden_state=last, hidden_states=states)
+        for name in ("position_ids", "inputs_embeds"):
+            if unused.get(name) is not None:
+                raise ValueError(f"this model takes no {name}; give input_ids, and an attention_mask for padding")
+        return self.decode(input_ids, attention_mask, None, pixel_values, output_hidden_states)
 
 
 class TrainletForCausalLM(TrainletModel, GenerationMixin):
@@ -110,12 +106,10 @@ class TrainletForCausalLM(TrainletModel, GenerationMixin):
         **unused: Any,
     ) -> CausalLMOutputWithPast:
         cache = past_key_values or (TrainletCache(self.model.new_cache()) if use_cache else None)
-        last, states = self.states(output_hidden_states, input_ids, attention_mask, cache, pixel_values)
-        logits = self.model.logits(last)
-        loss = (
-            None if labels is None else F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
-        )
-        return CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=cache, hidden_states=states)
+        output = self.decode(input_ids, attention_mask, cache, pixel_values, output_hidden_states)
+        logits = self.model.logits(output.last_hidden_state)
+        loss = None if labels is None else ForCausalLMLoss(logits, labels, self.config.vocab_size)
+        return CausalLMOutputWithPast(loss, logits, cache, output.hidden_states)
 
 
 class TrainletForSequenceClassification(TrainletModel):
@@ -126,6 +120,6 @@ class TrainletForSequenceClassification(TrainletModel):
     ) -> SequenceClassifierOutput:
         real = (input_ids != self.config.pad_token_id).long()
         last = (real * torch.arange(input_ids.shape[1], device=real.device)).argmax(1)
-        hidden = self.hidden(input_ids, attention_mask)[torch.arange(len(last)), last]
+        hidden = self.decode(input_ids, attention_mask).last_hidden_state[torch.arange(len(last)), last]
         assert self.model.score is not None
         return SequenceClassifierOutput(logits=self.model.score(hidden))

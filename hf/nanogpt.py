@@ -61,11 +61,11 @@ def convert(file: Path, folder: Path) -> None:
     for name, value in saved["model"].items():
         name = name.removeprefix("_orig_mod.").removeprefix("transformer.")
         theirs[name] = value.t() if ".c_" in name else value
-    misfits = [name for name in theirs if not NANOGPT_WEIGHT.fullmatch(name)]
-    misfits += [name for name in ("wte.weight", "lm_head.weight") if name not in theirs]
-    misfits += [key for key in SIZES if key not in saved["model_args"]]
-    if misfits:
-        raise UserError(f"{file} and model.py differ in {name_list(misfits)}; only nanoGPT's unedited model loads")
+    mismatched = [name for name in theirs if not NANOGPT_WEIGHT.fullmatch(name)]
+    mismatched += [name for name in ("wte.weight", "lm_head.weight") if name not in theirs]
+    mismatched += [key for key in SIZES if key not in saved["model_args"]]
+    if mismatched:
+        raise UserError(f"{file} and model.py differ in {name_list(mismatched)}; only nanoGPT's unedited model loads")
     values = GPT2_SWITCHES | {key: saved["model_args"][key] for key in SIZES}
     values |= {"mlp": "exact_gelu", "tie_embeddings": theirs["lm_head.weight"].equal(theirs["wte.weight"])}
     arch = Architecture(**Architecture.as_stored(values))

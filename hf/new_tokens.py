@@ -24,17 +24,17 @@ from utils import name_list, say, warn
 
 # Ids that never occur get the same gradients, and their rows of the head end up alike: in SmolLM2-135M at a cosine of
 # 0.999 and more, where the special tokens that it was trained on stay under 0.95.
-ALIKE = 0.99
+DUPLICATE_COSINE = 0.99
 
 
 def look_untrained(head: Tensor, ids: list[int]) -> list[int]:
     """Those whose row is zero, or all but that of another id."""
     mean = head[:: len(head) // 4096 + 1].float().mean(0)
     mine = F.normalize(head[ids].float() - mean, dim=1)
-    twins = torch.zeros(len(ids))
+    duplicates = torch.zeros(len(ids))
     for part in head.split(8192):
-        twins += (mine @ F.normalize(part.float() - mean, dim=1).T > ALIKE).sum(1)
-    return [id for id, count in zip(ids, twins.tolist(), strict=True) if count > 1 or not head[id].any()]
+        duplicates += (mine @ F.normalize(part.float() - mean, dim=1).T > DUPLICATE_COSINE).sum(1)
+    return [id for id, count in zip(ids, duplicates.tolist(), strict=True) if count > 1 or not head[id].any()]
 
 
 def never_learnt(start: TrainedModel, tokenizer: Tokenizer, cache_dir: str | None) -> dict[str, int]:
@@ -55,19 +55,22 @@ def tokens_to_train(start: TrainedModel, tokenizer: Tokenizer, config: TrainerCo
     cfg = config.adapter
     if cfg.continue_adapter:
         return start.arch.new_tokens
-    tables = [name for name in ("embed_tokens.weight", "lm_head.weight") if name in start.weights]
-    if config.data.add_tokens or cfg.freeze_decoder or all(inside(name, cfg.train_modules) for name in tables):
+    tables = [name for name in ("embed_tokens", "lm_head") if f"{name}.weight" in start.weights]
+    if (
+        config.data.add_tokens
+        or cfg.freeze_decoder
+        or all(inside(f"{name}.weight", cfg.train_modules) for name in tables)
+    ):
         return []
     tokens = never_learnt(start, tokenizer, config.outputs.cache_dir)
-    if tokens and cfg.lora_rank:
-        say(f"{start.name} has not learnt {name_list(list(tokens))}, so the adapter also trains their rows")
-        return sorted(tokens.values())
-    if tokens:
-        modules = ",".join(name.removesuffix(".weight") for name in tables)
-        warn(
-            f"{start.name} has not learnt {name_list(list(tokens))}, whose rows are frozen; set train_modules={modules}"
-        )
-    return []
+    if not tokens:
+        return []
+    problem = f"{start.name} has not learnt {name_list(list(tokens))}"
+    if not cfg.lora_rank:
+        warn(f"{problem}, whose rows are frozen; set train_modules={','.join(tables)}")
+        return []
+    say(f"{problem}, so the adapter also trains their rows")
+    return sorted(tokens.values())
 
 
 class TokenRows(nn.Module):

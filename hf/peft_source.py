@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hf.configs import Lacking, read_architecture, read_config
+from hf.configs import Unsupported, read_architecture, read_config
 from hf.pretrained import own_weights, read_weights
 from hf.transformers_model import TransformersModel
 from hf.transformers_source import describe_model, explained, load_whole, read_lazily
@@ -33,7 +33,7 @@ def load_base(base: TrainedModel, scores: bool) -> Any:
     return load_whole(base.folder, dtype=torch.float32)
 
 
-def make_room(model: Any, saved: Tensors) -> None:
+def resize_embeddings(model: Any, saved: Tensors) -> None:
     """An adapter for which tokens were added holds the whole embedding."""
     table = model.get_input_embeddings()
     path = next(name for name, module in model.named_modules() if module is table)
@@ -59,7 +59,7 @@ def merged_model(folder: Path, base: TrainedModel, scores: bool) -> Any:
     model = load_base(base, scores)
     quiet = warnings.catch_warnings(action="ignore")
     with explained(f"{folder} into {base.name}", MERGE_IT), quiet, torch.random.fork_rng(devices=[]):
-        make_room(model, saved)
+        resize_embeddings(model, saved)
         adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
         if adapted.active_peft_config.is_prompt_learning:
             raise UserError(f"{folder} is a learnt prompt, which no weights can hold; name a LoRA adapter")
@@ -91,7 +91,7 @@ def open_adapter(name: str, folder: Path, base: TrainedModel) -> TrainedModel:
     try:
         arch = read_architecture(model.config.to_dict(), folder)
         weights = read_weights(state, arch, folder)
-    except Lacking as lack:
+    except Unsupported as lack:
         arch = describe_model(model.config, name, str(lack))
         names = TransformersModel(arch).their_names() | ({"score.weight": "score.weight"} if scores else {})
         weights = read_lazily(lambda: state, names)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hf.configs import Lacking, read_architecture, read_config
+from hf.configs import Unsupported, read_architecture, read_config
 from model import Model
 from storage.tensors import Tensors, Weights
 from storage.trained import TrainedModel
@@ -112,7 +112,7 @@ def open_pretrained(name: str, folder: Path) -> TrainedModel:
         raise UserError(f"{name} is stored quantised; name the model that it was made from, and set quantize=4bit")
     try:
         arch = read_architecture(config, folder)
-    except Lacking as lack:
+    except Unsupported as lack:
         from hf.transformers_source import open_other_family
 
         return open_other_family(name, folder, config.get("model_type"), str(lack))

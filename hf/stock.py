@@ -105,14 +105,14 @@ def copy_weights(model: Model, stock: Any) -> str | None:
     ours = {name: weight for name, weight in model.named_parameters() if not name.startswith("layers.")}
     for depth, block in enumerate(model.order):  # a shared block is written once for each depth at which it runs
         ours.update(model.layers[block].named_parameters(f"layers.{depth}"))
-    misfits = []
+    mismatched = []
     for name, weight in ours.items():
         key = their_name(name, theirs)
         if key and (place := our_part(name, key, theirs[key])).shape == weight.shape:
             place.copy_(weight)
         else:
-            misfits.append(name)
-    return f"they differ in {name_list(misfits)}" if misfits else None
+            mismatched.append(name)
+    return f"they differ in {name_list(mismatched)}" if mismatched else None
 
 
 def unequal_rows(ours: Tensor, theirs: Tensor, tolerance: float) -> list[int]:

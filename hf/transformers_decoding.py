@@ -1,5 +1,6 @@
 """Generating through a transformers model's own cache, once it has been seen to give what the plain model does."""
 
+import functools
 import inspect
 import sys
 from dataclasses import dataclass
@@ -11,7 +12,11 @@ from torch import Tensor
 from utils import say
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-slow_ones: set[str] = set()  # of which that has been said
+
+
+@functools.cache  # so that it is said once
+def note_uncached(family: str) -> None:
+    say(f"note: {family}'s cache gives other results here, so it generates slowly, without", sys.stderr)
 
 
 @dataclass
@@ -79,7 +84,5 @@ class Decoder:
         past = cache["past"] = cache.get("past", Past(ids[:, :0], ids[:, :0])).extended(ids, positions)
         if self.works[padded]:
             return self.cached(model, past, ids.shape[1], padded)
-        if self.family not in slow_ones:
-            slow_ones.add(self.family)
-            say(f"note: {self.family}'s cache gives other results here, so it generates slowly, without", sys.stderr)
+        note_uncached(self.family)
         return model.documents_apart(past.ids, past.positions)[:, -ids.shape[1] :]

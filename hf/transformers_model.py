@@ -19,7 +19,7 @@ from trainer_config import Architecture
 from utils import UserError, require
 
 DROPOUT = re.compile(r"(\w+_)?(dropout|pdrop)(_prob|_rate)?")
-PROBE = (2.0**-20, 2.0**60, 1.0, -4.0, 16.0)  # logits: one so small that no cap shows, one beyond any, and three more
+TEST_LOGITS = (2.0**-20, 2.0**60, 1.0, -4.0, 16.0)  # one too small for a cap to show, one beyond any, and three more
 CALL_COST = 64  # one more call of the model takes about as long as this many tokens of padding
 
 
@@ -107,45 +107,45 @@ class TransformersModel(Model):
 
     def working_params(self) -> int:
         """Experts lie in tensors of three dimensions, of which a token uses its share."""
-        chosen = getattr(self.causal_lm.config.get_text_config(), "num_experts_per_tok", None)
+        chosen = getattr(self.causal_lm.config.get_text_config(), "num_experts_per_tok", 0)
         total = 0 if self.arch.reward_head else self.head_weight.numel()
         for name, weight in self.layers.named_parameters():
             is_routed = chosen and weight.ndim == 3 and "expert" in name
-            total += weight.numel() // len(weight) * (chosen or 1) if is_routed else weight.numel()
+            total += weight.numel() // len(weight) * chosen if is_routed else weight.numel()
         return total
 
     def run(self, ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
-        """What the head is given, and the model's own output. In place of the head's product it gets PROBE."""
+        """What the head is given, and the model's own output. TEST_LOGITS take the place of the head's product."""
         given = []
 
-        def stand_in(hidden: Tensor) -> Tensor:
+        def fake_head(hidden: Tensor) -> Tensor:
             given.append(hidden)
-            return torch.tensor([[PROBE]], device=hidden.device)
+            return torch.tensor([[TEST_LOGITS]], device=hidden.device)
 
-        with patch.object(self.lm_head, "forward", stand_in):
+        with patch.object(self.lm_head, "forward", fake_head):
             output = self.causal_lm(input_ids=ids, return_dict=True, **{"use_cache": False} | inputs)
         if self.scale_and_cap is None:
-            self.learn_finish(output.logits.flatten().float())
+            self.measure_scale_and_cap(output.logits.flatten().float())
         return given[0], output
 
-    def learn_finish(self, logits: Tensor) -> None:
-        """Some families scale the head's product, or cap it. `logits` are what this one makes of PROBE."""
-        if len(logits) == len(PROBE):
+    def measure_scale_and_cap(self, logits: Tensor) -> None:
+        """Some families scale the head's product, or cap it. `logits` are what this one makes of TEST_LOGITS."""
+        if len(logits) == len(TEST_LOGITS):
             small, huge = logits[:2].tolist()
-            self.scale_and_cap = (small / PROBE[0], huge if huge < PROBE[1] ** 0.5 else None)
-            if torch.allclose(self.finish(logits.new_tensor(PROBE)), logits, rtol=1e-5):
+            self.scale_and_cap = (small / TEST_LOGITS[0], huge if huge < TEST_LOGITS[1] ** 0.5 else None)
+            if torch.allclose(self.scaled_and_capped(logits.new_tensor(TEST_LOGITS)), logits, rtol=1e-5):
                 return
         name = type(self.causal_lm).__name__
         raise UserError(f"{name} does more to its head's product than scale and cap it; choose another model")
 
-    def finish(self, product: Tensor) -> Tensor:
+    def scaled_and_capped(self, product: Tensor) -> Tensor:
         scale, cap = self.scale_and_cap or (1.0, None)
         logits = product if scale == 1 else product * scale
         return logits if cap is None else cap * torch.tanh(logits / cap)
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.lm_head is not None
-        return self.finish(self.lm_head(hidden))
+        return self.scaled_and_capped(self.lm_head(hidden))
 
     def documents_apart(self, ids: Tensor, positions: Tensor) -> Tensor:
         """Each document gets a row of its own, padded on the right. No family needs a mask for that."""

@@ -18,16 +18,21 @@ from trainer_config import Architecture
 from utils import UserError, name_list, require, warn
 
 NOT_CAUSAL = ("cpmant", "prophetnet", "xlm", "xlnet")
-ENDLESS = 1 << 20  # the context of a model whose config names none
+UNLIMITED_CONTEXT = 1 << 20  # the context of a model whose config names none
 StateDict = Callable[[], dict[str, Tensor]]  # under transformers' names, loaded when first asked for
+
+
+def quiet_transformers() -> None:
+    """No progress bars, and no reports."""
+    logging = require("transformers").logging
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
 
 
 @contextmanager
 def explained(what: str, fix: str = "save it again, or upgrade transformers") -> Iterator[None]:
-    """Keeps transformers' progress bars and reports back, and makes one line of whatever it raises."""
-    logging = require("transformers").logging
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
+    """Makes one line of whatever transformers raises."""
+    quiet_transformers()
     try:
         yield
     except UserError:
@@ -55,7 +60,9 @@ def describe_model(config: Any, name: str, lack: str) -> Architecture:
         raise UserError(f"{name} is a {config.model_type} model, and no causal language model; choose one")
     with explained(name):
         text = config.get_text_config()
-        context = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or ENDLESS
+        context = (
+            getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or UNLIMITED_CONTEXT
+        )
         known: dict[str, Any] = {"vocab_size": text.vocab_size, "block_size": context, "positions": "learned"}
         known["reward_head"] = "SequenceClassification" in str(config.architectures)
         about = {"config": json.loads(json.dumps(config.to_dict())), "lack": lack}

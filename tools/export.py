@@ -30,10 +30,11 @@ from hf.export_tokenizer import convert_tokenizer, save_processor, save_tokenize
 from hf.folder_swap import replacing_folder
 from hf.stock import Differs, auto_class, stock_model
 from hf.transformers_model import TransformersModel
+from hf.transformers_source import quiet_transformers
 from model import Model
 from storage.trained import TrainedModel
 from trainer_config import key
-from utils import UserError, require, run_command, say, warn
+from utils import UserError, run_command, say, warn
 
 VOCABULARY = "vocabulary.json"  # our own form of the tokenizer, which also tells an export from other folders
 EXPORTED = re.compile(
@@ -107,9 +108,8 @@ def main(argv: list[str]) -> None:
     to = Path(options.to).expanduser().resolve()
     source = options.open()
     check_target(to, source, options)
-    transformers, tokenizer = require("transformers"), model_tokenizer(source.name, source.folder)
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
+    quiet_transformers()
+    tokenizer = model_tokenizer(source.name, source.folder)
     converted = convert_tokenizer(tokenizer, source.arch)
     if options.gguf and options.adapter:
         raise UserError("a GGUF file holds the whole model; drop adapter=true")
