@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-from hf.export_family import own_classifier
+from hf.export_model import own_classifier
 from hf.hub import hub_id
 from hf.merging import adapted_layers, adapted_tables, is_transposed, plain_adapter
 from hf.pretrained import gpt2_name

@@ -23,9 +23,8 @@ from engine.pinning import run_that_needs
 from engine.writing import stop_ids
 from hf.export_adapter import save_adapter
 from hf.export_config import finish_configs
-from hf.export_family import save_family
 from hf.export_gguf import check_gguf, save_gguf
-from hf.export_model import add_padding_row, model_files, save_stock, save_with_code
+from hf.export_model import add_padding_row, model_files, save_family, save_stock, save_with_code
 from hf.export_tokenizer import convert_tokenizer, save_processor, save_tokenizer
 from hf.folder_swap import replacing_folder
 from hf.stock import Differs, auto_class, stock_model
