@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from hf.configs import Lacking, read_architecture, read_config
+from hf.configs import Unsupported, read_architecture, read_config
 from model import Model
 from storage.tensors import Tensors, Weights
 from storage.trained import TrainedModel
@@ -47,14 +47,16 @@ def without_prefix(key: str) -> str:
     return name
 
 
-def stacked_name(name: str) -> str:
-    """transformers 5 holds all of a block's experts in two tensors."""
+def their_name(name: str, names: Container[str]) -> str | None:
+    """Which of `names` holds our weight `name`. transformers 5 stacks a block's experts in two tensors."""
     stacked = re.sub(r"experts\.\d+\.(gate|up)_proj\.weight", "experts.gate_up_proj", name)
-    return re.sub(r"experts\.\d+\.down_proj\.weight", "experts.down_proj", stacked)
+    stacked = re.sub(r"experts\.\d+\.down_proj\.weight", "experts.down_proj", stacked)
+    spellings = (name, gpt2_name(name), renamed(name, MIXTRAL_NAMES), stacked)
+    return next((spelling for spelling in spellings if spelling in names), None)
 
 
 def our_part(name: str, theirs: str, tensor: Tensor) -> Tensor:
-    """Our weight `name`, out of the tensor that they call `theirs`."""
+    """Our weight `name`, as a view of the tensor that they call `theirs`. Export writes through it."""
     if theirs.startswith("h."):  # GPT-2 has q, k and v side by side, and its matrices transposed
         if fused := re.search(r"\.([qkv])_proj", name):
             tensor = tensor.chunk(3, -1)["qkv".index(fused[1])]
@@ -85,8 +87,7 @@ def read_weights(tensors: Mapping[str, Tensor], arch: Architecture, folder: Path
     weights: Weights = {}
     used = set()
     for name, blank in Model(arch, blank=True).state_dict().items():
-        spellings = (name, gpt2_name(name), renamed(name, MIXTRAL_NAMES), stacked_name(name))
-        if theirs := next((spelling for spelling in spellings if spelling in stored), None):
+        if theirs := their_name(name, stored):
             weights[name] = partial(read, name, theirs)
             used.add(theirs)
         elif STANDARD_WEIGHT.fullmatch(name):
@@ -111,10 +112,10 @@ def open_pretrained(name: str, folder: Path) -> TrainedModel:
         raise UserError(f"{name} is stored quantised; name the model that it was made from, and set quantize=4bit")
     try:
         arch = read_architecture(config, folder)
-    except Lacking as lack:
+    except Unsupported as lack:
         from hf.transformers_source import open_other_family
 
-        return open_other_family(name, folder, config, str(lack), partial(stored_tensors, folder))
+        return open_other_family(name, folder, config.get("model_type"), str(lack))
     tensors: Mapping[str, Tensor] = stored_tensors(folder)
     if (folder / "modeling_trainlet.py").exists():
         weights = own_weights(tensors)

@@ -7,15 +7,12 @@ python -m tools.export out_dir=RUN to=FOLDER gguf=true       also FOLDER/model.g
 
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from safetensors import SafetensorError
 
-from data.tokenizer import Tokenizer
+from data.tokenizer import IMAGE, Tokenizer
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.folders import is_run
@@ -27,18 +24,18 @@ from engine.writing import stop_ids
 from hf.export_adapter import save_adapter
 from hf.export_config import finish_configs
 from hf.export_gguf import check_gguf, save_gguf
-from hf.export_model import save_model, with_room_for
+from hf.export_model import add_padding_row, model_files, save_family, save_stock, save_with_code
 from hf.export_tokenizer import convert_tokenizer, save_processor, save_tokenizer
-from hf.stock import Differs, stock_model
+from hf.folder_swap import replacing_folder
+from hf.stock import Differs, auto_class, stock_model
+from hf.transformers_model import TransformersModel
+from hf.transformers_source import quiet_transformers
 from model import Model
-from storage.atomic import cannot_write
-from storage.folder_swap import finish_swap, replacing_folder
 from storage.trained import TrainedModel
 from trainer_config import key
-from utils import HOME, UserError, require, run_command, say
+from utils import UserError, run_command, say, warn
 
-MARK = "vocabulary.json"  # lets trainlet read its own kind of tokenizer back, and tells an export from other folders
-KEYSTONES = ("config.json", "adapter_config.json")  # nothing loads a folder that lacks them
+VOCABULARY = "vocabulary.json"  # our own form of the tokenizer, which also tells an export from other folders
 EXPORTED = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.jinja|tokenizer\.model|model\.gguf"
     r"|((adapter|generation|processor|preprocessor)_)?config\.json|modeling_scorer\.py"
@@ -77,50 +74,46 @@ def check_target(to: Path, source: TrainedModel, options: Options) -> None:
     for parent in to.parents:
         if to.relative_to(parent).parts[0] in ("checkpoints", *ROLES) and is_run(parent):
             raise UserError(f"{options.to} is a part of the run {parent}; choose another folder")
-    earlier = (to / MARK).exists() and (to / "tokenizer.json").exists()
-    if to.is_file() or (any(to.glob("*")) and not (earlier and options.overwrite)):
+    earlier = (to / VOCABULARY).exists() and (to / "tokenizer.json").exists()
+    if to.is_file() or (any(to.glob("[!.]*")) and not (earlier and options.overwrite)):
         fix = "choose another folder, or pass overwrite=true" if earlier else "choose another folder"
         raise UserError(f"{options.to} is not empty; {fix}")
     if earlier and (run := run_that_needs(to, [Path(runs_root()), source.folder.parent])):
         raise UserError(f"the run {run} needs the model in {options.to}; choose another folder")
 
 
-def outdated_files(to: Path) -> Callable[[str], bool]:
-    """Whether a name in `to` is that of an earlier export's file."""
-    code = ["modeling_trainlet.py", "model.py", *(file.name for file in HOME.glob("layers/[!_]*.py"))]
-    has_code = (to / code[0]).exists()
-    return lambda name: bool(EXPORTED.fullmatch(name)) or (has_code and name in code)
+def outdated_files(to: Path) -> list[Path]:
+    """Those of an earlier export."""
+    files = [file for file in to.glob("*") if EXPORTED.fullmatch(file.name)]
+    if (to / "modeling_trainlet.py").exists():
+        files += [to / file.name for file in reversed(model_files())]  # that file last, as it marks the others
+    return files
 
 
-@contextmanager
-def explain_write_failure(to: Path) -> Iterator[None]:
+def find_stock(model: Model, tokenizer: Tokenizer, ids: dict[str, Any], length: int, options: Options) -> Any:
+    """The model as one of transformers' own classes, or None."""
     try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise cannot_write(to, OSError(str(error))) from None
-
-
-def require_stock(model: Model, tokenizer: Tokenizer, ids: dict[str, Any], length: int, option: str) -> None:
-    """For what is of use only if other programs' own code computes what model.py does."""
-    try:
-        if not model.arch.transformers:
-            stock_model(model, tokenizer, ids, length)
+        return stock_model(model, tokenizer, ids, length)
     except Differs as difference:
-        raise UserError(f"{difference}; so what is asked for would not fit it: drop {option}") from None
+        if options.adapter or options.gguf:  # other programs' own code would run these
+            option = "adapter" if options.adapter else "gguf"
+            raise UserError(f"{difference}; so what is asked for would not fit it: drop {option}=true") from None
+        warn(f"{difference}; so the export carries model.py with it")
+        return None
 
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
     to = Path(options.to).expanduser().resolve()
-    finish_swap(to)
     source = options.open()
     check_target(to, source, options)
-    transformers, tokenizer = require("transformers"), model_tokenizer(source.name, source.folder)
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
+    quiet_transformers()
+    tokenizer = model_tokenizer(source.name, source.folder)
     converted = convert_tokenizer(tokenizer, source.arch)
     if options.gguf and options.adapter:
         raise UserError("a GGUF file holds the whole model; drop adapter=true")
+    if options.adapter and not source.adapter:
+        raise UserError(f"{source.name} has no adapter; drop adapter=true")
     if options.gguf:
         check_gguf(source.arch, tokenizer, converted)
     elif to.suffix == ".gguf":
@@ -131,28 +124,39 @@ def main(argv: list[str]) -> None:
         "eos_token_id": stop[0] if len(stop) == 1 else stop,
         "pad_token_id": converted.pad_token_id,
     }
-    model = with_room_for(load_model(source, torch.device("cpu"), "float32"), converted.pad_token_id)
+    model = load_model(source, torch.device("cpu"), "float32")
+    if source.arch.reward_head:
+        add_padding_row(model, converted.pad_token_id)
     if forward_does_more(model):
         raise UserError(SKIPPED_EDIT)
-    length = tokens_to_check(source, options.check_tokens)
-    with explain_write_failure(to), replacing_folder(to, outdated_files(to), KEYSTONES) as folder:
+    stock = find_stock(model, tokenizer, ids, tokens_to_check(source, options.check_tokens), options)
+    dtype = getattr(torch, options.dtype)
+    with replacing_folder(to, outdated_files(to)) as folder:
+        if options.gguf:
+            save_gguf(stock, source.arch, converted, stop, folder / "model.gguf", half=options.dtype != "float32")
         if options.adapter:
-            how = save_adapter(source, folder, getattr(torch, options.dtype))
-            require_stock(model, tokenizer, ids, length, "adapter=true")
+            base = save_adapter(source, folder, dtype)
+        elif stock:
+            save_stock(stock.to(dtype), folder)
+        elif isinstance(model, TransformersModel):
+            save_family(model, ids, folder, dtype)
         else:
-            if options.gguf:
-                require_stock(model, tokenizer, ids, length, "gguf=true")
-                save_gguf(model, tokenizer, converted, stop, folder / "model.gguf", half=options.dtype != "float32")
-            how = save_model(model, tokenizer, ids, folder, getattr(torch, options.dtype), length)
+            save_with_code(model, ids | {"image_token_id": tokenizer.added.get(IMAGE)}, folder, dtype)
+        has_code = any(folder.glob("*.py"))
         if source.arch.vision:
             save_processor(converted, source.arch, folder)
         finish_configs(folder, tokenizer, ids, generates=not source.arch.reward_head)
         save_tokenizer(converted, tokenizer, folder)
-        (folder / MARK).write_text(tokenizer.dumps())
+        (folder / VOCABULARY).write_text(tokenizer.dumps())
         for file in folder.glob("*.safetensors"):  # which are written for their owner alone
-            if file.stat().st_mode != (folder / MARK).stat().st_mode:
-                shutil.copymode(folder / MARK, file)
-    say(f"wrote {source.checkpoint or source.name} to {options.to}; load it with {how.format(repr(options.to))}")
+            if file.stat().st_mode != (folder / VOCABULARY).stat().st_mode:
+                shutil.copymode(folder / VOCABULARY, file)
+    if options.adapter:
+        how = f"peft.PeftModel.from_pretrained(model, {options.to!r}), on {base}"
+    else:
+        trust = ", trust_remote_code=True" if has_code else ""
+        how = f"{auto_class(source.arch, is_stock=not has_code)}.from_pretrained({options.to!r}{trust})"
+    say(f"wrote {source.checkpoint or source.name} to {options.to}; load it with {how}")
 
 
 if __name__ == "__main__":
