@@ -21,7 +21,7 @@ docs: .venv/.base
 
 # Writes gpu-report.md. To compare with nanoGPT: make gpu ARGS="nanogpt=CHECKOUT"
 gpu: .venv/.dev
-	$(BIN)/python -m bench.gpu_report $(ARGS)
+	$(BIN)/python -m tools.bench.gpu_report $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
