@@ -6,32 +6,32 @@
             an untied head, token shift and hashed n-gram embeddings
 
 Shapes: B sequences, T positions, C = n_embd, H heads of width D, V = vocab_size.
-
 `positions` (B, T) counts from 0 within each document, and a token sees only its own document. That one
 input serves packing, document masks and left padding. Without it, each sequence is one document.
+`cache` is None but in sampling, where each depth, and then the embedding, has a KVCache from sample.py.
 
 Add any parameter, buffer or torch layer: it starts with the value that its `__init__` gives it.
+An export carries this file, so it imports only torch and layers/.
 """
 
 import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from layers.blank import Blank, noise
-from layers.head import head_logprobs, head_loss
 from trainer_config import Architecture
 
-Cache = dict[str, Tensor]  # what one layer remembers of earlier positions during generation
 SHORT_ROW = 384  # up to this length, attention in bfloat16 on a CPU is several times faster written out
+CPU_CHUNK, GPU_CHUNK = 2**22, 2**28  # logits at a time: on a CPU they should stay in the cache, on a GPU fill it
 
 
 def initial_std(arch: Architecture, role: str, fan_in: int) -> float:
     """A matrix starts as normal noise of this size. Biases start at 0, and norms and shifts at 1."""
     if not arch.zero_init:  # GPT-2's scheme: the residual stream's variance does not grow with depth
-        return arch.initializer_range / (2 * arch.n_layer) ** 0.5 if role == "residual" else arch.initializer_range
+        return arch.initializer_range / (2 * arch.n_layer if role == "residual" else 1) ** 0.5
     if role in ("residual", "head", "ngrams"):
         return 0.0  # every block starts as the identity, and every token as equally likely
     if role == "embedding" and not arch.tie_embeddings:
@@ -39,19 +39,27 @@ def initial_std(arch: Architecture, role: str, fan_in: int) -> float:
     return fan_in**-0.5
 
 
-def linear(arch: Architecture, n_in: int, n_out: int, bias: bool = False, role: str = "input") -> nn.Linear:
+def noise(arch: Architecture, rows: int, columns: int, role: str, name: str) -> Tensor:
+    """A matrix with a name has a seed of its own, so that adding a layer changes no other's values."""
+    if name.startswith(arch.to_be_loaded):
+        return torch.empty(rows, columns)  # it takes no memory until it is filled
+    if not (std := initial_std(arch, role, columns)):
+        return torch.zeros(rows, columns)
+    seed = zlib.crc32(repr((torch.initial_seed(), f"{name}.weight")).encode())
+    return torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed) if name else None).mul_(std)
+
+
+def linear(arch: Architecture, n_in: int, n_out: int, bias: bool = False, role: str = "", name: str = "") -> nn.Linear:
     """An nn.Linear that starts as `initial_std` says for its role."""
-    layer: Any = nn.Linear(n_in, n_out, bias=False, device="meta")
-    layer.weight = noise(n_out, n_in, initial_std(arch, role, fan_in=n_in))
-    layer.bias = nn.Parameter(torch.zeros(n_out)) if bias else None
-    layer.role = role
+    layer = nn.Linear(n_in, n_out, bias=False, device="meta")
+    layer.weight = nn.Parameter(noise(arch, n_out, n_in, role, name))
+    if bias:
+        layer.bias = nn.Parameter(torch.zeros(n_out))
     return layer
 
 
-def embedding(arch: Architecture, rows: int, role: str = "embedding") -> nn.Embedding:
-    table = nn.Embedding.from_pretrained(torch.empty(rows, arch.n_embd, device="meta"))
-    table.weight = noise(rows, arch.n_embd, initial_std(arch, role, fan_in=arch.n_embd))
-    return table
+def embedding(arch: Architecture, rows: int, role: str = "embedding", name: str = "") -> nn.Embedding:
+    return nn.Embedding.from_pretrained(noise(arch, rows, arch.n_embd, role, name), freeze=False)
 
 
 def norm(arch: Architecture, width: int) -> nn.Module:
@@ -65,26 +73,14 @@ class Context(NamedTuple):
 
     not_first: Tensor  # (B, T, 1): false where a document starts
     mask: Any  # (B, 1, T, keys), or what stands for it in long rows; None is plainly causal, and the fastest
-    angles: tuple[Tensor, Tensor] | None  # rotary cosines and sines
-
-
-def document_mask(index: Tensor, positions: Tensor, n_keys: int) -> Any:
-    """(B, 1, T, keys): the token at `index` sees itself and the `positions` tokens before it."""
-    from layers.documents import without_mask
-
-    if n_keys == index.shape[1] and (documents := without_mask(positions)):
-        return documents
-    keys = torch.arange(n_keys, device=index.device)
-    first = index - positions
-    return ((keys >= first[..., None]) & (keys <= index[..., None]))[:, None]
+    angles: tuple | None  # rotary cosines and sines
 
 
 def rotary_angles(arch: Architecture, positions: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """Cosines and signed sines (B, T, 1, D) for `rotate`."""
-    pair = torch.arange(width // 2, device=positions.device, dtype=torch.float32)
-    speed = 1.0 / arch.rope_theta ** (2 * pair / width)  # radians per position
+    speed = 1.0 / arch.rope_theta ** (torch.arange(0.0, width, 2, device=positions.device) / width)  # per position
     gain = 1.0
-    if arch.rope_scaling is not None:
+    if arch.rope_scaling:
         from layers.rope_scaling import stretch
 
         speed, gain = stretch(arch, speed, positions)
@@ -102,21 +98,19 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float) -> Tensor:
     """Attention over (B, H, T, D). Without a mask it is causal, and a lone query sees every key."""
-    if not (mask is None or isinstance(mask, Tensor)):
-        return mask.attend(attend, q, k, v, dropout)
+    if isinstance(mask, tuple):
+        return mask.attend(attend, q, k, v, dropout)  # type: ignore[attr-defined]
     B, H, T, D = q.shape
-    groups = H // k.shape[1]  # query heads that share a key head
     short = q.is_cpu and q.dtype == torch.bfloat16 and 1 < T <= SHORT_ROW
-    if short or (q.is_mps and dropout):  # written out: Apple's fused kernel has no dropout
-        mask = torch.ones(1, 1, T, T, dtype=torch.bool, device=q.device).tril() if mask is None else mask
-        scores = (q.reshape(B, H // groups, -1, D) * D**-0.5) @ k.mT
-        scores = scores.unflatten(2, (groups, T)) + torch.where(mask, q.new_zeros(()), -torch.inf)[:, :, None]
-        return (F.dropout(scores.softmax(-1).flatten(2, 3), dropout) @ v).view(B, H, T, D)
-    flash = q.is_cuda and mask is None and q.dtype == torch.bfloat16
-    if groups > 1 and not (q.is_cpu or flash):  # CUDA's other fused kernel wants a key head per query head
-        k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
-    causal = mask is None and T > 1
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=k.shape[1] < H)
+    written_out = short or (q.is_mps and dropout)  # Apple's fused kernel has no dropout
+    flash = mask is None and q.dtype == torch.bfloat16
+    if k.shape[1] < H and (written_out or not (q.is_cpu or flash)):  # these want a key head per query head
+        k, v = (t.repeat_interleave(H // t.shape[1], 1) for t in (k, v))
+    if written_out:
+        mask = q.new_ones(T, T, dtype=torch.bool).tril() if mask is None else mask
+        scores = (q * D**-0.5) @ k.mT + torch.where(mask, q.new_zeros(()), -torch.inf)
+        return F.dropout(scores.softmax(-1), dropout) @ v
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None and T > 1, enable_gqa=k.shape[1] < H)
 
 
 def cast_once(x: Tensor) -> Tensor:
@@ -124,51 +118,75 @@ def cast_once(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
 
 
-def previous(x: Tensor, not_first: Tensor, cache: Cache | None, name: str) -> Tensor:
+def previous(x: Tensor, not_first: Tensor, cache: Any, name: str) -> Tensor:
     """`x` (B, T, C) moved one position later, with zeros at the start of each document."""
-    before = cache[name] if cache and name in cache else torch.zeros_like(x[:, :1])
+    before = torch.zeros_like(x[:, :1])
     if cache is not None:
-        cache[name] = x[:, -1:]
+        before, cache[name] = cache.get(name, before), x[:, -1:]
     return torch.cat((before, x[:, :-1]), dim=1) * not_first
 
 
-def remember(new: Tensor, cache: Cache, name: str) -> Tensor:
-    """All positions so far (B, H, T, D), in a buffer with room to spare, so that a new token copies only itself."""
-    seen = cache[name].shape[2] if name in cache else 0
-    total = seen + new.shape[2]
-    if not seen or total > cache[f"{name} room"].shape[2]:
-        cache[f"{name} room"] = F.pad(
-            cache[name] if seen else new[:, :, :0], (0, 0, 0, total - seen + max(64, total // 2))
-        )
-    cache[f"{name} room"][:, :, seen:total] = new
-    cache[name] = cache[f"{name} room"][:, :, :total]
-    return cache[name]
+def ngram_codes(ids: Tensor, positions: Tensor, longest: int) -> Tensor:
+    """Hashes (longest, B, T) of the last 1, 2, ... tokens. They do not reach back before a document's start."""
+    codes = [ids + 1]
+    while len(codes) < longest:
+        earlier = F.pad(codes[-1][:, :-1], (1, 0)) * (positions > 0)
+        codes.append((earlier * 1_000_003 + codes[0]) % (2**31 - 1))
+    return torch.stack(codes)
+
+
+def recall(ids: Tensor, positions: Tensor, longest: int) -> tuple[Tensor, Tensor]:
+    """Find the longest run of tokens up to each position that its document has had before, at most `longest`.
+
+    Returns the token that came next the last time, and the run's length. Both are (B, T), and a length may be 0.
+    """
+    in_order, places = ngram_codes(ids, positions, longest).sort(dim=-1, stable=True)
+    repeats = F.pad(in_order.diff() == 0, (1, 0))
+    last_seen = places.scatter(-1, places, torch.where(repeats, places.roll(1, -1), -1))
+    document_start = torch.arange(ids.shape[1], device=ids.device) - positions
+    length = (last_seen >= document_start.clamp(min=0)).sum(0)
+    place = last_seen.gather(0, (length - 1).clamp(min=0)[None])[0]
+    return ids.gather(1, place + 1), length
+
+
+class Recall(nn.Module):
+    """Tells each position what came next when its last tokens last occurred, as an induction head learns to."""
+
+    def __init__(self, width: int, longest: int) -> None:
+        super().__init__()
+        self.trust = nn.Parameter(torch.ones(longest + 1, width))  # in the recalled token, by the run's length
+        self.mark = nn.Parameter(torch.zeros(longest + 1, width))  # tells the blocks that length
+
+    def forward(self, token: Tensor, length: Tensor, head: Tensor) -> Tensor:
+        """The token comes as its row of the head, which is the direction that makes it likelier."""
+        row = F.layer_norm(F.embedding(token, head), head.shape[1:], eps=1e-2)  # the head starts at zero
+        return row * F.embedding(length, self.trust) * (length > 0)[..., None] + F.embedding(length, self.mark)
 
 
 class Attention(nn.Module):
     """Causal self-attention. Several query heads may share one key and value head."""
 
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, arch: Architecture, name: str) -> None:
         super().__init__()
-        C, D = arch.n_embd, arch.head_width
+        C, D, bias = arch.n_embd, arch.head_width, arch.bias or arch.qkv_bias
         self.head_width, self.dropout = D, arch.dropout
-        self.q_proj = linear(arch, C, arch.n_head * D, arch.bias or arch.qkv_bias)
-        self.k_proj = linear(arch, C, arch.kv_heads * D, arch.bias or arch.qkv_bias)
-        self.v_proj = linear(arch, C, arch.kv_heads * D, arch.bias or arch.qkv_bias)
-        self.o_proj = linear(arch, arch.n_head * D, C, arch.bias, role="residual")
+        self.q_proj = linear(arch, C, arch.n_head * D, bias, name=f"{name}.q_proj")
+        self.k_proj = linear(arch, C, arch.kv_heads * D, bias, name=f"{name}.k_proj")
+        self.v_proj = linear(arch, C, arch.kv_heads * D, bias, name=f"{name}.v_proj")
+        self.o_proj = linear(arch, arch.n_head * D, C, arch.bias, "residual", f"{name}.o_proj")
         self.q_norm = norm(arch, D) if arch.qk_norm else nn.Identity()
         self.k_norm = norm(arch, D) if arch.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, context: Context, cache: Cache | None) -> Tensor:
+    def forward(self, x: Tensor, context: Context, cache: Any) -> Tensor:
         heads = (-1, self.head_width)
         q = self.q_norm(self.q_proj(x).unflatten(2, heads))  # (B, T, H, D)
         k = self.k_norm(self.k_proj(x).unflatten(2, heads))
         v = self.v_proj(x).unflatten(2, heads)
-        if context.angles is not None:
+        if context.angles:
             q, k = rotate(q, *context.angles), rotate(k, *context.angles)
         q, k, v = (t.to(v.dtype).transpose(1, 2) for t in (q, k, v))  # (B, H, T, D)
         if cache is not None:
-            k, v = remember(k, cache, "k"), remember(v, cache, "v")
+            k, v = cache.extend("k", k), cache.extend("v", v)
         y = attend(q, k, v, context.mask, self.dropout if self.training else 0.0)
         return self.o_proj(y.transpose(1, 2).flatten(2))
 
@@ -176,45 +194,46 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     """Widens each position, applies the activation, and narrows it again."""
 
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, arch: Architecture, name: str = "") -> None:
         super().__init__()
-        self.kind = arch.mlp
+        C, width, self.kind = arch.n_embd, arch.mlp_width, arch.mlp
         if self.kind == "swiglu":
-            self.gate_proj = linear(arch, arch.n_embd, arch.mlp_width, arch.bias)
-        self.up_proj = linear(arch, arch.n_embd, arch.mlp_width, arch.bias)
-        self.down_proj = linear(arch, arch.mlp_width, arch.n_embd, arch.bias, role="residual")
+            self.gate_proj = linear(arch, C, width, arch.bias, name=f"{name}.gate_proj")
+        self.up_proj = linear(arch, C, width, arch.bias, name=f"{name}.up_proj")
+        self.down_proj = linear(arch, width, C, arch.bias, "residual", f"{name}.down_proj")
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.up_proj(x)
         if self.kind == "swiglu":
-            return self.down_proj(F.silu(self.gate_proj(x)) * h)
-        if self.kind in ("gelu", "exact_gelu"):
-            return self.down_proj(F.gelu(h, approximate="tanh" if self.kind == "gelu" else "none"))
-        h = F.relu(h)
-        return self.down_proj(h * h)
+            h = F.silu(self.gate_proj(x)) * h
+        elif self.kind == "relu2":
+            h = F.relu(h)
+            h = h * h
+        else:
+            h = F.gelu(h, approximate="tanh" if self.kind == "gelu" else "none")
+        return self.down_proj(h)
 
 
 class Block(nn.Module):
     """Attention and then an MLP, each adding to the residual stream. With experts it also returns their routing."""
 
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, arch: Architecture, name: str = "") -> None:
         super().__init__()
         self.input_layernorm = norm(arch, arch.n_embd)
-        self.self_attn = Attention(arch)
+        self.self_attn = Attention(arch, f"{name}.self_attn")
         self.post_attention_layernorm = norm(arch, arch.n_embd)
         self.routed = arch.n_expert > 0
         if self.routed:
             from layers.experts import Experts
 
-            router = linear(arch, arch.n_embd, arch.n_expert, role="router")
-            self.mlp: nn.Module = Experts(router, [MLP(arch) for _ in range(arch.n_expert)], arch.experts_per_token)
+            self.mlp: nn.Module = Experts(arch, f"{name}.mlp", linear, MLP)
         else:
-            self.mlp = MLP(arch)
+            self.mlp = MLP(arch, f"{name}.mlp")
         self.attn_shift = nn.Parameter(torch.ones(arch.n_embd)) if arch.token_shift else None
         self.mlp_shift = nn.Parameter(torch.ones(arch.n_embd)) if arch.token_shift else None
         self.dropout = nn.Dropout(arch.dropout)
 
-    def forward(self, x: Tensor, context: Context, cache: Cache | None) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, context: Context, cache: Any) -> tuple[Tensor, Tensor | None]:
         h = self.input_layernorm(x)
         if self.attn_shift is not None:  # a free look at the previous token, which attention is slow to learn
             h = h.addcmul(previous(h, context.not_first, cache, "attn"), self.attn_shift)
@@ -227,20 +246,16 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    """Embeddings, blocks and a head. With `blank`, the matrices are left for a loader to fill."""
+    """Embeddings, blocks and a head."""
 
-    def __init__(self, arch: Architecture, blank: bool = False) -> None:
+    def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        C, V = arch.n_embd, arch.vocab_size
-        self.arch, self.head_width = arch, arch.head_width
-        self.embed_tokens = embedding(arch, V)
-        self.embed_positions = embedding(arch, arch.block_size) if arch.positions == "learned" else None
-        self.embed_ngrams = embedding(arch, arch.ngram_rows, role="ngrams") if arch.ngram > 1 else None
-        self.recall = None
-        if arch.recall:
-            from layers.recall import Recall
-
-            self.recall = Recall(C, arch.recall)
+        C, V, self.arch = arch.n_embd, arch.vocab_size, arch
+        learned = arch.positions == "learned"
+        self.embed_tokens = embedding(arch, V, name="embed_tokens")
+        self.embed_positions = embedding(arch, arch.block_size, name="embed_positions") if learned else None
+        self.embed_ngrams = embedding(arch, arch.ngram_rows, "ngrams", "embed_ngrams") if arch.ngram > 1 else None
+        self.recall = Recall(C, arch.recall) if arch.recall else None
         self.vision = None
         if arch.vision:
             from layers.vision import Vision
@@ -248,76 +263,64 @@ class Model(nn.Module):
             self.vision = Vision(arch, linear)
         self.dropout = nn.Dropout(arch.dropout)
         distinct = arch.layer_groups if arch.layer_sharing else arch.n_layer
-        self.layers = nn.ModuleList(Block(arch) for _ in range(distinct))
+        self.layers = nn.ModuleList(Block(arch, f"layers.{index}") for index in range(distinct))
         self.order = [i * distinct // arch.n_layer for i in range(arch.n_layer)]  # the block that runs at each depth
         self.norm = norm(arch, C)
-        self.score = linear(arch, C, 1) if arch.reward_head else None
+        self.score = linear(arch, C, 1, name="score") if arch.reward_head else None
         headless = arch.tie_embeddings or (arch.reward_head and not arch.recall)
-        self.lm_head = None if headless else linear(arch, C, V, role="head")
-        if not blank:
-            for name, _ in self.named_parameters():
-                self.init_weight(name)
+        self.lm_head = None if headless else linear(arch, C, V, role="head", name="lm_head")
 
-    def init_weight(self, name: str) -> None:
-        """Draw a matrix's noise, from a seed of its own: neither FSDP nor a new layer changes the other matrices."""
-        weight = self.get_parameter(name)
-        if isinstance(weight, Blank):
-            weight.draw(seed=zlib.crc32(repr((torch.initial_seed(), name)).encode()))
+    def embedding_tables(self) -> set[Tensor]:
+        """The weights that are looked up. They learn at `embedding_lr`."""
+        return {table.weight for table in self.modules() if isinstance(table, nn.Embedding)}
 
-    def embedding_tables(self) -> list[Tensor]:
-        """The weights that learn at `embedding_lr`."""
-        return [table.weight for table in self.children() if isinstance(table, nn.Embedding)]
+    def multiplied_params(self) -> int:
+        """The weights of the blocks and the head that one token is multiplied by. Shared blocks count each time."""
+        tables = self.embedding_tables()
+        weights = [weight for index in self.order for weight in self.layers[index].parameters() if weight not in tables]
+        return sum(map(torch.numel, weights)) + self.head_weight.numel()
 
-    def hidden_matrices(self) -> list[Tensor]:
-        """The weights that Muon may train: those of the blocks' linear layers, but for an expert router's."""
-        layers = [layer for layer in self.layers.modules() if isinstance(layer, nn.Linear)]
-        return [layer.weight for layer in layers if getattr(layer, "role", None) != "router"]
-
-    def new_cache(self) -> list[Cache]:
-        return [{} for _ in range(len(self.order) + 1)]  # one for each depth, and the last for the embedding
-
-    def embed(self, ids: Tensor, positions: Tensor, cache: Cache | None) -> Tensor:
+    def embed(self, ids: Tensor, positions: Tensor, cache: Any) -> Tensor:
+        arch, T = self.arch, ids.shape[1]
         x = self.embed_tokens(ids)
-        if self.embed_positions is not None:
+        if self.embed_positions:
             x = x + self.embed_positions(positions)
-        if self.embed_ngrams is not None:  # hashes of the last 2, 3, ... tokens, each built from the one before
-            token = ids[..., None] + 1
-            codes = [token]
-            for n in range(2, self.arch.ngram + 1):
-                earlier = previous(codes[-1], positions[..., None] > 0, cache, f"ngram{n}")
-                codes.append((earlier * 1_000_003 + token) % (2**31 - 1))
-            x = x + self.embed_ngrams(torch.stack(codes[1:])[..., 0] % self.arch.ngram_rows).sum(0)
-        if self.recall is not None:
-            x = x + self.recall(ids, positions, self.head_weight, cache)
+        if cache is not None:  # the shortcuts below look at earlier tokens
+            ids = cache.extend("ids", ids[:, None, :, None])[:, 0, :, 0]
+            positions = cache.extend("positions", positions[:, None, :, None])[:, 0, :, 0]
+        if self.embed_ngrams:
+            x = x + self.embed_ngrams(ngram_codes(ids, positions, arch.ngram)[1:, :, -T:] % arch.ngram_rows).sum(0)
+        if self.recall:
+            token, length = recall(ids, positions, arch.recall)
+            x = x + self.recall(token[:, -T:], length[:, -T:], self.head_weight)
         return x
 
-    def features(
-        self,
-        ids: Tensor,
-        positions: Tensor | None = None,
-        cache: list[Cache] | None = None,
-        images: tuple[Tensor, Tensor] | None = None,
-    ) -> tuple[Tensor, list[Tensor]]:
+    def features(self, ids: Tensor, positions: Any = None, cache: Any = None, images: Any = None) -> tuple:
         """The last hidden states (B, T, C), and each depth's routing probabilities if there are experts."""
-        seen = cache[0]["k"].shape[2] if cache and cache[0] else 0
-        index = torch.arange(seen, seen + ids.shape[1], device=ids.device)[None]
-        # Without documents to keep apart, a whole sequence is plainly causal, and one new token sees everything.
-        plain = positions is None and (seen == 0 or ids.shape[1] == 1)
-        positions = index if positions is None else positions.expand_as(ids)
-        context = Context(
-            not_first=positions[..., None] > 0,
-            mask=None if plain else document_mask(index, positions, seen + ids.shape[1]),
-            angles=rotary_angles(self.arch, positions, self.head_width) if self.arch.positions == "rope" else None,
-        )
-        x = self.embed(ids, positions, cache[-1] if cache else None)
-        if self.vision is not None and images is not None:
+        T, seen = ids.shape[1], cache[0].seen if cache else 0
+        index = torch.arange(seen, seen + T, device=ids.device)[None]
+        mask = None  # a whole sequence is plainly causal, and one new token sees everything
+        if positions is not None or (seen and T > 1):
+            from layers.documents import document_mask
+
+            positions = (index if positions is None else positions).expand_as(ids)
+            mask = document_mask(index, positions, seen + T)
+        else:
+            positions = index
+        angles = rotary_angles(self.arch, positions, self.arch.head_width) if self.arch.positions == "rope" else None
+        context = Context(positions[..., None] > 0, mask, angles)
+
+        x = self.embed(ids, positions.expand_as(ids), cache and cache[-1])
+        if self.vision and images:
             x = self.vision(x, *images)
         x = self.dropout(x)
         routings = []
         for depth, block in enumerate(self.order):
-            x, routing = self.layers[block](x, context, cache[depth] if cache else None)
+            x, routing = self.layers[block](x, context, cache and cache[depth])
             if routing is not None:
                 routings.append(routing)
+        for layer in cache or ():
+            layer.seen += T
         return self.norm(x), routings
 
     @property
@@ -326,39 +329,86 @@ class Model(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(..., C) to (..., V). Change the logits here: training, sampling, every objective and export follow."""
-        logits = F.linear(hidden, self.embed_tokens.weight) if self.lm_head is None else self.lm_head(hidden)
+        logits = self.lm_head(hidden) if self.lm_head else F.linear(hidden, self.head_weight)
         return logits
+
+    def training_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Each token's loss in training. Add a term here, such as a z-loss: val/loss stays plain cross-entropy."""
+        losses = cross_entropy(logits, targets)
+        return losses
+
+    def chunk_loss(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        criterion = self.training_losses if self.training else cross_entropy
+        return (criterion(self.logits(hidden), targets) * weights).sum()
 
     def forward(
         self,
         ids: Tensor,
-        targets: Tensor | None = None,
-        positions: Tensor | None = None,
-        images: tuple[Tensor, Tensor] | None = None,
-        select: Tensor | None = None,
-        per_token: bool = False,
-        weights: Tensor | None = None,
-        temperature: float = 1.0,
-        teacher: tuple[Tensor, Any] | None = None,
-        kd_coef: float = 0.0,
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The summed loss of `targets`, and the routings. `targets[b, t]` is the token that follows `ids[b, t]`.
+        targets: Any = None,
+        positions: Any = None,
+        images: Any = None,
+        select: Any = None,
+        weights: Any = None,
+        head: Callable | None = None,
+    ) -> tuple:
+        """The summed loss of `targets`, or without them the logits; and the routings. A target follows its id.
 
         Pretraining gives just those two. The other objectives may add:
             select      which of the flattened positions have a target, so that the head can skip the rest
             weights     of each target in the sum
-            teacher     its hidden states, and its `logits` or head weight; it gets `kd_coef` of the loss
-            per_token   for each target's log-probability at `temperature`, in place of the sum
-        Without targets the result is the logits, or a reward model's scores. Sampling and exports call `features`
-        and `logits` themselves, so a change to the model belongs in one of those.
+            head        a function of (model, hidden, targets, weights) that gives their own result instead
+        Sampling and exports call `features` and `logits` themselves, so a change to the model belongs in one of those.
         """
         x, routings = self.features(ids, positions, images=images)
         if select is not None:
             x = x.flatten(0, 1)[select]
         if targets is None:
-            return self.logits(x) if self.score is None else self.score(x), routings
-        x, targets = x.flatten(0, -2), targets.flatten()
-        if per_token:
-            return head_logprobs(self.logits, self.arch.vocab_size, x, targets, temperature), routings
-        # F.cross_entropy(self.logits(x), targets, reduction="sum"), without holding all the logits at once
-        return head_loss(self.logits, self.arch.vocab_size, x, targets, weights, teacher, kd_coef), routings
+            return (self.score or self.logits)(x), routings
+        weights = torch.ones(targets.shape, device=x.device) if weights is None else weights
+        rows = x.flatten(0, -2), targets.flatten(), weights.flatten()
+        return head(self, *rows) if head else self.in_chunks(self.chunk_loss, *rows), routings
+
+    def chunks(self, hidden: Tensor, *others: Tensor) -> list:
+        """These tensors of one row for each token, cut into parts whose logits are small enough to hold."""
+        size = max((CPU_CHUNK if hidden.is_cpu else GPU_CHUNK) // self.arch.vocab_size, self.arch.n_embd, 128)
+        return list(zip(*(rows.split(size) for rows in (hidden, *others)), strict=True))
+
+    def in_chunks(self, loss_of: Callable, hidden: Tensor, *others: Tensor) -> Tensor:
+        """`loss_of(hidden, *others)`, a sum over rows, with each chunk's gradients taken while its logits exist.
+
+        A batch's logits would be the largest thing in a step: 128 x 256 tokens x 50,257 ids take 6.6 GB.
+        """
+        chunks = self.chunks(hidden, *others)
+        if len(chunks) == 1 or not torch.is_grad_enabled():
+            return torch.stack([loss_of(*chunk) for chunk in chunks]).sum()
+        trained = [weight for weight in self.parameters() if weight.requires_grad]
+        total, hidden_grads = torch.zeros((), device=hidden.device), []
+        grads: dict = {}
+        for rows, *rest in chunks:
+            rows = rows.detach().requires_grad_()
+            loss = loss_of(rows, *rest)
+            of_rows, *of_weights = torch.autograd.grad(loss, [rows, *trained], allow_unused=True)
+            total += loss.detach()
+            hidden_grads.append(of_rows)
+            for weight, grad in zip(trained, of_weights, strict=True):
+                if grad is not None:
+                    grads[weight] = grads[weight].add_(grad) if weight in grads else grad.float()
+        return KnownGradients.apply(total, [torch.cat(hidden_grads), *grads.values()], hidden, *grads)
+
+
+class KnownGradients(torch.autograd.Function):
+    """Gives autograd a value whose gradients with respect to `inputs` have been worked out already."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, grads: list, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*grads)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple:
+        return None, None, *(grad.mul_(upstream) for grad in ctx.saved_tensors)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Of each row. On a CPU it stays in the logits' type, where a float32 copy would cost more than the product."""
+    return -logits.log_softmax(-1).gather(1, targets[:, None])[:, 0].float()

@@ -8,23 +8,191 @@ python sample.py out_dir=CHAT_RUN                     a conversation: one messag
 import utils  # first, because it imports torch the quick way
 
 # isort: split
+import random
 import sys
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from data.chat import Chat
-from data.images import expand, load_pixels
-from data.messages import Messages
-from data.tokenizer import IMAGE
-from data.vocabulary import model_tokenizer
-from engine.build import load_model
-from engine.hardware import autocast, pick_device, pick_dtype, tune
-from engine.options import DeviceOptions, SamplingOptions, parse_options
-from engine.writing import stream_text
-from trainer_config import Files, key
-from utils import UserError, printable
+from data.tokenizer import IMAGE, Tokenizer
+from model import Model
+from options import DeviceOptions, SamplingOptions, key, parse_options
+from trainer_config import Files
+from utils import UserError, autocast, printable, require, warn
+
+SKIPPED_EDIT = "Model.forward does more than `features` and `logits`, which sampling and exports call; edit those"
+
+
+class KVCache(dict):
+    """What one depth remembers, by name, of up to `length` positions. It is allocated once."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.seen = 0
+
+    def extend(self, name: str, new: Tensor) -> Tensor:
+        """Store `new` (B, H, T, D) at its positions, and return all so far."""
+        B, H, T, D = new.shape
+        if name not in self:
+            self[name] = new.new_empty(B, H, self.length, D)
+        self[name][:, :, self.seen : self.seen + T] = new
+        return self[name][:, :, : self.seen + T]
+
+
+def new_cache(model: Model, length: int) -> list[KVCache]:
+    """One for each depth, and the last for the embedding."""
+    return [KVCache(length) for _ in range(model.arch.n_layer + 1)]
+
+
+def keep_rows(cache: list[KVCache], rows: Tensor) -> None:
+    for layer in cache:
+        layer |= {name: value[rows] for name, value in layer.items()}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn, and when a completion ends."""
+
+    max_new_tokens: int
+    n_ids: int  # the tokenizer's size: a model may have more rows than that
+    temperature: float = 1.0  # 0: always the likeliest token
+    top_k: int = 0
+    top_p: float = 1.0
+    stop: Sequence[int] = ()  # a completion ends with one of these
+    suppress: Sequence[int] = ()
+
+
+def choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
+    """One id per row of logits (B, V), given a uniform draw (B, 1) for each."""
+    logits = logits[:, : sampling.n_ids]
+    if sampling.suppress:
+        logits = logits.index_fill(1, torch.tensor(sampling.suppress, device=logits.device), -torch.inf)
+    if sampling.temperature < 1e-6:
+        return logits.argmax(-1, keepdim=True)
+    ids = None
+    if sampling.top_k or sampling.top_p < 1:
+        logits, ids = logits.topk(min(sampling.top_k or sampling.n_ids, logits.shape[1]))
+    probs = (logits / sampling.temperature).softmax(-1)
+    if sampling.top_p < 1:
+        probs = probs * (probs.cumsum(-1) - probs < sampling.top_p)
+    total = probs.cumsum(-1)
+    picked = torch.searchsorted(total, (1 - draws) * total[:, -1:])
+    return picked if ids is None else ids.gather(1, picked)
+
+
+def left_pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Ids and positions. Each pad is a document of its own, which the real tokens do not see."""
+    width = max(map(len, rows))
+    ids = [[0] * (width - len(row)) + list(row) for row in rows]
+    positions = [[0] * (width - len(row)) + list(range(len(row))) for row in rows]
+    return torch.tensor(ids, device=device), torch.tensor(positions, device=device)
+
+
+@torch.no_grad()
+def forward_does_more(model: Model) -> bool:
+    """Whether an edit has put a part of the model where only training runs it."""
+    if model.training or model.arch.reward_head:
+        return False
+    ids = torch.arange(min(2, model.arch.block_size), device=model.head_weight.device)[None] % model.arch.vocab_size
+    return not torch.allclose(model(ids)[0], model.logits(model.features(ids)[0]), rtol=1e-2, atol=1e-3, equal_nan=True)
+
+
+@torch.no_grad()
+def generate(
+    model: Model,
+    prompts: list[list[int]],
+    sampling: Sampling,
+    seeds: Sequence[int],
+    images: tuple[Tensor, Tensor] | None = None,
+) -> Iterator[list[tuple[int, int, float]]]:
+    """For each new position: (row, token, its log-probability at the temperature) of every unfinished row.
+
+    Each row draws from its own seed, so its text does not depend on the rest of the batch.
+    """
+    weight, context = model.head_weight, model.arch.block_size
+    device = weight.device
+    texts, rows = [list(prompt) for prompt in prompts], list(range(len(prompts)))
+    generators = [random.Random(seed) for seed in seeds]
+    window, seen = context, 0
+    for _ in range(sampling.max_new_tokens):
+        if seen in (0, context):  # read the prompt; once the context is full, read its newer half again
+            windows = [tuple(texts[row][-window:]) for row in rows]
+            distinct = list(dict.fromkeys(windows)) if images is None else windows  # a group's prompt is read once
+            ids, positions = left_pad(distinct, device)
+            padded = len(set(map(len, distinct))) > 1
+            cache = new_cache(model, min(context, ids.shape[1] + sampling.max_new_tokens))
+            seen, window = 0, max(1, context // 2)
+        hidden, _ = model.features(ids, positions if padded else None, cache, images)
+        if len(hidden) < len(rows):
+            places = torch.tensor([distinct.index(text) for text in windows], device=device)
+            hidden, positions = hidden[places, -1:], positions[places]
+            keep_rows(cache, places)
+        with torch.autocast(device.type, enabled=False):  # GPT-2's logits, near -100, need float32
+            logits = model.logits(hidden[:, -1].to(weight.dtype)).float()
+        seen, images = seen + ids.shape[1], None
+        ids = choose(logits, sampling, torch.tensor([[generators[row].random()] for row in rows], device=device))
+        logprobs = (logits / (sampling.temperature or 1)).log_softmax(-1).gather(1, ids)
+        step = list(zip(rows, ids[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True))
+        yield step
+        for row, token, _ in step:
+            texts[row].append(token)
+        positions = positions[:, -1:] + 1
+        going = [index for index, (_, token, _) in enumerate(step) if token not in sampling.stop]
+        if not going:
+            return
+        if len(going) < len(rows):
+            rows, places = [rows[index] for index in going], torch.tensor(going, device=device)
+            ids, positions = ids[places], positions[places]
+            keep_rows(cache, places)
+
+
+def complete(
+    model: Model,
+    prompts: list[list[int]],
+    sampling: Sampling,
+    seeds: Sequence[int],
+    images: tuple[Tensor, Tensor] | None = None,
+) -> tuple[list[list[int]], list[list[float]]]:
+    """Each prompt's new tokens, and their log-probabilities."""
+    tokens: list[list[int]] = [[] for _ in prompts]
+    logprobs: list[list[float]] = [[] for _ in prompts]
+    for step in generate(model, prompts, sampling, seeds, images):
+        for row, token, logprob in step:
+            tokens[row].append(token)
+            logprobs[row].append(logprob)
+    return tokens, logprobs
+
+
+def stop_ids(tokenizer: Tokenizer) -> list[int]:
+    """The tokens that end a generation."""
+    return require("data.chat:Chat")(tokenizer).stop_ids if tokenizer.spec.get("chat_template") else tokenizer.end_ids
+
+
+def stream_text(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    length: int,
+    seed: int,
+    images: tuple[Tensor, Tensor] | None = None,
+    **options: Any,
+) -> Iterator[str]:
+    """New text, piece by piece, until an end token. A character split over several tokens comes out whole."""
+    stop = stop_ids(tokenizer)
+    suppress = [tokenizer.added[IMAGE]] if model.vision else []
+    sampling = Sampling(length, tokenizer.size, stop=stop, suppress=suppress, **options)
+    ids = prompt[-4:]  # some decoders treat a text's first token differently
+    shown = len(tokenizer.decode(ids))
+    for ((_, token, _),) in generate(model, [prompt], sampling, [seed], images):
+        if token not in stop:
+            ids.append(token)
+        text = tokenizer.decode(ids).rstrip("\ufffd")
+        yield text[shown:]
+        shown = max(shown, len(text))
+    yield tokenizer.decode(ids)[shown:]
 
 
 class Options(SamplingOptions, DeviceOptions):
@@ -38,32 +206,24 @@ class Options(SamplingOptions, DeviceOptions):
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
-    source, device = options.open(), pick_device(options.device)
-    dtype, tokenizer = pick_dtype(options.dtype, device), model_tokenizer(source.name, source.folder)
+    model, tokenizer, device, dtype = options.load()
     chat = bool(tokenizer.spec.get("chat_template")) if options.chat is None else options.chat
-    if source.arch.reward_head:
-        raise UserError(f"{source.name} is a reward model; score text with {utils.command('evaluate')} score=FILE")
-    if options.image and not source.arch.vision:
-        raise UserError(f"{source.name} was not trained with images; drop image=")
+    if model.arch.reward_head:
+        raise UserError(f"this is a reward model; score text with {utils.command('evaluate')} score=FILE")
+    if options.image and not model.arch.vision:
+        raise UserError("this model was not trained with images; drop image=")
     if options.system and not chat:
         raise UserError("system needs a chat; set chat=true, or drop it")
-    tune(device)
-    model = load_model(source, device, dtype)
-    pixels = load_pixels([Path(name) for name in options.image], source.arch).to(device) if options.image else None
+    if forward_does_more(model):
+        warn(SKIPPED_EDIT)
+    template = require("data.chat:Chat")(tokenizer) if chat else None
 
     def write(ids: list[int], seed: int) -> str:
         images = None
-        if pixels is not None:
-            if ids.count(tokenizer.added[IMAGE]) != len(pixels):
-                raise UserError(f"the prompt needs one {IMAGE} for each image")
-            ids = [ids[index] for index in expand(np.array(ids), tokenizer.added[IMAGE], source.arch.patches)]
-            if len(ids) > source.arch.block_size:
-                raise UserError(
-                    f"the images and text take {len(ids)} of {source.arch.block_size} positions; shorten the text"
-                )
-            images = (pixels, (torch.tensor(ids, device=device) == tokenizer.added[IMAGE]).nonzero()[:, 0])
+        if options.image:
+            ids, images = require("data.images:with_images")(ids, options.image, tokenizer, model.arch, device)
         pieces, sampling = [], options.model_dump(include={"temperature", "top_k", "top_p"})
-        with torch.inference_mode(), autocast(device, dtype):
+        with autocast(device, dtype):
             for piece in stream_text(model, tokenizer, ids, options.max_new_tokens, seed, images, **sampling):
                 print(printable(piece), end="", flush=True)
                 pieces.append(piece)
@@ -73,20 +233,20 @@ def main(argv: list[str]) -> None:
     def opening(text: str) -> str:
         return text if IMAGE in text else IMAGE * len(options.image) + text
 
-    messages: Messages = [{"role": "system", "content": options.system}] if options.system else []
-    if chat and options.prompt is None:
+    messages = [{"role": "system", "content": options.system}] if options.system else []
+    if template and options.prompt is None:
         while (line := ask()) is not None:
             asked = [*messages, {"role": "user", "content": line if len(messages) > 1 else opening(line)}]
             try:
                 messages = [
                     *asked,
-                    {"role": "assistant", "content": write(Chat(tokenizer).prompt(asked), options.seed)},
+                    {"role": "assistant", "content": write(template.prompt(asked), options.seed)},
                 ]
             except UserError as error:  # one odd message should not end the conversation
                 print(printable(f"error: {error}"), file=sys.stderr)
         return
     text = opening(options.prompt or "")
-    ids = Chat(tokenizer).prompt([*messages, {"role": "user", "content": text}]) if chat else tokenizer.prompt_ids(text)
+    ids = template.prompt([*messages, {"role": "user", "content": text}]) if template else tokenizer.prompt_ids(text)
     for index in range(options.num_samples):
         if index:
             print("----")

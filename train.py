@@ -5,305 +5,409 @@
     python train.py init_from=resume                      go on, exactly where it stopped
     torchrun --standalone --nproc_per_node=8 train.py     the same run on 8 GPUs
 
-A bare key means training.KEY if that exists, else the one section that has it; section.key always works.
+A key needs no section, but section.key works too.
 """
 
 import utils  # first, because it imports torch the quick way
 
 # isort: split
+import json
 import math
 import os
+import shlex
+import signal
 import time
-from contextlib import nullcontext
-from datetime import timedelta
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from engine.build import blank_model, build_model, needs_building
-from engine.checkpoint import State
-from engine.compiling import block_options, compile_the_rest, should_compile
-from engine.farewell import say_what_next, what_ended
-from engine.hardware import loss_scaler, pick_device, pick_dtype, tune
-from engine.health import check_steps, stop_at, warn_of_new_rate
-from engine.kernels import choose_kernels
-from engine.launch import open_run
-from engine.means import Sums, means_of
-from engine.memory import explain_out_of_memory
-from engine.metrics import Log, say_evaluation
-from engine.plan import describe_run, plan_run
-from engine.rendezvous import explain_lost_rank, fresh_store, pick_backend
-from engine.run import Run
-from engine.saving import Saver
-from engine.sharding import clip_shards, zero1
-from engine.signals import catch_signals
-from engine.speed import Speedometer
-from engine.torch_private import quick_start
-from engine.weights import frozen_weights
+from checkpoint import Saver, State, claim, write_settings
+from data import load_text, text_batch
+from data.order import Batch, my_share
+from metrics import Log, means, peak_flops, say_evaluation
 from model import Model
-from objectives import OBJECTIVES, Objective
-from objectives.closing_sample import show_sample
-from trainer_config import TrainingConfig
-from utils import gather, rank, seed_from, sum_over_ranks, world_size
+from optim import Strategy
+from settings import DEFAULTS, Launch, changed, merge, needs_objectives, nest, read_launch
+from trainer_config import Architecture, TrainingConfig
+from utils import autocast, gather, optional, rank, require, say, seed_from, sum_over_ranks, world_size
+
+COMPILE_PAYS_AFTER = 6e13  # FLOPs in a run, or ten minutes on a CPU; compiling takes about a minute
 
 
-def train(run: Run) -> None:
-    """Set everything up, and hand it to `loop`."""
-    config, sharded = run.config, run.config.parallel.sharded
+class Task:
+    """Pretraining from scratch: the data, the model, the loss and its evaluation. objectives/ has the other tasks."""
 
-    # ---- the device, and the other ranks. torchrun starts one process for each GPU.
-    local_rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
-    device = pick_device(config.training.device, local_rank)
-    dtype = pick_dtype(config.training.dtype, device)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    tune(device, sharded)
-    if (world_size() > 1 or sharded) and not dist.is_initialized():
-        backend = pick_backend(config.training.backend, device)
-        timeout = timedelta(seconds=config.parallel.timeout)
-        store = fresh_store(timeout)
-        dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=timeout)
+    frozen: list[str] = []  # weights that checkpoints leave to the model that the run began from
+    fixed_shapes = True  # of its batches
+    eagerly: Any = nullcontext  # see speedups.py
 
-    # ---- where we are, and the data. The objective turns data into batches, and batches into a loss.
-    checkpoint = run.last_checkpoint()
+    def __init__(self, launch: Launch, device: torch.device, dtype: str) -> None:
+        self.config, self.device, self.dtype = launch.config, device, dtype
+        self.tokenizer, self.data = load_text(launch.config, launch.origin)
+        self.arch = architecture(launch, vocab_size=self.tokenizer.size)
+
+    def make_model(self, checkpoint: Any) -> None:
+        self.model = Model(self.arch)
+        self.multiplied_params = self.model.multiplied_params()
+        if list(self.model.buffers()):
+            require("errors:refuse_random_buffers")(self.model)
+        if checkpoint:
+            checkpoint.load_weights(self.model)
+        self.model.to(self.device)
+
+    def begin(self) -> None:
+        """Called once the run's folder has been written."""
+
+    def collate(self, rows: list) -> Batch:
+        """A micro-batch of these rows, of which there may be none."""
+        return text_batch(rows)
+
+    def next_step(self, state: State) -> list[Batch]:
+        """This rank's micro-batches of the next update."""
+        cfg = self.config.training
+        parts = my_share(range(state.rows, state.rows + cfg.rows_per_step), cfg.batch_size)
+        return [self.collate(list(map(self.data.row, part))) for part in parts]
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict]:
+        """The loss summed over `batch.count`; and to log, by name, a sum and what it is a sum over."""
+        loss, _ = model(**batch.inputs)
+        return loss, {"loss": (loss.detach(), batch.count)}
+
+    def score(self, rows: list) -> dict:
+        """The sums of some validation rows. Bits per byte compares across tokenizers."""
+        batch = self.collate(rows)
+        n_bytes = torch.from_numpy(self.tokenizer.byte_lengths)[batch.inputs["targets"]] * batch.inputs.get(
+            "weights", 1
+        )
+        loss, _ = self.model(**batch.to(self.device).inputs)
+        return {"loss": (loss, batch.count), "bpb": (loss / math.log(2), n_bytes.sum())}
+
+    def row_count(self, rows: Any) -> int:
+        """How many of them an evaluation sees."""
+        cfg = self.config.training
+        most = 16 * cfg.eval_iters if cfg.eval_tokens is None else math.ceil(cfg.eval_tokens / cfg.block_size)
+        return min(len(rows), most or len(rows))
+
+    def scores(self, rows: Any, count: int) -> list[dict]:
+        """Of `count` rows that are spread evenly: the same ones, whatever the batch size and the ranks."""
+        parts = my_share(range(count), self.config.batch_size)
+        return [self.score([rows.get(index * len(rows) // count, 0) for index in part]) for part in parts]
+
+    def evaluate(self, step: int) -> dict:
+        """It changes no training state and draws no random numbers."""
+        rows = self.data.val.get("", [])
+        with self.evaluating():
+            return means(self.scores(rows, self.row_count(rows)), "val/")
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        with self.eagerly(), torch.no_grad(), autocast(self.device, self.dtype):
+            yield
+        self.model.train()
+
+    def sample(self) -> str:
+        """Continue the start of the validation data."""
+        ids = next(iter((self.data.val or self.data.train).values())).get(0, 0)[:8].tolist()
+        for _ in range(self.config.sample_tokens):
+            logits, _ = self.model(torch.tensor([ids[-self.arch.block_size :]], device=self.device), select=[-1])
+            ids.append(int((logits / 0.8).softmax(-1).multinomial(1)))
+        return self.tokenizer.decode(ids)
+
+
+def architecture(launch: Launch, **new: Any) -> Architecture:
+    """The stored one if there is one, with the settings that a resume may change."""
+    config = launch.config
+    shape = config.model.model_dump() | config.training.model_dump(include={"block_size", "bias", "layer_sharing"})
+    values = launch.record["architecture"] if launch.origin else shape | new
+    return Architecture(**values | {"dropout": config.dropout, "aux_loss_coef": config.aux_loss_coef})
+
+
+def train(launch: Launch, on_exit: ExitStack) -> None:
+    """Set everything up, and hand it to `loop`. The folder is written last, so a launch that fails leaves it be."""
+    folder, config = launch.folder, launch.config
+    used = folder.exists() or config.overwrite
+    if used:
+        on_exit.enter_context(require("reuse:claim_used")(launch))
+
+    # ---- the device, and the other ranks
+    device = utils.pick_device(config.device)
+    dtype = utils.pick_dtype(config.dtype, device)
+    utils.tune(device)
+    is_spread = world_size() > 1 or config.strategy != "ddp"
+    make_strategy = require("ddp:join_ranks")(config, device, on_exit) if is_spread else Strategy
+
+    # ---- where we are, the data and the model. Every rank draws the same initial weights.
+    checkpoint = require("resume:find_checkpoint")(folder, "last", "") if launch.resumed else launch.parent
     state = checkpoint.state if checkpoint else State()
-    objective = OBJECTIVES[config.training.objective](run, device, dtype)
-    state.validate_on(objective.val_data)
-    cfg = plan_run(config, objective.arch, run.start, objective.data, state, device, dtype)  # its budget is in steps
-    if cfg.dry_run:
-        return
-
-    # ---- the model. Every rank draws the same initial weights.
-    torch.manual_seed(cfg.seed % 2**64)
-    if checkpoint or run.start or needs_building(config):  # loading, adapters or FSDP, a block at a time
-        model = blank_model(objective.arch)
-        build_model(model, config, run.start, checkpoint, device, dtype)
-    else:
-        model = Model(objective.arch).to(device)
-    fixed_shapes = objective.fixed_shapes(config)
-    choose_kernels(model, config, device, dtype, fixed_shapes and not objective.joins_documents)
-    if should_compile(model, cfg, device, fixed_shapes):
-        for block in model.layers:  # in place, so no name changes; all blocks share one compiled graph
-            block.compile(**block_options(device, fixed_shapes))
-        compile_the_rest(model, device, dtype, objective.joins_documents)
-    objective.attach(model)
+    task = (require("objectives:make_task") if needs_objectives(config) else Task)(launch, device, dtype)
+    if config.dry_run:
+        return require("engine.dry_run:dry_run")(launch, task, state)
+    torch.manual_seed(config.seed % 2**64)
+    task.make_model(checkpoint)
+    cfg, flops = plan(task, state)
     if cfg.eval_only:
-        say_evaluation(state.step, objective.evaluate(state.step))
-        return
-    wrapped: nn.Module = model
-    if world_size() > 1 and not sharded:
-        may_idle = bool(model.arch.transformers)  # other families' models may have weights that a batch does not reach
-        wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=may_idle)
-
-    # ---- the optimiser
-    if config.parallel.strategy == "zero1" and world_size() > 1:
-        optimizer = zero1(parameter_groups(model, cfg), lambda groups: make_optimizer(groups, cfg))
-    else:
-        optimizer = make_optimizer(parameter_groups(model, cfg), cfg)
-    scaler = loss_scaler(device, dtype, config.parallel.offload)  # small gradients would vanish in float16
-    frozen = frozen_weights(model, run.start)
-    saver = Saver(run.folder, config, model, optimizer, scaler, frozen, device.type != "cpu", run.kept_steps(state))
+        return say_evaluation(state.step, task.evaluate(state.step))
+    strategy = make_strategy(task.model, cfg, device)
+    groups = strategy.optimizer.param_groups
+    rates = [f"{group['name']} ({len(group['params'])}) {cfg.lr_multiplier * group['lr']:.3g}" for group in groups]
+    say("peak rates: " + ", ".join(rates))
+    run_flops = cfg.max_iters * cfg.rows_per_step * cfg.block_size * flops
+    if device.type == "cuda" or (run_flops > COMPILE_PAYS_AFTER if cfg.compile == "auto" else cfg.compile):
+        require("speedups:speed_up")(task, cfg, run_flops / COMPILE_PAYS_AFTER)
+    facts = {
+        "data": task.data.fingerprint,
+        "val_data": f"{task.data.val_fingerprint} {list(map(task.row_count, task.data.val.values()))}",
+        "tokenizer": task.tokenizer.fingerprint,
+        "last_step": cfg.max_iters,
+        "flops_per_token": flops,
+        "architecture": task.arch.model_dump(),
+        "settings": merge(DEFAULTS, changed(config)),
+        "partial": bool(task.frozen or launch.record.get("partial")),  # older checkpoints may still need the base
+    }
     if checkpoint:
-        saver.restore(checkpoint)
+        require("resume:go_on")(launch, checkpoint, strategy, facts, learning_rate)
+    launch.record.update(facts)
+    state.val_data = facts["val_data"]
+    log = Log(folder, cfg, state, peak_flops(device, dtype) * world_size() / flops)
+    if cfg.wandb_log and rank() == 0:
+        log.listeners["wandb"] = require("wandb_log:Wandb")(launch)
+    # Plots and provenance are extras: a copy without engine/ trains the same weights, and misses them only if asked.
+    if find_spec("engine") or cfg.tensorboard or cfg.log_layers or cfg.log_attention or cfg.profile_steps:
+        require("engine:add_extras")(launch, log, strategy)
+
+    # ---- the folder
+    gather(None)  # every rank has read it
+    if rank() == 0:
+        if not used:
+            on_exit.enter_context(claim(folder))
+        is_new = not (launch.origin or any(folder.glob("[!.]*")))
+        with nullcontext() if is_new else require("reuse:make_way")(launch, state.step):
+            write_settings(folder, launch.record, nest(facts["settings"]), launch.resumed)
+            if not launch.resumed:
+                utils.write_atomically(folder / "vocabulary.json", json.dumps(task.tokenizer.spec))
+        task.begin()
+    gather(None)
+    log.tell("start")
 
     # ---- train
-    facts = describe_run(model, cfg, objective.tokenizer, objective.data.fingerprint, objective.val_data)
-    run.begin(objective.arch, objective.tokenizer.dumps(), facts, state, bool(frozen))
-    with catch_signals() as signals, saver:
-        log = Log(run.folder, config, run.record["id"], state.step, cfg.max_iters)
-        log.watch(model, optimizer, state, cfg)
-        warn_of_new_rate(log.last_update, lambda step, seconds: learning_rate(cfg, step, state.val_losses, seconds))
-        loop(cfg, wrapped.train(), objective, optimizer, scaler, state, saver, log, signals)
-        log.close()
-    if signal := max(gather(max(signals, default=0))):
-        say_what_next(run.folder, config, state.step, None, objective.reward_head)
-        raise SystemExit(128 + signal)
-    show_sample(objective)
-    say_what_next(run.folder, config, state.step, what_ended(cfg, state), objective.reward_head)
+    with catch_signals() as signals, Saver(folder, strategy, task.frozen, device.type != "cpu") as saver:
+        ended_by = loop(cfg, task, strategy, state, saver, log, signals)
+        log.bar.close()
+        log.tell("close")
+    stopped = max(gather(max(signals, default=0)))
+    if cfg.sample_tokens and not stopped and rank() == 0:
+        with optional("the closing sample"), task.evaluating():
+            if text := task.sample():
+                say(f"---- sample\n{text}\n----")
+    say_what_next(launch, state, ended_by, task.arch.reward_head)
+    if stopped:
+        raise SystemExit(128 + stopped)
 
 
-def parameter_groups(model: Model, cfg: TrainingConfig) -> list[dict[str, Any]]:
-    """Matrices decay, and norms and biases do not. Each group's `lr` is its peak, and follows the schedule in scale."""
-    tables, hidden = set(model.embedding_tables()), set(model.hidden_matrices())
-    lr = cfg.learning_rate
-    groups: dict[str, dict[str, Any]] = {
-        "embeddings": {"params": [], "weight_decay": cfg.weight_decay, "lr": cfg.embedding_lr or lr},
-        "n-grams": {"params": [], "weight_decay": cfg.weight_decay, "lr": cfg.embedding_lr or lr},
-        "hidden": {"params": [], "weight_decay": cfg.weight_decay, "lr": lr},
-        "other matrices": {"params": [], "weight_decay": cfg.weight_decay, "lr": lr},
-        "vectors": {"params": [], "weight_decay": 0.0, "lr": lr},
-    }
-    for path, weight in model.named_parameters():
-        if weight in tables:
-            name = "n-grams" if path == "embed_ngrams.weight" else "embeddings"
-        elif weight in hidden:
-            name = "hidden"
-        else:
-            name = "other matrices" if weight.ndim > 1 else "vectors"
-        if weight.requires_grad:
-            groups[name]["params"].append(weight)
-    return [group | {"name": name, "lr_scale": group["lr"] / lr} for name, group in groups.items() if group["params"]]
+def plan(task: Task, state: State) -> tuple[TrainingConfig, int]:
+    """The training settings with the budget and schedule in steps; and the FLOPs of a token."""
+    cfg, data, arch = task.config.training.model_copy(), task.data, task.arch
+    tokens = cfg.max_tokens or (cfg.tokens_per_param or 0) * task.multiplied_params
+    if cfg.epochs or tokens:  # earlier steps may have had another size
+        rows = cfg.epochs * data.rows_per_epoch if cfg.epochs else tokens / data.tokens_per_row - state.earlier_rows
+        cfg.max_iters = state.step + math.ceil(max(0, math.ceil(rows) - state.rows) / cfg.rows_per_step)
+    if cfg.warmup_ratio is not None:
+        cfg.warmup_iters = math.ceil(cfg.warmup_ratio * cfg.max_iters)
+    if cfg.lr_schedule == "constant" or not cfg.decay_lr:
+        cfg.warmup_iters, cfg.min_lr, cfg.lr_schedule = 0, cfg.learning_rate, "cosine"
+    cfg.lr_decay_iters, cfg.dtype = cfg.lr_decay_iters or cfg.max_iters, task.dtype  # type: ignore[assignment]
+    if cfg.lr_schedule not in ("cosine", "warmup_stable_decay"):
+        require("engine.schedules:check_schedule")(task.config.training, bool(data.val))
+
+    steps = max(0, cfg.max_iters - state.step)
+    rows = steps * cfg.rows_per_step
+    epochs = (state.rows + rows) / data.rows_per_epoch
+    say(
+        f"{arch.arch} {arch.n_layer} x {arch.n_embd}, {sum(map(torch.numel, task.model.parameters())):,} parameters; "
+        f"{steps:,} steps and {rows * data.tokens_per_row:,.0f} tokens to go; "
+        f"{world_size()} x {task.device.type}, {cfg.dtype}"
+    )
+    alone = f"data: {data.rows_per_epoch / data.repeats:,.0f} rows, {epochs:.2f} epochs"
+    say(data.mixture.report(state.rows + rows) if data.mixture else alone)
+    if cfg.ngram_lr and arch.ngram > 1 and epochs > 1.5 and arch.vocab_size > 512:  # few ids make too few n-grams
+        say("note: the n-gram table learns repeated text by heart; if the validation loss rises, set ngram=1")
+    if cfg.min_lr == 0 and cfg.lr_decay_iters < cfg.max_iters:
+        say(f"note: the learning rate is 0 from step {cfg.lr_decay_iters:,} on; raise lr_decay_iters or min_lr")
+    # Forward and backward, counted as in the PaLM paper's appendix B.
+    return cfg, 6 * task.multiplied_params + 12 * arch.n_layer * arch.n_head * arch.head_width * cfg.block_size
 
 
-def make_optimizer(groups: list[dict[str, Any]], cfg: TrainingConfig) -> torch.optim.Optimizer:
-    if cfg.optimizer != "adamw":
-        from engine.optimizers import OPTIMIZERS
-
-        return OPTIMIZERS[cfg.optimizer](groups, cfg)
-    AdamW = quick_start(torch.optim.AdamW)  # the same class, less two seconds of imports
-    return AdamW(groups, lr=cfg.learning_rate, betas=(cfg.beta1, cfg.beta2), eps=1e-8, fused=True)
-
-
-def learning_rate(cfg: TrainingConfig, step: int, val_losses: list[tuple[int, float]], seconds: float = 0) -> float:
-    """The rate of the update that follows `step` finished ones: a linear warm-up, then a cosine down to min_lr."""
+def learning_rate(cfg: TrainingConfig, step: int, val_losses: list, seconds: float = 0) -> float:
+    """The rate of the update that follows `step` finished ones: a linear warm-up, and then down to min_lr."""
+    end, warmup = cfg.lr_decay_iters or cfg.max_iters, cfg.warmup_iters
     if cfg.max_minutes:
-        from engine.schedules import step_on_the_clock
-
-        step = step_on_the_clock(cfg, step, seconds)
-    if step < cfg.warmup_iters and cfg.initial_lr is not None:
-        return cfg.initial_lr + (cfg.learning_rate - cfg.initial_lr) * step / cfg.warmup_iters
-    if step < cfg.warmup_iters:
-        return cfg.learning_rate * (step + 1) / (cfg.warmup_iters + 1)  # never zero: no update is wasted
-    if cfg.lr_schedule != "cosine":
-        from engine.schedules import SCHEDULES
-
-        return SCHEDULES[cfg.lr_schedule](cfg, step, val_losses)
-    end = cfg.lr_decay_iters or cfg.max_iters
-    progress = min(1.0, (step - cfg.warmup_iters) / max(1, end - cfg.warmup_iters))
-    height = (1 + math.cos(math.pi * progress)) / 2
+        step = require("engine.schedules:step_on_the_clock")(cfg, step, seconds)
+    if step < warmup and cfg.initial_lr is not None:
+        return cfg.initial_lr + (cfg.learning_rate - cfg.initial_lr) * step / warmup
+    if step < warmup:
+        return cfg.learning_rate * (step + 1) / (warmup + 1)  # never zero: no update is wasted
+    if cfg.lr_schedule == "cosine":
+        height = (1 + math.cos(math.pi * min(1, (step - warmup) / max(1, end - warmup)))) / 2
+    elif cfg.lr_schedule == "warmup_stable_decay":
+        height = min(1, max(0, end - step) / (cfg.decay_fraction * end))
+    else:
+        return require("engine.schedules:SCHEDULES")[cfg.lr_schedule](cfg, step, val_losses)
     return cfg.min_lr + (cfg.learning_rate - cfg.min_lr) * height
 
 
 def loop(
-    cfg: TrainingConfig,
-    model: nn.Module,
-    objective: Objective,
-    optimizer: torch.optim.Optimizer,
-    scaler: torch.GradScaler,
-    state: State,
-    saver: Saver,
-    log: Log,
-    signals: list[int],
-) -> None:
-    """Evaluate, save and update in turn, until the budget is spent or a signal comes."""
-    speedometer = Speedometer(objective.model, cfg.block_size, objective.device, cfg.dtype, state)
-    unlogged: list[Sums] = []  # each micro-batch's, since the last line of the log
-    unchecked: dict[int, tuple[Tensor, Tensor]] = {}  # by step: the loss and the gradient's norm, still on the device
+    cfg: TrainingConfig, task: Task, strategy: Strategy, state: State, saver: Saver, log: Log, signals: list
+) -> str:
+    """Evaluate, save and update in turn, until a signal comes or a limit is met. Returns how to raise that limit."""
 
     def due(interval: int | None) -> bool:
-        return interval is not None and state.step > 0 and state.step % interval == 0
-
-    def save() -> None:
-        check_steps(unchecked, state, cfg)  # stops at a NaN, and warns of a spike
-        saver.save(state)
+        return bool(interval and state.step and state.step % interval == 0)
 
     def evaluate() -> None:
-        check_steps(unchecked, state, cfg)
-        results = objective.evaluate(state.step)
+        results = task.evaluate(state.step)
         if not math.isfinite(results.get("val/loss", 0)):
-            raise stop_at(state.step, cfg)
-        state.note_evaluation(results.get("val/loss"))
-        log.write(state.step, results | {"tokens": state.tokens, "seconds": state.seconds})
+            raise require("errors:not_finite")(state.step)
+        state.evaluations.append(state.step)
+        if "val/loss" in results:
+            state.val_losses.append((state.step, results["val/loss"]))
+            state.stalls = sum(step > (state.best_step or 0) for step, _ in state.val_losses)
+        if results:
+            say_evaluation(state.step, results)
+        log.add(results)
 
     if state.step == 0 and cfg.eval_at_start and not state.evaluated:
         evaluate()
     while True:
         # Ranks must agree on the time and on when to stop, though only one of them may have been signalled.
         interrupted, seconds = sum_over_ranks(len(signals), state.seconds * (rank() == 0))
-        late = seconds >= 60 * (cfg.max_minutes or math.inf)
-        stalled = state.stalls >= (cfg.early_stopping or math.inf)
-        if interrupted or late or stalled or state.step >= cfg.max_iters:
+        limits = {
+            f"max_iters={2 * state.step}": state.step >= cfg.max_iters,
+            f"max_minutes={2 * (cfg.max_minutes or 0):g}": seconds >= 60 * (cfg.max_minutes or math.inf),
+            "early_stopping=null": state.stalls >= (cfg.early_stopping or math.inf),
+        }
+        ended_by = next(filter(limits.get, limits), "")
+        if interrupted or ended_by:
             break
         if due(cfg.eval_interval) and not state.evaluated:
             evaluate()
-            save()
+            saver.save(state)
             continue
-        if (due(cfg.save_interval) or state.step in cfg.keep_steps) and not state.evaluated:
-            save()
+        if due(cfg.save_interval) or state.step in cfg.keep_steps:
+            saver.save(state)
+        log.end_step()
 
         started = time.perf_counter()
-        lr = learning_rate(cfg, state.step, state.val_losses, seconds)
-        for group in optimizer.param_groups:
+        lr = cfg.lr_multiplier * learning_rate(cfg, state.step, state.val_losses, seconds)
+        for group in strategy.optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
-        loss, grad_norm, sums = update(cfg, model, objective, optimizer, scaler, state)
-        unlogged += sums
-        unchecked[state.step] = (loss, grad_norm)
+        grad_norm = update(cfg, task, strategy, state, log)
         logging = due(cfg.log_interval) or state.step == cfg.max_iters
-        if logging or due(cfg.eval_interval) or due(cfg.save_interval):
-            check_steps(unchecked, state, cfg)  # this waits for the device, so its queued work is on the clock
+        if logging or due(cfg.eval_interval) or due(cfg.save_interval) or state.step in cfg.keep_steps:
+            log.check()  # this waits for the device, so its queued work is on the clock
         state.seconds += time.perf_counter() - started
-
         log.bar.update()
         if logging:  # add your own metrics here: each weight still has this step's clipped `grad`
             metrics: dict[str, Any] = {"lr": lr, "grad_norm": grad_norm}
-            log.write(state.step, means_of(unlogged, "train/") | metrics | speedometer.read(state))
-            unlogged.clear()
-            saver.check()
+            log.add_training(metrics)
+        if saver.pending.done():
+            saver.wait()  # a failure shows now, and not at the next save
 
-    save()  # before the last evaluation, so that a failure there cannot lose the model
+    log.check()
+    if ended_by:
+        state.kept.append(state.step)  # a finished run's end stays, also if it is extended
+    saver.save(state)  # before the last evaluation, so that a failure there cannot lose the model
     saver.wait()
     if not interrupted and not state.evaluated:
         evaluate()
-        save()
+        saver.save(state)
         saver.wait()
+    log.end_step()
+    return ended_by
 
 
-def update(
-    cfg: TrainingConfig,
-    model: nn.Module,
-    objective: Objective,
-    optimizer: torch.optim.Optimizer,
-    scaler: torch.GradScaler,
-    state: State,
-) -> tuple[Tensor, Tensor, list[Sums]]:
-    """One step, which `state` moves past. Returns this rank's part of the loss, the gradient's norm and sums to log."""
-    device = objective.device
+def update(cfg: TrainingConfig, task: Task, strategy: Strategy, state: State, log: Log) -> Tensor:
+    """One step, which `state` moves past. Returns the gradient's norm."""
+    optimizer, scaler, device = strategy.optimizer, strategy.scaler, task.device
     generator = torch.default_generator if device.type == "cpu" else getattr(torch, device.type)
     generator.manual_seed(seed_from(cfg.seed, state.step, rank()))  # so that a resume repeats the dropout
     optimizer.zero_grad()
 
     # Each micro-batch gives a sum, which is divided by the count of the whole step on all ranks. So the gradient is
     # the same however the step is split. DDP and FSDP average over ranks, which world_size undoes.
-    batches = objective.next_step(state)
+    batches = task.next_step(state)
     count, tokens = sum_over_ranks(sum(batch.count for batch in batches), sum(batch.tokens for batch in batches))
-    half = torch.float16 if cfg.dtype == "float16" else torch.bfloat16
-    # DDP need only average after the last micro-batch. FSDP does after each, which keeps the gradients sharded.
-    no_sync = model.no_sync if isinstance(model, DistributedDataParallel) else nullcontext
-    losses, sums = [], []
+    no_sync = getattr(strategy.wrapped, "no_sync", nullcontext)  # DDP need only average after the last micro-batch
+    total: Any = 0
     for batch in batches:
         with nullcontext() if batch is batches[-1] else no_sync():
-            with torch.autocast(device.type, half, enabled=cfg.dtype != "float32"):
-                loss, batch_sums = objective.loss(model, batch.to(device))  # to pretrain: model(ids, targets)
+            with autocast(device, cfg.dtype):
+                loss, sums = task.loss(strategy.wrapped, batch.to(device))
             scaler.scale(loss * (world_size() / count)).backward()
-        losses.append(loss.detach())
-        sums.append(batch_sums)
+        total += loss.detach() / count
+        log.unlogged.append(sums)
 
     scaler.unscale_(optimizer)
-    weights = [weight for group in optimizer.param_groups if group.get("clipped", True) for weight in group["params"]]
-    if weights and hasattr(weights[0], "device_mesh"):  # FSDP has sharded them
-        grad_norm = clip_shards(weights, cfg.grad_clip)
-    else:
-        grad_norm = nn.utils.clip_grad_norm_(weights, cfg.grad_clip or math.inf)
+    clipped = [weight for group in optimizer.param_groups if group.get("clipped", True) for weight in group["params"]]
+    grad_norm = strategy.clip(clipped)
     scaler.step(optimizer)
     scaler.update()
-
     state.step += 1
-    state.rows += cfg.batch_size * cfg.gradient_accumulation_steps
+    state.rows += cfg.rows_per_step
     state.tokens += int(tokens)
-    return torch.stack(losses).sum() / count, grad_norm, sums
+    log.unchecked.append((state.step, total, grad_norm))
+    return grad_norm
+
+
+@contextmanager
+def catch_signals() -> Iterator[list[int]]:
+    """Yield the list of the signals received so far. A second Ctrl-C leaves at once."""
+    received: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if signal.SIGINT in received and number in (signal.SIGINT, signal.SIGTERM):  # torchrun relays it as SIGTERM
+            require("errors:leave_at_once")()
+        received.append(number)
+        if len(received) == 1 and rank() == 0:
+            with suppress(OSError):
+                os.write(2, b"\nfinishing this step and saving; a second Ctrl-C leaves at once\n")
+
+    with ExitStack() as handlers:
+        for number in signal.Signals:
+            ignored = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN  # as under nohup
+            if number.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") and not ignored:
+                with suppress(ValueError):  # only the main thread may handle signals
+                    handlers.callback(signal.signal, number, signal.signal(number, note))
+        yield received
+
+
+def say_what_next(launch: Launch, state: State, more: str, scores: bool) -> None:
+    config = launch.config
+    where = shlex.quote(f"out_dir={config.out_dir if config.pretrained_models == 'runs' else launch.folder.resolve()}")
+    start = require("ddp:train_command")() if world_size() > 1 else utils.command("train")
+    say(f"saved step {state.step} in {launch.folder}")
+    say(
+        f"score:   {utils.command('evaluate')} {where} score=FILE"
+        if scores
+        else f"sample:  {utils.command('sample')} {where}"
+    )
+    say(f"resume:  {start} init_from=resume {where} {more}".strip())
 
 
 def main(argv: list[str]) -> Path:
     """Returns the run's folder."""
-    with open_run(argv, OBJECTIVES, __doc__) as run, explain_out_of_memory(run.config), explain_lost_rank():
-        train(run)
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    return run.folder
+    if {"-h", "--help"} & set(argv):
+        require("errors:exit_with_help")(__doc__)
+    launch = read_launch(argv)
+    launch.record["arguments"] = argv
+    with ExitStack() as on_exit:
+        train(launch, on_exit)
+    return launch.folder
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What every command needs: user errors, the reading of a config file, and ranks."""
+"""What every command needs: user errors, output, YAML, ranks, devices, and files that appear whole."""
 
 import gc
 
@@ -6,17 +6,24 @@ import gc
 # them, during the import and at exit, takes up to a second off every command.
 gc.disable()
 
+import ctypes
+import errno
+import hashlib
 import importlib
+import json
 import os
+import platform
 import re
+import shutil
 import sys
-import time
+import uuid
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
-from typing import Any, TextIO, TypeVar
+from typing import Any
 
+import filelock
 import torch
 import torch.distributed as dist
 import yaml
@@ -24,151 +31,243 @@ import yaml
 gc.freeze()
 gc.enable()
 
-T = TypeVar("T")
-HOME = Path(__file__).parent  # the checkout, or the installed package
-MAX_CONFIG_BYTES = 1 << 20
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the new line
+HOME = Path(__file__).parent
+LEASE_SECONDS = 30
 
 
 class UserError(ValueError):
-    """Bad input. Each argument is one line with a cause and its fix, and is shown without a traceback."""
-
-    def __str__(self) -> str:
-        return "\n".join(self.args)
+    """Bad input. Each line has a cause and its fix, and is shown without a traceback."""
 
 
-def name_list(names: Iterable[str]) -> str:
-    """Weights' names for a message. Those that differ only in a number are shown once, with a * for it."""
-    alike: dict[str, list[str]] = {}
-    for name in sorted(names):
-        alike.setdefault(re.sub(r"\.\d+(?=\.)", ".*", name), []).append(name)
-    return ", ".join(pattern if len(group) > 1 else group[0] for pattern, group in alike.items())
-
-
-def run_command(main: Callable[[list[str]], object]) -> None:
+def run_command(main: Callable) -> None:
     """Call `main` with the command line, and turn the user's mistakes into one line and exit code 1."""
-    if Path(".trainlet-core").exists() and "trainlet.flat" not in sys.modules:
-        warn("this command passes over the core that was copied here; `trainlet COMMAND` runs that")
     try:
         main(sys.argv[1:])
     except BrokenPipeError:  # as in `sample.py | head`
         os._exit(141)
-    except (UserError, OSError) as error:
-        if rank():
-            time.sleep(3)  # rank 0 has usually met the same error, and once is enough
-        problems = error.args if isinstance(error, UserError) else [str(error)]
-        sys.exit("\n".join("error: " + printable(problem.replace("\n", " ")) for problem in problems))
+    except (UserError, OSError, ModuleNotFoundError, RuntimeError) as error:
+        require("errors:exit_with")(error)
     except KeyboardInterrupt:
         sys.exit(130)
 
 
+def require(name: str) -> Any:
+    """An optional package, or "module:name" from a part of trainlet that only some runs import."""
+    module, _, attribute = name.partition(":")
+    try:
+        found = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(require("errors:how_to_get")(error)) from None
+    return getattr(found, attribute) if attribute else found
+
+
 def command(name: str) -> str:
-    """How this user starts `train`, `sample` or a tool: from the checkout, or through the installed launcher."""
-    if "trainlet.flat" in sys.modules or __name__ != "utils" or (HOME / "__main__.py").exists():
+    """How this user starts `train`, `sample` or a tool."""
+    if "trainlet" in sys.modules:
         return f"trainlet {name}"
     return f"python {os.path.relpath(HOME / name)}.py" if name in ("train", "sample") else f"python -m tools.{name}"
 
 
-def require(module: str) -> ModuleType:
-    """Import an optional package, or say how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        name = (error.name or module).split(".")[0]
-        package = "pillow" if name == "PIL" else name
-        raise UserError(f"this needs the package {package}: {sys.executable} -m pip install {package}") from None
-
-
-def load_config(path: str | Path = "config.yaml") -> dict[str, Any]:
-    """Read a YAML file of sections. Scalars stay text, so that each key's own type decides what `4e-4` or `no` is."""
-    if Path(path).stat().st_size > MAX_CONFIG_BYTES:
-        raise UserError(f"{path} is over 1 MB, so it is no config; to train on it, pass data.train={path}")
-    config = parse_yaml(Path(path).read_bytes(), str(path)) or {}
-    if not isinstance(config, dict):
-        raise UserError(f"{path} must hold sections such as `training:`; to train on it, pass data.train={path}")
-    return config
-
-
-def parse_yaml(text: str | bytes, source: str) -> Any:
-    """YAML as nested dicts, lists, strings and None. A repeated key is an error."""
-
-    def convert(node: yaml.Node | None, depth: int) -> Any:
-        if node is None or node.tag.endswith(":null"):
-            return None
-        if depth > 5:  # also ends aliases that refer to themselves
-            raise UserError(f"{source}, line {node.start_mark.line + 1}: nested deeper than any setting is")
-        if isinstance(node, yaml.SequenceNode):
-            return [convert(item, depth + 1) for item in node.value]
-        if isinstance(node, yaml.ScalarNode):
-            return node.value
-        mapping: dict[str, Any] = {}
-        for key, value in node.value:
-            if str(key.value) in mapping:
-                raise UserError(f"{source}, line {key.start_mark.line + 1}: {key.value} is set twice; remove one")
-            mapping[str(key.value)] = convert(value, depth + 1)
-        return mapping
-
-    try:
-        return convert(yaml.compose(text, yaml.SafeLoader), 0)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{source}, line {line}: {error.problem}; write `key: value`, indented by spaces") from None
-    except yaml.YAMLError:
-        raise UserError(f"{source} is not UTF-8 text; save it as UTF-8") from None
-
-
-# ---- ranks
-
-
-def rank() -> int:
-    return int(os.environ.get("RANK", 0))
-
-
-def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
+# ---- output
 
 
 def printable(text: str) -> str:
     """With escapes in place of what would steer the terminal, or what its encoding lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    text = CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def say(text: str, file: TextIO | None = None) -> None:
-    """Print on rank 0 only, above the progress bar if one is showing."""
+def say(text: str, file: Any = None) -> None:
+    """Print on rank 0 only, over the progress bar if one is showing."""
     file = file or sys.stdout
     try:
         if rank() == 0:
-            clear_line = "\r\x1b[K" if file.isatty() and sys.stderr.isatty() else ""
-            print(clear_line + printable(text), file=file, flush=True)
+            print("\r\x1b[K" * file.isatty() + printable(text), file=file, flush=True)
     except OSError:  # the terminal or the pipe has gone, which is no reason to stop before saving
         os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
 
 
 def warn(text: str) -> None:
-    """On standard error, where it stays out of a tool's results."""
     say(f"warning: {text}", sys.stderr)
+
+
+@contextmanager
+def optional(what: str) -> Iterator[None]:
+    """For work whose failure must cost the run nothing."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"{what} failed, and the run goes on without it ({type(error).__name__}: {str(error)[:200]})")
+
+
+# ---- YAML
+
+
+class TextLoader(yaml.SafeLoader):
+    """Scalars stay text, so that each key's own type decides what `4e-4` or `no` is. A repeated key is an error."""
+
+    yaml_implicit_resolvers = dict.fromkeys(["", "~", "n", "N"], yaml.SafeLoader.yaml_implicit_resolvers["~"])
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict:
+        mapping = super().construct_mapping(node, deep=True)  # which refuses an alias that holds itself
+        if len(mapping) < len(node.value):
+            raise require("errors:set_twice")(node)
+        return mapping
+
+
+def parse_yaml(text: str | bytes, source: object) -> Any:
+    try:
+        return yaml.load(text, TextLoader)
+    except yaml.YAMLError as error:
+        raise require("errors:bad_yaml")(error, source) from None
+
+
+def load_config(path: str | Path = "config.yaml") -> dict[str, Any]:
+    """Read a YAML file of sections."""
+    config = os.path.getsize(path) < 2**20 and (parse_yaml(Path(path).read_bytes(), path) or {})
+    if not isinstance(config, dict):
+        raise UserError(f"{path} must hold sections such as `training:`, in under 1 MB; is it data.train={path}?")
+    return config
+
+
+# ---- ranks. torchrun starts one process for each GPU.
+
+
+def rank() -> int:
+    return int(os.getenv("RANK", 0))
+
+
+def world_size() -> int:
+    return int(os.getenv("WORLD_SIZE", 1))
 
 
 def sum_over_ranks(*values: float) -> list[float]:
     """Add up host numbers. They travel as CPU tensors, so the accelerator is not kept waiting."""
-    if not dist.is_initialized():
-        return list(values)
     total = torch.tensor(values, dtype=torch.float64)
-    dist.all_reduce(total)
+    if dist.is_initialized():
+        dist.all_reduce(total)
     return total.tolist()
 
 
-def gather(value: T, group: Any = None) -> list[T]:
+def gather(value: Any, group: Any = None) -> list:
     """Every rank's `value`, in rank order."""
-    if not dist.is_initialized():
-        return [value]
-    values = [value] * world_size()
-    dist.all_gather_object(values, value, group=group)
+    values = [value]
+    if dist.is_initialized():
+        values *= world_size()
+        dist.all_gather_object(values, value, group)
     return values
 
 
 def seed_from(*parts: object) -> int:
     """A seed that depends on `parts` alone, so that ranks and resumes agree and no generator's state is saved."""
     return zlib.crc32(repr(parts).encode())
+
+
+# ---- devices
+
+
+def pick_device(name: str) -> torch.device:
+    """The device that `name` stands for. Under torchrun, each of a node's ranks has its own GPU."""
+    kinds = [kind for kind in ("cuda", "mps", "cpu") if getattr(torch, kind).is_available()]
+    device = torch.device(kinds[0] if name == "auto" else name)
+    if device.type not in kinds:
+        raise UserError(f"device={name}, but torch finds no such device here; use device=auto")
+    return torch.device("cuda", int(os.getenv("LOCAL_RANK", device.index or 0))) if device.type == "cuda" else device
+
+
+def pick_dtype(name: str, device: torch.device) -> str:
+    """Resolve `auto` by what the hardware does natively: emulated bfloat16 is slower than float32."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.get_device_capability(device)[0] >= 8 else "float16"
+    return "bfloat16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "float32"
+
+
+def autocast(device: torch.device, dtype: str) -> torch.autocast:
+    half = torch.float16 if dtype == "float16" else torch.bfloat16
+    return torch.autocast(device.type, half, enabled=dtype != "float32")
+
+
+def tune(device: torch.device, keep: int = 2**30) -> None:
+    """Process-wide settings for speed."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape; see speedups.py
+    elif platform.libc_ver()[0] == "glibc":
+        # Keep up to `keep` bytes of freed memory, or page faults take much of a step.
+        for option, value in {-1: keep, -3: keep, 1: 0}.items():  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MXFAST
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+# ---- files that appear, and go, whole or not at all
+
+
+def temporary_beside(path: Path) -> Path:
+    """A hidden name that is nobody else's. A process id would not do, as those repeat between nodes."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.tmp")
+
+
+def remove(path: Path) -> None:
+    """On NFS a folder cannot go while someone reads in it. It is then left for the next launch."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def discard(path: Path) -> None:
+    """Rename first, so that a kill halfway leaves nothing that looks whole."""
+    remove(path.rename(temporary_beside(path)))
+
+
+def sync_to_disk(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file in the error of a full disk, which names none."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename and path.name not in str(error.filename):
+            raise
+        cause = error.strerror or error
+        raise UserError(f"cannot write {path} ({cause}); make room or allow it, and run this again") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write. It takes the place of `path` only when it is whole and on disk."""
+    temporary = temporary_beside(path)
+    try:
+        with writing(path):
+            yield temporary
+            sync_to_disk(temporary)
+            temporary.replace(path)
+    finally:
+        remove(temporary)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, "utf-8", "backslashreplace")
+
+
+def locked(path: Path, patience: float = 1e9) -> Any:
+    """Hold `path` for a `with`, or raise TimeoutError. The lock of a killed process does not outlive it."""
+    try:
+        return filelock.FileLock(path, fallback_to_soft=False).acquire(patience)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # no flock, as on Lustre
+            raise
+        return filelock.SoftFileLease(f"{path}.lease", lease_duration=LEASE_SECONDS).acquire(patience + LEASE_SECONDS)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]

@@ -1,1 +1,111 @@
-"""Files to tokens to batches."""
+"""From text to rows of tokens. A small text of characters or bytes is simply held in memory.
+
+All else streams through token files: data/text.py leads to other tokenizers and formats, folders, URLs and mixtures.
+"""
+
+import hashlib
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from data.chars import Chars
+from data.order import Batch, Dataset
+from trainer_config import TrainerConfig
+from utils import UserError, digest, require
+
+SMALL = 2**24  # bytes
+# What needs a closer look: another encoding, or the start of another kind of file, such as JSON or a table.
+NOT_PLAIN = re.compile(r'[\0\ufffd]|\A(\W*(\{|PDF-|version https:)|.*\btext"?[,;\t|\n]|\Z)')
+
+
+class Corpus(NamedTuple):
+    """The tokens of one source."""
+
+    name: Any  # for messages
+    ids: Any  # they have a length, and a slice of them is an array
+    origins: list[str]  # hashes of all that they were made from
+    val: Any = None  # another Corpus, if validation has its own
+    weight: float = 1.0
+    share: float | None = None
+
+
+def default_text() -> str:
+    """Real text that every Python has: its language reference."""
+    paragraphs = "\n\n".join(require("pydoc_data.topics:topics").values()).split("\n\n")
+    return "\n\n".join(dict.fromkeys(paragraphs))  # a repeated paragraph would leak into the validation split
+
+
+def load_text(config: TrainerConfig, run: Path | None) -> tuple[Any, Dataset]:
+    """The tokenizer, which is that of `run` if there is one, and the rows."""
+    name, *others = config.train or [""]
+    keys = config.data.model_dump(exclude_defaults=True).keys() - {"train", "val_fraction", "tokenizer"}
+    spec = json.loads((run / "vocabulary.json").read_bytes()) if run else {"kind": config.tokenizer}
+    is_small = not name or (name.endswith(".txt") and os.path.isfile(name) and os.path.getsize(name) < SMALL)
+    if is_small and spec["kind"] in ("char", "byte") and not (others or keys or config.train_or_dev == "dev"):
+        content = Path(name).read_bytes() if name else default_text().encode()
+        text = re.sub("\r\n?", "\n", content.decode("utf-8-sig", "replace"))
+        if not NOT_PLAIN.search(text):
+            if spec == {"kind": "char"}:
+                spec["alphabet"] = "".join(sorted(set(text)))
+            chars, hashed = Chars(spec), digest([(".txt", hashlib.sha256(content).hexdigest())])
+            origin = digest(1, hashed, chars.fingerprint, ["utf-8", "text", False])  # as its token file would have
+            return chars, text_dataset(config, chars.end_id, {"": Corpus(name, chars.encode(text), [origin])})
+    return require("data.text:load_files")(config, run)
+
+
+class Windows:
+    """Consecutive windows of a `span` of tokens. Each epoch cuts them at another offset; validation covers all."""
+
+    def __init__(self, corpus: Corpus, span: range, block_size: int, training: bool) -> None:
+        self.corpus, self.span, self.block_size = corpus, span, block_size
+        self.count = max(1, len(span) // block_size - 1) if training else math.ceil((len(span) - 1) / block_size)
+        self.offsets = len(span) - self.count * block_size if training else 1
+
+    def __len__(self) -> int:
+        return self.count
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        part = self.span[start : start + count]
+        return self.corpus.ids[part.start : part.stop]
+
+    def get(self, index: int, seed: int) -> np.ndarray:
+        return self.read(seed % self.offsets + index * self.block_size, self.block_size + 1)
+
+    def fingerprint(self) -> str:
+        samples = [self.read(len(self.span) * index // 64, 256).tolist() for index in range(64)]
+        return digest(len(self.span), samples, self.corpus.origins)
+
+
+def text_dataset(config: TrainerConfig, end_id: int, corpora: dict[str, Corpus]) -> Dataset:
+    size, train, val = config.block_size, {}, {}
+    for name, corpus in corpora.items():
+        cut = end = len(corpus.ids)
+        if corpus.val:
+            val[name] = Windows(corpus.val, range(len(corpus.val.ids)), size, training=False)
+        elif config.val_fraction:  # hold out the end, from a document's start if one is near
+            cut = min(int(end * (1 - config.val_fraction)), end - 1)
+            near = np.flatnonzero(corpus.ids[cut : cut + max(1, min(SMALL, (end - cut) // 4))] == end_id)
+            cut += int(near[0]) + 1 if len(near) else 0
+            val[name] = Windows(corpus, range(cut, end), size, training=False)
+        if cut <= size:
+            raise UserError(f"{corpus.name} leaves {cut} tokens to train on; give more text, or lower block_size")
+        if name in val and len(val[name].span) < 2:
+            raise UserError(f"{corpus.name} leaves no tokens to validate on; give more, or raise val_fraction")
+        train[name] = Windows(corpus, range(cut), size, training=True)
+    marks = [(name, train[name].fingerprint(), corpus.weight, corpus.share) for name, corpus in corpora.items()]
+    val_marks = [rows.fingerprint() for rows in val.values()]
+    return Dataset(train, val, corpora, config, size, digest(marks, config.long_documents), digest(val_marks))
+
+
+def text_batch(rows: list) -> Batch:
+    """Each token's target is the next."""
+    if len(set(map(len, rows))) != 1:  # the last row of validation may be short, and a rank may have none
+        return require("data.batch:pad_rows")(rows)
+    table = torch.from_numpy(np.stack(rows, dtype=np.int64))
+    return Batch({"ids": table[:, :-1].contiguous(), "targets": table[:, 1:].contiguous()})

@@ -7,9 +7,8 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from data.files import content_hash
+from data.files import cached, content_hash
 from data.formats import open_bytes
-from storage.atomic import cached
 from utils import UserError
 
 

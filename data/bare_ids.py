@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data.formats import compression, first_bytes, npy_header, refuse_stranger
+from data.formats import compression, first_bytes, npy_header, refuse_unsupported
 from utils import UserError
 
 WIDTHS = {"uint8": 1, "uint16": 2, "uint32": 4, "int32": 4, "int64": 8}
@@ -64,7 +64,7 @@ def id_width(path: Path, data: bytes, vocab_size: int) -> int:
 
 def bin_layout(path: Path, asked: str, vocab_size: int) -> Layout:
     if asked == "auto":  # naming the type is the way out for ids that happen to start as another kind of file does
-        refuse_stranger(path, first_bytes(path))
+        refuse_unsupported(path, first_bytes(path))
         if compression(path):
             raise UserError(f"{path} is compressed, and token files are read in place; unpack it")
     width = WIDTHS.get(asked) or id_width(path, sample(path, 0), vocab_size)

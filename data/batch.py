@@ -27,7 +27,7 @@ class Example:
 def arrange(lengths: list[int], width: int) -> list[list[int]]:
     """Examples into rows of at most `width`: longest first, each into the emptiest row.
 
-    Fewer rows waste less on padding but more on attention between strangers, so a few counts are priced.
+    Fewer rows waste less on padding but more on attention across examples, so a few counts are priced.
     """
 
     def fill(count: int) -> tuple[float, list[list[int]]]:
@@ -72,6 +72,11 @@ def collate(examples: list[Example], pack_to: int = 0) -> Batch:
     extra = {"owner": sequence.ravel()[select], "sequence": sequence.ravel(), "shares": shares}
     tensors = [{name: torch.from_numpy(array) for name, array in part.items()} for part in (inputs, extra)]
     return Batch(tensors[0], float(weights.sum(dtype=np.float64)), sum(lengths), tensors[1])
+
+
+def pad_rows(rows: list[np.ndarray]) -> Batch:
+    """Rows of text, of which some are shorter than others."""
+    return collate([Example(row, np.ones(len(row))) for row in rows])
 
 
 def bucketed(batch: Batch) -> Batch:

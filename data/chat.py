@@ -242,7 +242,7 @@ def has_reasoning(message: Message) -> bool:
     return bool(message.get("reasoning_content") or (inline and inline[1].strip()))
 
 
-def telltale(text: Any) -> list[str]:
+def longest_word(text: Any) -> list[str]:
     """A word that a template which writes `text` writes too, however it quotes or trims it."""
     start = str(text or "")[:200]
     return sorted(re.findall("[A-Za-z0-9]+", start) or re.findall(r"\w+", start), key=len)[-1:]
@@ -252,15 +252,17 @@ def words_of(message: Message) -> list[str]:
     """Of its content and its tool calls, but not of its reasoning."""
     names = [call["function"]["name"] for call in message.get("tool_calls", [])]
     content = re.sub(r"(?s).*</think>|</?(tool_\w+|think|image)>", "", message["content"])
-    return [word for text in [content, *names] for word in telltale(text)]
+    return [word for text in [content, *names] for word in longest_word(text)]
 
 
 def require_shown(messages: Messages, options: Options, prompt: str) -> None:
     """Some templates drop, without a word, what they have no place for."""
     others = [message for message in messages if message["role"] != "assistant"]
     parts = {f"a {message['role']} message": words_of(message) for message in others if not shown(message, prompt)}
-    parts["its tools"] = [word for tool in options.get("tools", []) for word in telltale(tool["function"]["name"])]
-    parts["its documents"] = [word for document in options.get("documents", []) for word in telltale(text_of(document))]
+    parts["its tools"] = [word for tool in options.get("tools", []) for word in longest_word(tool["function"]["name"])]
+    parts["its documents"] = [
+        word for document in options.get("documents", []) for word in longest_word(text_of(document))
+    ]
     for what, words in parts.items():
         if not all(word in prompt for word in words):
             raise BadRow(f"the chat template leaves out {what}; set chat_template=FILE to one that writes it")
@@ -277,7 +279,7 @@ def text_of(document: Any) -> Any:
 def require_trained(message: Message, answer: str) -> None:
     inline = INLINE_THOUGHT.match(message["content"])
     parts = {
-        "an answer's reasoning": telltale(message.get("reasoning_content") or (inline and inline[1])),
+        "an answer's reasoning": longest_word(message.get("reasoning_content") or (inline and inline[1])),
         "a tool call, or the text beside it" if "tool_calls" in message else "an answer": words_of(message),
     }
     for what, words in parts.items():

@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
-from storage.atomic import cached
+from data.files import cached
 from utils import UserError
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from data.batch import Example
-from data.files import digest
-from storage.atomic import cached
+from data.files import cached
+from utils import digest
 
 Item = tuple[list[Example], dict[str, Any]]  # one example or a pair, and what else an objective needs of the row
 

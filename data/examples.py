@@ -13,9 +13,9 @@ from tqdm import tqdm
 from data.batch import Example
 from data.chat import Chat
 from data.example_cache import Converted, Item, remembered
-from data.files import content_hash, digest
+from data.files import content_hash
 from data.messages import as_list
-from data.order import Dataset, Items, Rows
+from data.order import Dataset
 from data.readers import BadRow, Reader
 from data.rows import (
     Row,
@@ -30,10 +30,17 @@ from data.rows import (
 from data.sources import DataSource
 from data.tokenizer import IMAGE, Tokenizer
 from trainer_config import TrainerConfig
-from utils import UserError, say, seed_from
+from utils import UserError, digest, say, seed_from
 
 ROWS_PER_REPORT = 50_000  # where there is no terminal for a progress bar
 Convert = Callable[[Row, Path], list[Item]]  # of a row, and its file
+
+
+class Items(list[Item]):
+    """Rows that are held in memory."""
+
+    def get(self, index: int, seed: int) -> Item:
+        return self[index]
 
 
 class Converter:
@@ -42,6 +49,8 @@ class Converter:
     def __init__(self, config: TrainerConfig, tokenizer: Tokenizer, patches: int = 0) -> None:
         self.config, self.tokenizer, self.chat, self.patches = config, tokenizer, Chat(tokenizer), patches
         self.notes: Counter[str] = Counter()
+        if not all(map(str.isdecimal, config.data.critical_tokens)):
+            raise UserError("critical_tokens takes token ids, such as 13,198")
         self.critical = [int(token) for token in config.data.critical_tokens]
         if max(self.critical, default=0) >= tokenizer.size:
             raise UserError(
@@ -109,7 +118,7 @@ class Converter:
         messages, options = read_prompt(row), self.options(row)
         if not any(message["role"] == "user" for message in messages):
             raise BadRow(f"no prompt in {row}: use prompt, question, instruction or messages")
-        rewards = self.config.grpo.reward_names
+        rewards = self.config.grpo.reward_fn
         answers = read_answers(row) if "answer" in rewards else []
         if rewards == ["answer"] and not answers:
             raise BadRow("no answer field for the built-in reward to match (reward_fn names another reward)")
@@ -172,8 +181,8 @@ def example_dataset(
     config: TrainerConfig, sources: dict[str, DataSource], converter: Converter, convert: Convert, cache_as: str = ""
 ) -> Dataset:
     """With `cache_as`, a name for what `convert` does, the converted rows are kept for the next launch."""
-    train: dict[str, Rows] = {}
-    val: dict[str, Rows] = {}
+    train: dict[str, Items] = {}
+    val: dict[str, Items] = {}
     lengths, marks = [], []
     for name, source in sources.items():
         converted, held = read_files(source.train, source, converter, convert, cache_as), defaultdict[str, Items](Items)
@@ -212,9 +221,7 @@ def example_dataset(
         for example in next(iter(train.values())).get(0, 0)[0]:
             say(f"---- an example; trained tokens are in ⟦ ⟧\n{show_example(example, converter.tokenizer)}")
     held_out = digest([content_hash(source.val or source.train, source.cache) for source in sources.values()])
-    return Dataset(
-        train, val, sources, config.training.seed, float(np.mean(lengths)), digest(marks), held_out, config.data.shuffle
-    )
+    return Dataset(train, val, sources, config, float(np.mean(lengths)), digest(marks), held_out)
 
 
 def show_example(example: Example, tokenizer: Tokenizer) -> str:

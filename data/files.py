@@ -1,12 +1,14 @@
 """The cache, which holds what is made from data files, and the hashes that name things in it."""
 
 import hashlib
-import json
 import os
+import re
+from collections.abc import Callable
 from pathlib import Path
 
+from data import default_text
 from data.formats import kind
-from storage.atomic import cached, write_atomically
+from utils import digest, locked, remove, replacing, write_atomically
 
 
 def cache_folder(setting: str | None) -> Path:
@@ -16,8 +18,23 @@ def cache_folder(setting: str | None) -> Path:
     return folder
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+def clear_temporary(folder: Path, of: str) -> None:
+    """Remove what interrupted writers left in `folder`, on their way to a name that matches the pattern `of`."""
+    for path in list(folder.glob(".*.tmp")):
+        if re.fullmatch(rf"\.({of})\.[0-9a-f]{{12}}\.tmp", path.name):
+            remove(path)
+
+
+def cached(path: Path, make: Callable[[Path], object]) -> Path:
+    """The file or folder `path`, made by `make` if it is missing. Of several processes, one works and the rest wait."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        with locked(path.with_name(f"{path.name}.lock")):
+            if not path.exists():
+                clear_temporary(path.parent, of=re.escape(path.name))
+                with replacing(path) as temporary:
+                    make(temporary)
+    return path
 
 
 def content_hash(files: list[Path], cache: Path) -> str:
@@ -34,9 +51,5 @@ def content_hash(files: list[Path], cache: Path) -> str:
 
 
 def default_corpus(cache: Path) -> Path:
-    """Real text that every Python has: its language reference."""
-    from pydoc_data.topics import topics
-
-    # Topics repeat one another's paragraphs, which would leak into the validation split.
-    text = "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
+    text = default_text()
     return cached(cache / f"python-reference-{digest(text)}.txt", lambda path: path.write_text(text, "utf-8"))

@@ -18,10 +18,6 @@ BY_SUFFIX = {
     ".bin": "tokens", ".tokens": "tokens", ".npy": "tokens",
     ".zip": "archive", ".npz": "archive", ".tar": "archive", ".tgz": "archive",
 }  # fmt: skip
-LEGACY = {  # all that runs from before data.format know, which go on reading every other file as text
-    ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "parquet",
-    ".bin": "tokens", ".tokens": "tokens",
-}  # fmt: skip
 TEXT_TABLES = ("jsonl", "json", "csv", "tsv", "plain_tsv")
 BINARY_TABLES = ("parquet", "arrow", "npy")
 TABLES = TEXT_TABLES + BINARY_TABLES
@@ -34,7 +30,7 @@ COMPRESSIONS = {
 BINARY_TABLE_STARTS = {"parquet": rb"PAR1[\x00-\x1f]", "arrow": rb"ARROW1\0|\xff{4}..\0\0|FEA1\0", "npy": rb"\x93NUMPY"}
 TO_TEXT, TO_TABLE = "convert it to text", "save its rows as Parquet or JSON Lines"
 # How files start that hold no corpus which trainlet reads, what they are, and what to do.
-STRANGERS = [
+UNSUPPORTED = [
     (rb"%PDF-\d", "a PDF", f"{TO_TEXT}, as with pdftotext"),
     (rb"PK\x03\x04.*word/", "a Word document (docx)", TO_TEXT),
     (rb"PK\x03\x04.*xl/", "an Excel workbook (xlsx)", "save it as CSV"),
@@ -62,8 +58,6 @@ def kind(file: Path) -> str:
 
 def format_of(file: Path, asked: str = "auto") -> str:
     """`text`, `lines`, `tokens`, `archive` or one of TABLES. What is `asked` decides for all that is stored as text."""
-    if asked == "legacy":
-        return LEGACY.get(kind(file), "text")
     found = BY_SUFFIX.get(kind(file), "text")
     if kind(file) == ".npy" and npy_header(file)[2].kind in "US":
         return "npy"
@@ -114,8 +108,8 @@ def is_text(head: bytes) -> bool:
     return len(text) >= 16 and not re.search(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]", text)
 
 
-def refuse_stranger(file: Path, head: bytes) -> None:
-    for start, what, fix in STRANGERS:
+def refuse_unsupported(file: Path, head: bytes) -> None:
+    for start, what, fix in UNSUPPORTED:
         if re.match(start, head, re.DOTALL):
             raise UserError(f"{file} is {what}; {fix}, or leave it out")
 

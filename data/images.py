@@ -10,9 +10,10 @@ from torch import Tensor
 from data.batch import Example
 from data.order import Batch
 from data.readers import BadRow
-from data.tokenizer import IMAGE
+from data.tokenizer import IMAGE, Tokenizer
+from layers.vision import patch_count
 from trainer_config import Architecture
-from utils import require
+from utils import UserError, require
 
 
 def open_image(path: Path) -> Any:
@@ -63,3 +64,17 @@ def batch_images(examples: list[Example], batch: Batch, image_id: int, arch: Arc
     slots = (batch.inputs["ids"].flatten() == image_id).nonzero()[:, 0]
     in_order = batch.extra["sequence"][slots].argsort(stable=True)  # that of the examples, as the images are
     return load_pixels([path for example in examples for path in example.images], arch), slots[in_order]
+
+
+def with_images(
+    ids: list[int], names: list[str], tokenizer: Tokenizer, arch: Architecture, device: torch.device
+) -> tuple:
+    """A prompt with room for its images, and those as the model takes them."""
+    image = tokenizer.added[IMAGE]
+    if ids.count(image) != len(names):
+        raise UserError(f"the prompt needs one {IMAGE} for each image")
+    ids = [ids[index] for index in expand(np.array(ids), image, patch_count(arch))]
+    if len(ids) > arch.block_size:
+        raise UserError(f"the images and text take {len(ids)} of {arch.block_size} positions; shorten the text")
+    slots = (torch.tensor(ids, device=device) == image).nonzero()[:, 0]
+    return ids, (load_pixels(list(map(Path, names)), arch).to(device), slots)

@@ -4,13 +4,18 @@ import glob
 import os
 import re
 from pathlib import Path
+from typing import Any
 
-from data.files import digest
 from data.formats import TABLES, format_of
-from utils import UserError, warn
+from settings import full_key
+from trainer_config import TrainerConfig
+from utils import UserError, digest, warn
 
 # What `datasets` writes beside its rows. Its cache files hold the same rows again.
 BOOKKEEPING = re.compile(r"dataset_(infos?|dict)\.json|state\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
+
+
+PATH_KEYS = ("train", "val", "dev", "sources", "tasks", "prompts", "reward_fn")
 
 
 def is_hidden(name: str) -> bool:
@@ -89,8 +94,6 @@ def matches(pattern: str, cache: Path, asked: str) -> list[Path]:
             files.append(path)
         elif not path.is_dir():
             raise UserError(f"{path} is a broken link or no regular file; name a file that can be read twice")
-        elif asked == "legacy" and len(names) > 1:
-            warn(f"leaving out the folder {path}, as this run always has; data.format=auto reads it")
         elif not pattern.endswith(("**", "**/*")):
             files += folder_files(path, cache, asked)
     return without_bookkeeping(files)
@@ -105,7 +108,7 @@ def find_files(names: list[str], cache: Path, asked: str = "auto") -> list[Path]
 
             found = [download(name, cache / digest(name))]
         elif name.startswith("hf://"):
-            from hf.hub import hub_dataset
+            from data.hub import hub_dataset
 
             found = matches(hub_dataset(name), cache, asked)
         else:
@@ -120,3 +123,26 @@ def find_files(names: list[str], cache: Path, asked: str = "auto") -> list[Path]
             else:
                 files.append(file)
     return list(dict.fromkeys(files))
+
+
+def moved_files(config: TrainerConfig, first_cwd: Path) -> dict[str, Any]:
+    """Settings in which a relative path that leads nowhere from here is taken from where the run was first launched."""
+
+    def found(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(found, value))
+        if isinstance(value, dict):  # a mixture, or one of its sources
+            return {
+                key: found(inner) if key in PATH_KEYS or isinstance(inner, dict) else inner
+                for key, inner in value.items()
+            }
+        head = re.split(r"[*?\[:]", value or "")[0]
+        if head != value and value and value[len(head)] != ":":  # a glob
+            head = os.path.dirname(head)
+        return str(first_cwd / value) if not Path(head).exists() and (first_cwd / head).exists() else value
+
+    return {
+        full_key(key): found(getattr(config, key))
+        for key in PATH_KEYS
+        if found(getattr(config, key)) != getattr(config, key)
+    }

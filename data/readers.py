@@ -21,7 +21,7 @@ from data.formats import (
     is_text,
     matching,
     open_bytes,
-    refuse_stranger,
+    refuse_unsupported,
 )
 from utils import UserError, say
 
@@ -82,7 +82,7 @@ class Reader:
             raise
 
     def check_start(self, file: Path, head: bytes) -> None:
-        refuse_stranger(file, head)
+        refuse_unsupported(file, head)
         if table := matching(head, BINARY_TABLE_STARTS):
             raise UserError(f"{file} is a compressed {table} file; unpack it")
         if b"\0" in head and not codecs.lookup(self.encoding).name.startswith(("utf-16", "utf-32")):
@@ -123,7 +123,7 @@ class Reader:
         if format in BINARY_TABLES:
             from data.tables import binary_rows
 
-            refuse_stranger(file, first_bytes(file))
+            refuse_unsupported(file, first_bytes(file))
             for number, row in enumerate(binary_rows(file, format, columns), 1):
                 yield f"{file}, row {number}", row
         elif format in ("json", "jsonl"):
@@ -133,7 +133,7 @@ class Reader:
         elif format == "lines":
             yield from self.lines(file)
         else:
-            refuse_stranger(file, first_bytes(file))
+            refuse_unsupported(file, first_bytes(file))
             raise UserError(f"{file} must be a table of rows: name a .jsonl, .csv or .parquet file, or set data.format")
 
     def lines(self, file: Path) -> Iterator[tuple[str, str]]:

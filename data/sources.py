@@ -7,15 +7,42 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
+from checkpoint import run_folder
 from data.files import cache_folder, default_corpus
 from data.formats import BINARY_TABLES, TABLES, format_of, kind
-from data.listing import find_files
+from data.listing import find_files, holds_visibly
 from data.readers import Reader
-from trainer_config import DataConfig, SourceConfig, TrainerConfig
+from settings import validate
+from trainer_config import DataConfig, Files, Format, Positive, Section, TokenDtype, TrainerConfig
 from utils import UserError, say, warn
 
 FILES_LOOKED_AT = 20
 HELD_OUT = re.compile(r"(^|[-_.])(test|val|valid|validation|dev|eval)($|[-_.])")
+
+
+# What a suffix usually means. Only another format becomes a part of the names in the cache.
+USUAL = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".bin": "tokens",
+    ".tokens": "tokens",
+}
+
+
+class SourceConfig(Section):
+    """One part of a mixture of data."""
+
+    train: Files = []
+    val: Files = []
+    dev: Files = []
+    weight: Positive | None = None  # multiplies the source's size
+    share: Positive | None = None  # or: its share of all rows, whatever its size
+    text_field: str | None = None
+    encoding: str | None = None
+    format: Format | None = None
+    token_dtype: TokenDtype | None = None
 
 
 def split_folders(files: list[Path]) -> list[Path]:
@@ -33,6 +60,12 @@ class DataSource:
         self.text_field, self.encoding = given.text_field or data.text_field, given.encoding or data.encoding
         self.format, self.token_dtype = given.format or data.format, given.token_dtype or data.token_dtype
         train = given.dev if config.training.train_or_dev == "dev" else given.train
+        if config.train_or_dev == "dev" and not train:
+            raise UserError("train_or_dev=dev needs data.dev=FILE")
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            raise UserError(f"encoding={self.encoding} is unknown; try utf-8, utf-16 or cp1252") from None
         self.train = find_files(train, self.cache, self.format) or [default_corpus(self.cache)]
         self.val = find_files(given.val, self.cache, self.format)
         self.found_val = not self.val  # if there is one, it came with the training files
@@ -76,11 +109,8 @@ class DataSource:
         return Reader(self.encoding, self.skip_bad_rows, self.format)
 
     def reading(self, files: list[Path]) -> list[object]:
-        """All but their bytes that decides what is read from `files`. It names things in the cache.
-
-        Stored runs know their data by such names, so the format counts only where the suffix alone would not tell it.
-        """
-        unusual = {found for file in files if (found := format_of(file, self.format)) != format_of(file, "legacy")}
+        """All but their bytes that decides what is read from `files`. It names things in the cache."""
+        unusual = {found for file in files if (found := format_of(file, self.format)) != USUAL.get(kind(file), "text")}
         return [self.encoding, self.text_field, self.skip_bad_rows, *sorted(unusual)]
 
     def say_what_is_unread(self) -> None:
@@ -98,7 +128,7 @@ class DataSource:
             if isinstance(row, dict) and self.text_field in row and len(row) > 1:
                 others = ", ".join(str(name) or "(unnamed)" for name in row if name != self.text_field)
                 return f"training on the field {self.text_field}, and not on {others[:200]}"
-        elif found == "text" and self.format in ("auto", "legacy"):
+        elif found == "text" and self.format == "auto":
             with self.reader().open(file) as text:
                 head = text.read(1 << 12)
             names = re.split(r"[,;\t|]", head.partition("\n")[0].replace('"', ""))
@@ -111,18 +141,35 @@ class DataSource:
         return None
 
 
-def data_sources(config: TrainerConfig) -> dict[str, DataSource]:
+def data_sources(config: TrainerConfig, is_new: bool = False) -> dict[str, DataSource]:
+    """By their names in a mixture. A lone source has the name "". A new run is also told of keys that do nothing."""
     data = config.data
-    if empty := [name for name, source in data.sources.items() if not source.train]:
+    given = {name: validate(SourceConfig, values) for name, values in data.sources.items()}
+    if empty := [name for name, source in given.items() if not source.train]:
         raise UserError(f"data.sources.{empty[0]}.train is empty; name its files")
-    given = data.sources or {"": SourceConfig(train=data.train, val=data.val, dev=data.dev)}
-    return {name: DataSource(source, config) for name, source in given.items()}
+    if given and (data.train or data.val or data.dev):
+        raise UserError("data.sources replaces data.train, val and dev; keep one")
+    if any(part.share for part in given.values()) and any(part.weight or not part.share for part in given.values()):
+        raise UserError("data.sources: give all a share, or all a weight")
+    parts = given or {"": SourceConfig(train=data.train, val=data.val, dev=data.dev)}
+    if is_new:
+        folder = run_folder(config.out_dir, config.pretrained_models)
+        names = [name for part in parts.values() for name in part.train + part.val + part.dev]
+        for name in names + config.tasks + config.prompts:
+            if holds_visibly(Path(name).expanduser(), folder):
+                raise UserError(f"{folder} lies in {name}, which would then be read as data; choose another out_dir")
+    sources = {name: DataSource(part, config) for name, part in parts.items()}
+    for key, need in idle_reading_keys(config, given, sources) if is_new else ():
+        say(f"note: {key} does nothing without {need}")
+    return sources
 
 
-def idle_reading_keys(data: DataConfig, sources: dict[str, DataSource]) -> Iterator[tuple[str, str]]:
+def idle_reading_keys(config: TrainerConfig, parts: dict, sources: dict[str, DataSource]) -> Iterator[tuple[str, str]]:
     """The keys that are set and that none of the files needs, each with what would."""
-    scopes: list[tuple[str, DataConfig | SourceConfig, list[DataSource]]] = [("data", data, list(sources.values()))]
-    scopes += [(f"data.sources.{name}", given, [sources[name]]) for name, given in data.sources.items()]
+    scopes: list[tuple[str, DataConfig | SourceConfig, list[DataSource]]] = [
+        ("data", config.data, list(sources.values()))
+    ]
+    scopes += [(f"data.sources.{name}", given, [sources[name]]) for name, given in parts.items()]
     for scope, given, covered in scopes:
         files = [(file, source) for source in covered for file in source.train + source.val]
         formats = {format_of(file, source.format) for file, source in files}
@@ -137,6 +184,7 @@ def idle_reading_keys(data: DataConfig, sources: dict[str, DataSource]) -> Itera
                 "ids in .bin files",
             ),
             "mask_documents": (not one_text, "several documents; a text file is one, unless data.format=lines"),
+            "dev": (config.train_or_dev == "dev" or scope == "data", "train_or_dev=dev"),
             "val_fraction": (not all(s.val and s.found_val for s in covered), "data that brings no validation split"),
         }
         for key, (works, need) in needs.items():

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from data.files import digest
-from storage.atomic import cached
-from utils import UserError, require
+from data.chars import END, Chars
+from data.files import cached
+from utils import UserError, digest, require
 
-END = "<|endoftext|>"
 IMAGE = "<image>"
 GPT2_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 GPT2_SIZE = 50257
@@ -25,39 +24,12 @@ NO_EFFECT_ON_IDS = ("chat_template", "generation_config", "sentencepiece")  # ke
 Spec = dict[str, Any]
 
 
-class Chars:
-    """One id for each character of an alphabet."""
+class Letters(Chars):
+    """Characters or bytes, with the parts that the other kinds have."""
 
     def __init__(self, spec: Spec) -> None:
-        self.alphabet = spec["alphabet"]
-        self.size, self.specials = len(self.alphabet) + 1, {END: len(self.alphabet)}
-        self.table = np.full(0x110000, -1, np.int32)
-        self.table[[ord(char) for char in self.alphabet]] = range(len(self.alphabet))
-
-    def encode(self, text: str) -> np.ndarray:
-        ids = self.table[np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)]
-        if ids.min(initial=0) < 0:
-            raise UserError(
-                f"the char tokenizer has no {text[ids.argmin()]!r}; "
-                "remove it, or train with tokenizer=byte or with it in add_tokens"
-            )
-        return ids
-
-    def piece(self, token: int) -> bytes:
-        return self.alphabet[token].encode()
-
-
-class Bytes:
-    """One id for each byte of UTF-8."""
-
-    def __init__(self, spec: Spec) -> None:
-        self.size, self.specials = 257, {END: 256}
-
-    def encode(self, text: str) -> np.ndarray:
-        return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8).astype(np.int32)
-
-    def piece(self, token: int) -> bytes:
-        return bytes([token])
+        super().__init__(spec)
+        self.specials, self.piece = {END: self.end_id}, self.pieces.__getitem__
 
 
 class Tiktoken:
@@ -132,7 +104,7 @@ class HuggingFace:
         return b"?" if re.fullmatch("<0x..>", name) else name.replace("▁", " ").removeprefix("##").encode()
 
 
-KINDS: dict[str, Any] = {"char": Chars, "byte": Bytes, "tiktoken": Tiktoken, "huggingface": HuggingFace}
+KINDS: dict[str, Any] = {"char": Letters, "byte": Letters, "tiktoken": Tiktoken, "huggingface": HuggingFace}
 
 
 class Tokenizer:
@@ -244,7 +216,7 @@ def load_tokenizer(name: str, cache: Path) -> Tokenizer:
     if name == "byte":
         return Tokenizer({"kind": "byte"})
     if Path(name).expanduser().is_dir() and name not in GPT2_MODELS or "/" in name:
-        from hf.hub import hub_folder
+        from data.hub import hub_folder
 
         return read_tokenizer(hub_folder(name, weights=False))
     import tiktoken
@@ -261,7 +233,7 @@ def tiktoken_spec(name: str) -> Spec:
     from tiktoken.load import data_gym_to_mergeable_bpe_ranks
     from tiktoken_ext.openai_public import r50k_pat_str
 
-    from hf.hub import hub_folder
+    from data.hub import hub_folder
 
     if name in ("gpt2", "r50k_base"):  # from the Hub, which more networks can reach than tiktoken's own host
         folder = hub_folder("openai-community/gpt2", weights=False)
@@ -283,8 +255,8 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     """A run's, or a model's."""
     if (folder / "vocabulary.json").exists():
         return Tokenizer(json.loads((folder / "vocabulary.json").read_bytes()))
+    from data.hub import adapter_base, hub_folder, is_peft_folder
     from data.hub_tokenizer import has_tokenizer, hub_spec
-    from hf.hub import adapter_base, hub_folder, is_peft_folder
 
     if is_peft_folder(folder) and not has_tokenizer(folder):
         return read_tokenizer(hub_folder(adapter_base(folder), weights=False))

@@ -17,15 +17,13 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from data.files import content_hash, digest
+from data.files import content_hash
 from data.formats import format_of
 from data.readers import PIECE, Reader
 from data.sources import DataSource
 from data.stream import Stream, TokenFile
 from data.tokenizer import GPT2_SIZE, Spec, Tokenizer
-from storage.atomic import cannot_write, write_atomically
-from storage.locks import locked
-from utils import UserError, say
+from utils import UserError, digest, locked, say, write_atomically, writing
 
 FORMAT, MAGIC, HEADER = 1, b"trainlet tokens\n", 1024
 LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the number that llm.c's header starts with
@@ -97,20 +95,16 @@ def open_stream(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> 
         raise UserError(f"{ready[0]} is a token file among texts; make each kind its own data.sources entry")
     check_alphabets(ready, tokenizer)
     paths = ready or [cached_tokens(files, source, tokenizer)]
-    stream = Stream([open_token_file(path, tokenizer, source.token_dtype) for path in paths])
-    return stream.part(0, len(stream) - 1) if stream.files[-1].origin else stream  # our end token only separates
+    return Stream([open_token_file(path, tokenizer, source.token_dtype) for path in paths], tokenizer.size)
 
 
 def cached_tokens(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> Path:
     name = digest(FORMAT, content_hash(files, source.cache), tokenizer.fingerprint, source.reading(files))
     path = source.cache / f"{name}.tokens"
     if not path.exists():
-        with locked(path.with_suffix(".tokens.lock")):  # one rank works, and the others wait here
+        with locked(path.with_suffix(".tokens.lock")), writing(path):  # one rank works, and the others wait here
             if not path.exists():
-                try:
-                    tokenize(files, source, tokenizer, path)
-                except OSError as error:
-                    raise error if error.filename else cannot_write(path, error) from None
+                tokenize(files, source, tokenizer, path)
     return path
 
 

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from data.files import cache_folder, content_hash, digest
+from data.chars import END
+from data.files import cache_folder, cached, content_hash
 from data.formats import TABLES, format_of
 from data.listing import find_files
 from data.readers import Reader
 from data.sources import DataSource
-from data.tokenizer import END, GPT2_MODELS, IMAGE, Spec, Tokenizer, load_tokenizer, read_tokenizer
+from data.tokenizer import GPT2_MODELS, IMAGE, Spec, Tokenizer, load_tokenizer, read_tokenizer
 from data.tokens import own_tokenizer
-from storage.atomic import cached
 from trainer_config import DataConfig, TrainerConfig
-from utils import require, say
+from utils import digest, require, say
 
 BPE_SAMPLE = 100_000_000  # characters that a BPE is trained on, at most
 LONG_RUN = re.compile(r"(\S{256}|\s{256})")  # training takes time in the square of a word's length, so these are cut
@@ -105,14 +105,12 @@ def model_tokenizer(name: str, folder: Path, cache_dir: str | None = None) -> To
     return load_tokenizer("gpt2", cache_folder(cache_dir)) if name in GPT2_MODELS else read_tokenizer(folder)
 
 
-def run_tokenizer(
-    config: TrainerConfig, sources: dict[str, DataSource], origin: tuple[str, Path] | None, resumed: bool, chat: bool
-) -> Tokenizer:
-    """That of the model named by `origin`, or a new one. A fresh run adds its tokens, and for `chat` a template."""
-    inherited = origin and model_tokenizer(*origin, config.outputs.cache_dir)
-    if inherited and resumed:
-        return inherited
-    tokenizer = inherited or new_tokenizer(config, list(sources.values()), chat)
+def run_tokenizer(config: TrainerConfig, sources: dict[str, DataSource], start: Any, chat: bool) -> Tokenizer:
+    """For a new run: that of the model at its `start`, or a new one; with added tokens, and for `chat` a template."""
+    if start:
+        tokenizer = model_tokenizer(start.name, start.folder, config.cache_dir)
+    else:
+        tokenizer = new_tokenizer(config, list(sources.values()), chat)
     for source in sources.values():
         if source.holds_tokens and source.train[0].suffix != ".tokens":
             say(f"reading {source.train[0]} as {tokenizer.spec['kind']} tokens, of {tokenizer.size:,} ids")

@@ -1,1 +1,37 @@
-"""What the training loop calls."""
+"""Other ways to run, each imported by the setting that asks for it; and the extras that any run may have."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from utils import rank, require
+
+
+def add_extras(launch: Any, log: Any, strategy: Any) -> None:
+    """As listeners of the log. A run without them trains the same weights."""
+    cfg = log.cfg
+    if cfg.tensorboard or cfg.log_layers or cfg.log_attention or cfg.profile_steps:
+        require("engine.probes:add_probes")(launch.folder, log, strategy)
+    if rank() == 0:
+        log.listeners["launches.jsonl"] = require("engine.provenance:recorder")(launch, log.state.step)
+        if cfg.plot and find_spec("matplotlib"):
+            log.listeners["the plot"] = plotter(launch.folder)
+
+
+def plotter(folder: Path) -> Callable:
+    """Keeps metrics.png current. Another process draws it, so that training never waits for matplotlib."""
+    command: list = [sys.executable, "-P", Path(__file__).with_name("plot.py"), folder]
+    drawn = [time.time()]
+
+    def draw(event: str, row: dict) -> None:
+        if event == "close":
+            subprocess.check_call(command)
+        elif "val/loss" in row and time.time() > drawn[-1] + 60:
+            subprocess.Popen(command)
+            drawn.append(time.time())
+
+    return draw

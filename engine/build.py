@@ -1,9 +1,8 @@
-"""From a blank Model to one that is ready to use: loaded, adapted and sharded.
+"""A Model that is ready to use: loaded, adapted and sharded.
 
-That goes one block at a time, so with sharding no rank ever holds all of the model.
+That goes one block at a time, so with sharding no rank holds all of a model that is loaded.
 """
 
-import sys
 from collections.abc import Iterator
 from functools import partial
 from types import MethodType
@@ -13,49 +12,71 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recompute
 
-from engine.checkpoint import Checkpoint
-from engine.provenance import code_marks
-from engine.sharding import make_mesh, shard, whole
-from engine.weights import differences, read_weight, require_same_names, stored_tensors
+from checkpoint import stored_tensors
+from engine.sharding import is_sharded, make_mesh, shard, whole
+from engine.trained import BY_TOKEN, TrainedModel, lora_scale, trains_whole_decoder
+from errors import name_list, refuse_random_buffers
 from model import Model
-from storage.tensors import Weights
-from storage.trained import TrainedModel, is_adapter, plain_name
+from resume import Checkpoint, Weights, differences, fitted, is_adapter, note_other_code, plain_name, require_same_names
 from trainer_config import Architecture, TrainerConfig
-from utils import name_list, say
+from utils import rank, say
+
+LARGE_PARTS = ("layers", "embed", "lm_head")
 
 
 def blank_model(arch: Architecture) -> Model:
-    """With matrices that a loader is to fill."""
+    """With matrices that a loader is to fill. They take no memory until then."""
     if arch.transformers:
         from hf.transformers_model import TransformersModel
 
         return TransformersModel(arch)
-    return Model(arch, blank=True)
+    model = Model(arch.model_copy(update={"to_be_loaded": LARGE_PARTS}))
+    model.arch = arch
+    return model
 
 
-def needs_building(config: TrainerConfig) -> bool:
-    """Whether even a run from scratch needs more than `Model(arch).to(device)`."""
-    saves_memory = config.parallel.sharded or config.parallel.activation_checkpointing
-    return saves_memory or config.training.dtype == "pure_bfloat16" or freezes(config)
+def model_for(arch: Architecture, weights: Weights, draws: bool = True) -> Model:
+    """Blank if `weights` can fill it. Otherwise an edit may derive a new weight from any other, so all are drawn."""
+    with torch.random.fork_rng(devices=[]):
+        model = blank_model(arch)
+    lacking = [
+        name for name in stored_tensors(model) if name not in weights and not name.startswith(("score", "vision"))
+    ]
+    return Model(arch) if lacking and draws and not arch.transformers else model
 
 
-def freezes(config: TrainerConfig) -> bool:
-    return bool(config.model.vision_encoder) or not config.adapter.trains_whole_decoder
+def multiplied_params(model: Model) -> int:
+    """Without idle experts, and the head that a reward model does not use."""
+    arch, total = model.arch, model.multiplied_params()
+    if arch.n_expert:
+        expert = model.get_submodule("layers.0.mlp.experts.0")
+        total -= arch.n_layer * (arch.n_expert - arch.experts_per_token) * sum(map(torch.numel, expert.parameters()))
+    return total - model.head_weight.numel() * arch.reward_head
 
 
 def freeze(model: Model, config: TrainerConfig, start: TrainedModel | None) -> None:
-    if freezes(config):
+    if config.vision_encoder or not trains_whole_decoder(config.adapter):
         from hf.freezing import freeze_parts
 
         freeze_parts(model, config, start.weights if start else {})
 
 
+def read_weight(name: str, weights: Weights, shape: torch.Size, may_grow: bool) -> Tensor:
+    """With `may_grow`, added tokens start as the mean of the others."""
+    value = weights[name]()
+    if may_grow and name in BY_TOKEN and len(value) < shape[0]:
+        value = value.float()
+        value = torch.cat((value, value.mean(0).expand(shape[0] - len(value), *shape[1:])))
+    return fitted(name, value, shape)
+
+
 def filled_units(
-    model: Model, weights: Weights, device: torch.device, dtype: str, may_grow: bool = False
+    model: Model, weights: Weights, device: torch.device, dtype: str, may_grow: bool, drawn_once: bool = False
 ) -> Iterator[tuple[str, nn.Module]]:
     """Give each block and then the rest of the model its values on `device`, and yield it with its names' prefix.
 
-    What `weights` lacks starts as model.py says. Tensors change in place, so weights that are tied stay tied.
+    What `weights` lacks starts as model.py says: if `drawn_once`, on rank 0 alone.
+    Tensors change in place, so weights that are tied stay tied.
     """
     precision = torch.bfloat16 if dtype == "pure_bfloat16" else torch.float32
     left = stored_tensors(model)
@@ -69,9 +90,9 @@ def filled_units(
             if name in weights:
                 value = read_weight(name, weights, tensor.shape, may_grow)
             else:
-                if is_weight:
-                    model.init_weight(name)
                 value = tensor.data
+                if drawn_once:
+                    torch.distributed.broadcast(value, 0)
             kind = precision if is_weight and tensor.is_floating_point() else tensor.dtype
             tensor.data = value.to(device, kind).contiguous()
         yield prefix, unit
@@ -84,37 +105,53 @@ def halve_frozen(block: nn.Module, dtype: str) -> None:
             module.to(getattr(torch, dtype))
 
 
+def keep_logits_exact(model: Model) -> None:
+    """A trained GPT-2's logits lie near -100, where half precision has steps of 0.06 to 0.5."""
+    logits = model.logits
+
+    def in_full_precision(hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return logits(hidden.to(model.head_weight.dtype))
+
+    if model.arch.arch == "gpt2":
+        model.logits = in_full_precision  # type: ignore[method-assign]
+
+
 def recomputed_forward(block: nn.Module, *inputs: Any, **named: Any) -> Any:
     """A method, so that the compiler traces it, and all blocks share its graph."""
     return recompute(type(block).forward, block, *inputs, use_reentrant=False, **named)
 
 
 def build_model(
-    model: Model,
+    arch: Architecture,
     config: TrainerConfig,
     start: TrainedModel | None,
     checkpoint: Checkpoint | None,
     device: torch.device,
     dtype: str,
-) -> None:
-    """Make a blank model ready to train, from a checkpoint, the model that the run starts from, or scratch."""
+) -> Model:
+    """A model that is ready to train, from a checkpoint, the model that the run starts from, or scratch."""
     weights = dict(start.starting_weights(config.adapter)) if start else {}
     if checkpoint:
         weights = checkpoint.weights(weights)
-        require_same_names(model, weights, str(checkpoint.folder.parent.parent))
     elif config.model.vision_encoder and not (start and start.arch.vision):
         from hf.encoder import encoder_weights
 
         weights |= encoder_weights(config.model.vision_encoder)
-    if start and not checkpoint:
+    model = model_for(arch, weights, draws=not checkpoint and not (is_sharded(config) and rank()))
+    if not arch.transformers:
+        refuse_random_buffers(model)
+    if checkpoint:
+        require_same_names(model, weights, checkpoint.run)
+    elif start:
         new, unused = differences(model, weights)
         if new:
             say(f"new weights, which {start.name} lacks: {name_list(new)}")
         if unused:
             say(f"weights of {start.name} that this model has no place for: {name_list(unused)}")
     freeze(model, config, start)
-    mesh = make_mesh(config.parallel, device) if config.parallel.sharded else None
-    for prefix, unit in filled_units(model, weights, device, dtype, may_grow=True):
+    mesh = make_mesh(config.parallel, device) if is_sharded(config) else None
+    for prefix, unit in filled_units(model, weights, device, dtype, may_grow=True, drawn_once=is_sharded(config)):
         is_block = unit is not model
         if is_block and config.adapter.lora_rank:
             from hf.lora import add_lora
@@ -130,6 +167,9 @@ def build_model(
             shard(unit, config.parallel, mesh, dtype)
         elif is_block:
             halve_frozen(unit, dtype)
+    if config.init_from != "scratch":
+        keep_logits_exact(model)
+    return model
 
 
 def frozen_model(
@@ -137,25 +177,26 @@ def frozen_model(
 ) -> Model:
     """A whole model that will not be trained. With `exactly_as`, the name of their source, `weights` must all fit."""
     with torch.random.fork_rng(devices=[]):  # a layer that draws its initial values must not disturb training
-        model = blank_model(arch).requires_grad_(False).eval()
+        model = model_for(arch, weights, draws=not exactly_as).requires_grad_(False).eval()
     if exactly_as:
         require_same_names(model, weights, exactly_as)
     for _, unit in filled_units(model, weights, device, dtype, may_grow=not exactly_as):
         if unit is not model:
             halve_frozen(unit, dtype)
+    if dtype != "float32":
+        keep_logits_exact(model)
     return model
 
 
 def load_model(source: TrainedModel, device: torch.device, dtype: str) -> Model:
     """For sampling, evaluation and export, or as a teacher."""
-    if source.model_code not in (None, code_marks()["model.py"]) and not source.arch.transformers:
-        say(f"note: {source.name} was trained with another model.py; its launches.jsonl says which", sys.stderr)
+    note_other_code(source.folder, source.record, ["model.py"])
     return frozen_model(source.arch, source.weights, device, dtype, exactly_as=source.name)
 
 
 def unsharded(model: Model, config: TrainerConfig, device: torch.device, dtype: str) -> Model:
     """A model to generate with. Ranks finish at different lengths, which would deadlock FSDP, so it gets a copy."""
-    if not config.parallel.sharded:
+    if not is_sharded(config):
         return model
 
     def read(tensor: Tensor) -> Tensor:
@@ -166,5 +207,12 @@ def unsharded(model: Model, config: TrainerConfig, device: torch.device, dtype: 
         from hf.merging import merge_adapter
 
         adapter = {name: value for name, value in weights.items() if is_adapter(name) and ".pissa_" not in name}
-        weights = merge_adapter(weights, adapter, config.adapter.scale, model.arch)
+        weights = merge_adapter(weights, adapter, lora_scale(config.adapter), model.arch)
     return frozen_model(model.arch, weights, device, dtype)
+
+
+def frozen_weights(model: Model, start: TrainedModel | None) -> list[str]:
+    """Those that are still as the starting model has them, which checkpoints can therefore leave out."""
+    names = [plain_name(name) for name, weight in model.named_parameters() if not weight.requires_grad]
+    grown = BY_TOKEN if start and model.arch.vocab_size > start.arch.vocab_size else ()
+    return [name for name in names if start and name in start.weights and name not in grown]

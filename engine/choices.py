@@ -1,23 +1,18 @@
-"""The keys whose choices are not in trainer_config.py, but in the dicts that users add to."""
+"""The dicts that users add their optimisers, schedules and objectives to."""
 
-from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from trainer_config import TrainingConfig
+from trainer_config import CHOICES
+from utils import UserError
 
-Objectives = Mapping[str, Any]  # objectives.OBJECTIVES, whose classes say what each needs of the config
 
+class Choices(dict[str, Any]):
+    """The values of the key `name`. One that is missing is the user's mistake."""
 
-def unknown_choices(cfg: TrainingConfig, objectives: Objectives) -> Iterator[str]:
-    choices: dict[str, Collection[str]] = {"objective": objectives}
-    if cfg.optimizer != "adamw":
-        from engine.optimizers import OPTIMIZERS
+    def __init__(self, name: str, values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.name = name
 
-        choices["optimizer"] = ["adamw", *OPTIMIZERS]
-    if cfg.lr_schedule not in ("cosine", "cosine_with_min_lr"):
-        from engine.schedules import SCHEDULES
-
-        choices["lr_schedule"] = ["cosine", *SCHEDULES]
-    for key, known in choices.items():
-        if getattr(cfg, key) not in known:
-            yield f"training.{key} is {getattr(cfg, key)!r}, but should be one of {', '.join(known)}"
+    def __missing__(self, value: str) -> Any:
+        known = dict.fromkeys([*CHOICES[self.name].split(), *self])
+        raise UserError(f"training.{self.name} is {value!r}, but should be one of {', '.join(known)}")

@@ -4,140 +4,86 @@ The parent is only read. Once the fork has saved a step it needs the parent no m
 """
 
 import glob
-import os
 import re
-import uuid
 from pathlib import Path
-from typing import Any
 
-from engine import resume
-from engine.checkpoint import Checkpoint, State, find_checkpoint
-from engine.choices import Objectives
-from engine.effects import check_effect
-from engine.folders import RUN_FORMAT, is_run, read_record, run_folder
-from engine.launch import checked_config
-from engine.metrics import STEP_OF_LINE
-from engine.overwriting import settle
-from engine.settings import Settings, make_config, read_recipe, show
-from engine.source import open_source
+from checkpoint import State, run_folder
+from data.listing import moved_files
 from engine.study import lineage
-from storage.atomic import replacing
-from storage.trained import TrainedModel
+from resume import PLACE, Checkpoint, find_checkpoint, is_run, read_record, stored_settings, with_changes
+from settings import Launch, Settings, checked, make_config, only
 from trainer_config import TrainerConfig
 from utils import UserError, say
 
-NOT_INHERITED = ("training.fork", "training.wandb_run_name", "training.keep_steps")
-Fork = tuple[TrainerConfig, dict[str, Any], TrainedModel | None, Checkpoint]  # as a Launch, and where it starts
+NOT_INHERITED = ("training.wandb_run_name", "training.keep_steps")
 
 
 def find_parent(name: str, root: str, folder: Path) -> Checkpoint:
     named = re.fullmatch(r"(.+)@(\d+|best|last)", name)
     run, which = named.groups() if named else (name, "last")
     parent = run_folder(run, root)
-    settle(parent)
     if not is_run(parent):
         raise UserError(f"fork={name}, but there is no run in {parent}; write fork=RUN@STEP, with a step, best or last")
     if folder.resolve().is_relative_to(parent.resolve()):
         raise UserError(f"a fork leaves {parent} as it is, so it needs an out_dir of its own; add out_dir=NEW")
-    return find_checkpoint(parent, which, ("model", "optim"))
+    return find_checkpoint(parent, which, "")
 
 
-def launch_fork(
-    folder: Path, recipe: Path | None, overrides: Settings, place: TrainerConfig, objectives: Objectives, anew: bool
-) -> Fork:
-    """`recipe` is one that the command names. Unless `anew`, this resumes a fork that was killed before it saved."""
-    values = read_recipe(recipe) if recipe else {}
-    root = place.outputs.pretrained_models
-    if anew:
-        name = (values | overrides)["training.fork"]
-        checkpoint = find_parent(name, root, folder)
-    else:
-        unsaved = read_record(folder)
-        name = unsaved["settings"]["training.fork"]
-        checkpoint = find_parent("{folder}@{step}".format(**unsaved["parent"]), root, folder)
-    parent = checkpoint.folder.parent.parent
-    theirs = read_record(parent)
-    stored = resume.stored_settings(theirs)
-    stored = {key: value for key, value in stored.items() if key not in NOT_INHERITED}
-    where = {"training.out_dir": place.training.out_dir, "outputs.pretrained_models": root, "training.fork": name}
-    where["training.init_from"] = stored["training.init_from"]
-    if (values | overrides).get("training.init_from", "auto") not in (
-        "auto",
-        "resume",
-        "scratch",
-        where["training.init_from"],
-    ):
+def fork(folder: Path, record: dict, recipe: Settings, arguments: Settings, named: bool) -> Launch:
+    """The recipe counts only if the command names it, or it asks for the fork itself."""
+    place = only(recipe | arguments, "out_dir|pretrained_models|fork|init_from")
+    again = "{folder}@{step}".format(**record["parent"]) if "parent" in record else None  # it was killed unsaved
+    checkpoint = find_parent(again or place.fork, place.pretrained_models, folder)
+    theirs, step = read_record(checkpoint.run), checkpoint.state.step
+    stored = {key: value for key, value in stored_settings(theirs).items() if key not in NOT_INHERITED}
+    stored |= {"training.out_dir": place.out_dir, "outputs.pretrained_models": place.pretrained_models}
+    stored["training.fork"] = place.fork
+    if not named and "training.fork" in arguments:
+        recipe = {}
+    if only(recipe | arguments, "init_from").init_from not in ("scratch", stored["training.init_from"]):
         raise UserError("fork and init_from both say where to start; keep one")
     # Of the parent's own recipe only the edits apply, so that the arguments it was launched with still hold.
-    own_recipe = recipe and (str(recipe.resolve()) == theirs["recipe"] or values == theirs["recipe_values"])
-    edits = {key: value for key, value in values.items() if not own_recipe or theirs["recipe_values"].get(key) != value}
-    layers = [edits, overrides] if anew else [resume.stored_settings(unsaved), overrides]
-    given = resume.layered(stored, layers) | where
-    origins = {key: f"{recipe}: " for key in edits.keys() - overrides.keys()}
-    config = checked_config(given, objectives, origins)
-    context = {"training.block_size": config.training.block_size}
-    changes = resume.allowed_changes(stored | where | context, config, parent, "a fork")
+    is_theirs = not again and (record["recipe"] == theirs["recipe"] or recipe == theirs["recipe_values"])
+    edits = {key: value for key, value in recipe.items() if not is_theirs or theirs["recipe_values"].get(key) != value}
+    edits, arguments = ({key: layer[key] for key in layer if key not in PLACE} for layer in (edits, arguments))
+    settings, config = with_changes(stored, edits, arguments, checkpoint.run, "a fork", "training.block_size")
     before = make_config(stored)
-    if before.training.block_size != config.training.block_size:
-        changes["training.block_size"] = f"{before.training.block_size} -> {show(config.training.block_size)}"
-    changed_overrides = {key: value for key, value in overrides.items() if key in changes}
-    check_effect(config, {}, changed_overrides, objectives[config.training.objective].idle_keys(config))
-    for key, change in changes.items():
-        say(f"{key}: {change}")
-    config = checked_config(given | resume.moved_files(config, Path(theirs["cwd"])), objectives, origins)
-    before = make_config(stored | resume.moved_files(before, Path(theirs["cwd"])))
-    carry_over(checkpoint.state, before, config, objectives[config.training.objective].fixed_shapes(config))
-    record: dict[str, Any] = {"format": RUN_FORMAT, "id": uuid.uuid4().hex[:12], "cwd": os.getcwd()}
-    record["parent"] = {"folder": str(parent.resolve()), "id": theirs["id"], "step": checkpoint.state.step}
-    record["parent"]["lineage"] = lineage(theirs, checkpoint.state.step)
-    record |= {"recipe": str(recipe.resolve()) if recipe else theirs["recipe"]}
-    record |= {"recipe_values": values or theirs["recipe_values"]}
-    record |= {"overridden": sorted({*theirs["overridden"], *overrides}), "code": theirs.get("code", {})}
-    record["architecture"] = with_context(theirs["architecture"], config.training.block_size, parent)
-    if not any(key.startswith("data.") or key == "training.block_size" for key in changes):
+    if config.data == before.data and config.block_size == before.block_size:
         record["data"] = theirs["data"]  # so that a change to the files themselves gets its warning
-    start = open_source(str(parent / "base")) if theirs["partial"] else None
-    return config, record, start, checkpoint
+    config = checked(settings | moved_files(config, Path(theirs["cwd"])), {}, {})
+    carry_over(checkpoint.state, make_config(stored | moved_files(before, Path(theirs["cwd"]))), config)
 
-
-def with_context(architecture: dict[str, Any], block_size: int, parent: Path) -> dict[str, Any]:
-    known = architecture["block_size"]
-    if block_size > known and architecture["positions"] == "learned":
-        raise UserError(f"{parent} knows {known} positions; set block_size={known} or less")
-    return architecture | {"block_size": max(known, block_size)}
+    known = theirs["architecture"]["block_size"]
+    if config.block_size > known and config.positions == "learned":
+        raise UserError(f"{checkpoint.run} knows {known} positions; set block_size={known} or less")
+    record["architecture"] = theirs["architecture"] | {"block_size": max(known, config.block_size)}
+    record["parent"] = {"folder": str(checkpoint.run.resolve()), "id": theirs["id"], "step": step}
+    record["parent"]["lineage"] = lineage(theirs, step)
+    record |= {"code": theirs.get("code", {}), "partial": theirs["partial"]}
+    return Launch(folder, config, record, checkpoint.run, parent=checkpoint)
 
 
 def training_files(config: TrainerConfig) -> set[Path | str]:
     """However they are named. A name that is no local file, or none any more, stands for itself."""
     files: set[Path | str] = set()
-    for source in [config.data, *config.data.sources.values()]:
-        for name in getattr(source, config.training.train_or_dev):
+    for source in [dict(config.data), *config.sources.values()]:
+        names = source.get(config.train_or_dev) or []
+        for name in [names] if isinstance(names, str) else names:
             path = Path(name).expanduser()
             found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))
             files |= {file.resolve() for top in found for file in [top, *top.glob("**/*")] if file.is_file()} or {name}
     return files
 
 
-def carry_over(state: State, before: TrainerConfig, after: TrainerConfig, full_rows: bool) -> None:
-    """Move the parent's place in its data to the fork's. `full_rows` are of block_size tokens, as examples are not."""
-    old, new = before.training.block_size, after.training.block_size
-    if old != new and full_rows:
+def carry_over(state: State, before: TrainerConfig, after: TrainerConfig) -> None:
+    """Move the parent's place in its data to the fork's."""
+    old, new = before.block_size, after.block_size
+    if old != new and after.objective == "pretrain":  # whose rows are of block_size tokens, as examples are not
         state.rows, state.earlier_rows = -(-state.rows * old // new), state.earlier_rows * old // new
-        if after.data.shuffle:
+        if after.shuffle:
             say("note: rows of another length come in another order, so some of the parent's text may come again")
     if training_files(after) and not training_files(before) & training_files(after):
         say("the data is new, so the fork reads it from its start")
         state.rows, state.earlier_rows = 0, state.earlier_rows + state.rows
         state.recent_losses, state.spikes = [], []
-    state.stalls = 0
-
-
-def copy_metrics(parent: Checkpoint, folder: Path) -> None:
-    """The parent's, up to the fork, so that its curves are whole."""
-    theirs = parent.folder.parent.parent / "metrics.jsonl"
-    if theirs.exists():
-        with replacing(folder / "metrics.jsonl") as scratch, scratch.open("wb") as out, theirs.open("rb") as lines:
-            for line in lines:
-                found = STEP_OF_LINE.match(line)
-                if found and int(found[1]) <= parent.state.step:
-                    out.write(line)
+    state.stalls, state.kept = 0, []

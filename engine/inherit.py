@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
-from engine.settings import Settings, flatten, make_config, only, show
 from engine.source import open_source
-from storage.trained import TrainedModel
+from engine.trained import TrainedModel
+from objectives import OBJECTIVES
+from resume import show
+from settings import DEFAULTS, Launch, Settings, changed, checked, dialled, make_config, only
 from trainer_config import ModelConfig
-from utils import UserError
+from utils import UserError, say
 
 ADJUSTABLE = ("model.rope_scaling", "model.rope_theta", "model.aux_loss_coef")  # on a trained model
 ADJUSTABLE_WITHOUT_VISION = (*ADJUSTABLE, "model.vision_encoder", "model.image_size")
@@ -19,34 +21,37 @@ SHIPPED = [
 ]  # fmt: skip
 
 
-def open_start(given: Settings, folder: Path, reward_head: bool) -> TrainedModel:
-    """For a new run in `folder`, whose own model has a `reward_head` or not."""
-    name = given["training.init_from"]
-    start = open_source(name, given.get("outputs.pretrained_models", "runs"))
-    held = any(path.is_relative_to(folder.resolve()) for path in start.folders())
-    if held and not only(given, "training.eval_only").training.eval_only:
+def from_trained(folder: Path, record: dict, recipe: Settings, arguments: Settings) -> Launch:
+    asked = only(recipe | arguments, "init_from|pretrained_models|eval_only|objective")
+    start = open_source(asked.init_from, asked.pretrained_models)
+    if any(path.is_relative_to(folder.resolve()) for path in start.folders()) and not asked.eval_only:
         raise UserError(f"{folder} is both init_from and out_dir; use init_from=resume, or another out_dir")
-    if start.arch.reward_head and not reward_head:
-        raise UserError(f"{name} is a reward model, which writes no text; set objective=reward, or start from another")
-    return start
+    if start.arch.reward_head and not OBJECTIVES[asked.objective].reward_head:
+        raise UserError(f"{start.name} is a reward model, which writes no text; set objective=reward, or name another")
+    # The dial's rates suit the model that is trained.
+    its_own = {f"model.{key}": getattr(start.arch, key) for key in ("n_embd", "n_head", "n_kv_head", "tie_embeddings")}
+    its_own["model.head_dim"] = start.arch.head_dim
+    config = checked(inherit(start, dialled(recipe, arguments | its_own), arguments), recipe, arguments)
+    say(f"starting from {start.checkpoint or start.name}, which brings its own shape and tokenizer")
+    return Launch(folder, config, record, start=start)
 
 
 def refuse_own_features(start: TrainedModel, given: Settings, inherited: Settings) -> None:
     """Those that need model.py, for a model that runs on transformers' modules."""
     keys = [key for key in given if key.startswith("model.") and given[key] != inherited.get(key)]
-    cfg = only(given, "training.compile", "training.log_attention").training
+    cfg = only(given, "compile|log_attention").training
     keys += [f"training.{key}" for key in ("compile", "log_attention") if getattr(cfg, key) is True]
     if keys:
         raise UserError(f"{keys[0]} needs model.py, and {start.name} runs on transformers' modules; drop it")
 
 
-def inherit(start: TrainedModel, given: Settings, overrides: Settings, origins: dict[str, str]) -> Settings:
-    """`given`, with the shape and the tokenizer of `start`. An override that contradicts them is refused."""
+def inherit(start: TrainedModel, given: Settings, arguments: Settings) -> Settings:
+    """`given`, with the shape and the tokenizer of `start`. An argument that contradicts them is refused."""
     name, theirs = given["training.init_from"], start.arch.model_dump()
     inherited = {f"model.{key}": theirs[key] for key in ModelConfig.model_fields}
     inherited |= {"training.bias": theirs["bias"], "training.layer_sharing": theirs["layer_sharing"]}
     inherited["data.tokenizer"] = start.config.data.tokenizer if start.config else name
-    if only(given, "adapter.continue_adapter").adapter.continue_adapter:
+    if only(given, "continue_adapter").adapter.continue_adapter:
         if not (start.adapter and start.config):
             raise UserError(f"continue_adapter needs a LoRA run as init_from, and {name} is none")
         shape = ("lora_rank", "lora_alpha", "target_modules", "pissa")
@@ -58,9 +63,9 @@ def inherit(start: TrainedModel, given: Settings, overrides: Settings, origins: 
     inherited = {key: value for key, value in inherited.items() if not (key in given and key in adjustable)}
     settings = inherited | {key: value for key, value in given.items() if key not in inherited}
     if start.arch.transformers:
-        refuse_own_features(start, settings | overrides, inherited)
-    if asked := {key: value for key, value in overrides.items() if key in inherited}:
-        for key, value in flatten(make_config(settings | asked, origins)).items():
+        refuse_own_features(start, settings | arguments, inherited)
+    if asked := {key: value for key, value in arguments.items() if key in inherited}:
+        for key, value in (DEFAULTS | changed(make_config(settings | asked))).items():
             if key in asked and value != inherited[key]:
                 raise UserError(f"{key}={show(value)} cannot apply, as {name} has {show(inherited[key])}; drop it")
     return settings

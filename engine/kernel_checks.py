@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from engine.hardware import autocast
 from layers.trust import trusted
-from model import MLP, Model, attend
+from model import MLP, attend, linear
 from trainer_config import Architecture
-from utils import gather, warn
+from utils import autocast, gather, warn
 
 TOLERANCE = 0.03  # of the largest value; bfloat16 rounds at 0.004
 Path = Callable[[], Tensor]
@@ -65,12 +65,14 @@ def check_flex(arch: Architecture, device: torch.device, dtype: str) -> None:
         trusted["flex"] = device.type
 
 
-def check_grouped(model: Model, device: torch.device, dtype: str) -> None:
+def check_grouped(task: Any) -> bool:
     """On three new experts of the model's shape, of which one stays idle."""
     from layers import experts
 
+    model, device, dtype = task.model, task.device, task.dtype
+
     def prepare() -> tuple[Path, Path, list[Tensor]]:
-        layer = experts.Experts(nn.Linear(1, 1), [MLP(model.arch) for _ in range(3)], 1)
+        layer = experts.Experts(model.arch.model_copy(update={"n_expert": 3}), "", linear, MLP)
         weights = list(layer.experts.parameters())
         for weight in weights:
             weight.data = torch.randn(weight.shape) * weight.shape[-1] ** -0.5
@@ -85,3 +87,4 @@ def check_grouped(model: Model, device: torch.device, dtype: str) -> None:
     only_linear = len(owned) == len([*first.parameters(), *first.buffers()])  # so no adapter, and no other weight
     if "bfloat16" in dtype and only_linear and agrees("the grouped product of experts", prepare):
         trusted["grouped"] = device.type
+    return "grouped" in trusted

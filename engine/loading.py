@@ -2,17 +2,12 @@
 
 from typing import Any
 
-import torch
-
 from data.chat import Chat
 from data.messages import Messages, as_messages
-from data.vocabulary import model_tokenizer
-from engine.build import load_model
-from engine.hardware import autocast, pick_device, pick_dtype
-from engine.options import DeviceOptions, SamplingOptions
-from engine.settings import validate
-from engine.writing import stream_text
-from utils import UserError
+from options import DeviceOptions, SamplingOptions
+from sample import stream_text
+from settings import validate
+from utils import UserError, autocast
 
 
 def as_text(value: Any) -> str:
@@ -25,11 +20,8 @@ class Writer:
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         texts = {key: as_text(value) for key, value in options.items() if value is not None}
         given = validate(DeviceOptions, {"dtype": "float32"} | texts)
-        source = given.model_copy(update={"init_from": name}).open()
-        self.name, self.device = source.name, pick_device(given.device)
-        self.dtype = pick_dtype(given.dtype, self.device)
-        self.model = load_model(source, self.device, self.dtype)
-        self.tokenizer = model_tokenizer(source.name, source.folder)
+        self.name = name
+        self.model, self.tokenizer, self.device, self.dtype = given.model_copy(update={"init_from": name}).load()
 
     def write(self, prompt: str | Messages, **options: Any) -> str:
         given = validate(SamplingOptions, options)
@@ -43,6 +35,6 @@ class Writer:
         else:
             start, ids = "", Chat(self.tokenizer).prompt(as_messages(prompt, "user"))
         sampling = given.model_dump(include={"temperature", "top_k", "top_p"})
-        with torch.inference_mode(), autocast(self.device, self.dtype):
+        with autocast(self.device, self.dtype):
             pieces = stream_text(self.model, self.tokenizer, ids, given.max_new_tokens, given.seed, **sampling)
             return start + "".join(pieces)

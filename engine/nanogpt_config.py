@@ -6,8 +6,9 @@ import operator
 from pathlib import Path
 from typing import Any
 
-from engine.settings import Settings, full_key
-from utils import MAX_CONFIG_BYTES, UserError, say
+from errors import KEYS, suggest
+from settings import FIELDS, Settings, full_key
+from utils import UserError, say
 
 # What nanoGPT trains where its config is silent. The device, the precision and compiling are left to `auto`.
 DEFAULTS = {
@@ -46,7 +47,7 @@ def evaluate(node: ast.expr, known: dict[str, Any]) -> Any:
 
 def assignments(path: Path) -> tuple[dict[str, Any], list[str]]:
     """The values of the file's keys, and the lines that cannot be read. A name that only later lines use is no key."""
-    if path.stat().st_size > MAX_CONFIG_BYTES:
+    if path.stat().st_size > 2**20:
         raise UserError(f"{path} is over 1 MB, so it is no config; to train on it, pass data.train={path}")
     try:
         tree = ast.parse(path.read_bytes())
@@ -66,11 +67,10 @@ def assignments(path: Path) -> tuple[dict[str, Any], list[str]]:
         name = line.targets[0].id
         try:
             known[name] = evaluate(line.value, known)
-            if name != "dataset":
-                full_key(name)
-            values[name] = known[name]
-        except UserError as unknown:
-            problems += [] if name in used else [f"{where}: {unknown}"]
+            if name == "dataset" or full_key(name) in FIELDS:
+                values[name] = known[name]
+            elif name not in used:
+                problems.append(f"{where}: unknown key {name}; {suggest(name, KEYS)}")
         except (ValueError, ArithmeticError, RecursionError):
             if name == "wandb_run_name":  # nanoGPT's own configs put the time there
                 say_once(f"note: {where}: {name} is no constant, so wandb gets the run folder's name")
@@ -79,8 +79,10 @@ def assignments(path: Path) -> tuple[dict[str, Any], list[str]]:
     return values, problems if values or problems else [f"{path} sets nothing; write lines of `key = value`"]
 
 
-def parse_nanogpt_config(path: Path) -> tuple[Settings, list[str]]:
+def read_nanogpt_config(path: Path) -> Settings:
     given, problems = assignments(path)
+    if problems:
+        raise UserError("\n".join(problems))
     values: dict[str, Any] = DEFAULTS | (DECAY_DEFAULTS if given.get("decay_lr", True) else {}) | given
     values.pop("always_save_checkpoint", None)  # there it chooses between the best and the last; a run here keeps both
     if not values.get("wandb_log"):
@@ -95,4 +97,4 @@ def parse_nanogpt_config(path: Path) -> tuple[Settings, list[str]]:
     values.setdefault("train", data / "train.bin")
     if (data / "val.bin").exists():
         values.setdefault("val", data / "val.bin")
-    return {full_key(name): None if value is None else str(value) for name, value in values.items()}, problems
+    return {full_key(name): None if value is None else str(value) for name, value in values.items()}

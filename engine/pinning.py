@@ -1,19 +1,61 @@
 """Keeping a model that a run depends on, inside the run's folder. engine/source.py opens it again."""
 
 import json
+import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from data.files import cache_folder, digest
-from engine.checkpoint import fingerprint, write_manifest
-from engine.overwriting import ROLES
-from hf.folder_swap import link_or_copy
-from storage.atomic import sync_to_disk, write_atomically
-from storage.tensors import Tensors, save_tensors
-from storage.trained import TrainedModel, describe_files
-from utils import UserError
+from checkpoint import fingerprint, save_tensors, write_manifest
+from data.files import cache_folder
+from engine.source import open_source
+from engine.trained import TrainedModel, describe_files
+from resume import Tensors
+from reuse import ROLES
+from settings import Launch
+from utils import UserError, digest, replacing, sync_to_disk, write_atomically
+
+
+class KeptModels:
+    """The models that a run needs besides its own. `start` is the one that it began from, if this launch needs it."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch, self.start = launch, launch.start
+        self.kept: dict[str, TrainedModel] = {}  # by role
+        if launch.origin and launch.record["partial"]:
+            self.start = self.keep("base")
+
+    def keep(self, role: str, name: str = "") -> TrainedModel:
+        """The model `name`, or else the starting model. Every resume gets the one that the first launch got."""
+        folder, origin = self.launch.folder, self.launch.origin
+        if role in self.kept:
+            return self.kept[role]
+        if origin and (origin / role).exists():
+            source = open_source(str(origin / role))
+        else:
+            source = open_source(name, self.launch.config.pretrained_models) if name else self.start
+        if source is None:
+            raise UserError("this objective needs a trained model; set init_from=RUN_OR_HUB_ID")
+        if not self.launch.resumed and any(path.is_relative_to(folder.resolve()) for path in source.folders()):
+            raise UserError(f"{folder} cannot be both the {role} and out_dir; choose another out_dir")
+        self.kept[role] = source
+        return source
+
+    def write(self) -> None:
+        """Into the run's folder."""
+        for role, source in self.kept.items():
+            if not (self.launch.resumed and (self.launch.folder / role).exists()):
+                note_holder(self.launch.folder)
+                with replacing(self.launch.folder / role) as temporary:
+                    pin(source, temporary)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # another file system, or one without links
+        shutil.copyfile(source, target)
 
 
 def pin(source: TrainedModel, to: Path) -> None:
@@ -52,7 +94,7 @@ def run_that_needs(model: Path, roots: list[Path]) -> Path | None:
 def pin_checkpoint(saved: Tensors, manifest: dict[str, Any], to: Path) -> None:
     to.mkdir(parents=True)
     try:
-        for file in saved.opened:
+        for file in saved.files:
             link_or_copy(file, to / file.name)
     except FileNotFoundError:  # its run has trained on and removed it, but the files are still open
         for linked in list(to.iterdir()):

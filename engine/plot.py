@@ -1,13 +1,12 @@
-"""Pictures of metrics.jsonl."""
+"""Pictures of metrics.jsonl. A run starts this file by itself, with its folder, so it imports nothing of ours."""
 
 import json
+import sys
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-from storage.atomic import replacing
-from utils import require
 
 PANELS = {
     "loss": ("train/loss", "val/loss", "eval_train/loss"),
@@ -28,8 +27,9 @@ def parse_line(line: bytes) -> dict[str, Any]:
 
 
 def metric_rows(path: Path) -> Iterator[dict[str, Any]]:
-    with path.open("rb") as file:
-        yield from filter(None, map(parse_line, file))
+    if path.exists():
+        with path.open("rb") as file:
+            yield from filter(None, map(parse_line, file))
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -57,10 +57,12 @@ def curves(path: Path, x: str) -> dict[str, list[tuple[float, float]]]:
 
 def draw(runs: list[Path], to: Path, x: str = "iter") -> None:
     """One panel per quantity and one colour per run. Validation is drawn with dots, over a faint training curve."""
+    from matplotlib.figure import Figure
+
     all_curves = [curves(run / "metrics.jsonl", x) for run in runs]
     logged = {name for of_run in all_curves for name in of_run}
     panels = {title: names for title, names in PANELS.items() if title == "loss" or logged & set(names)}
-    figure = require("matplotlib.figure").Figure(figsize=(4.4 * len(panels), 3.6), layout="constrained")
+    figure = Figure(figsize=(4.4 * len(panels), 3.6), layout="constrained")
     for axes, (title, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for index, (run, of_run) in enumerate(zip(runs, all_curves, strict=True)):
             for name in names:
@@ -75,5 +77,10 @@ def draw(runs: list[Path], to: Path, x: str = "iter") -> None:
             axes.set_ylim(bottom=0)
         elif axes.lines:
             axes.legend(fontsize="small")
-    with replacing(to) as scratch:
-        figure.savefig(scratch, format=to.suffix[1:] or "png", dpi=110)
+    temporary = to.with_name(f".{to.name}.{uuid.uuid4().hex[:12]}.tmp")
+    figure.savefig(temporary, format=to.suffix[1:] or "png", dpi=110)
+    temporary.replace(to)
+
+
+if __name__ == "__main__":
+    draw([Path(sys.argv[1])], Path(sys.argv[1], "metrics.png"))

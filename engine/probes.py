@@ -1,11 +1,10 @@
-"""Looking inside a run: norms for each layer, the largest attention logit, and a profiler's trace.
+"""Looking inside a run: norms for each layer, the largest attention logit, a profiler's trace, and TensorBoard.
 
 They hang on hooks of the optimiser and the model, and change none of the run's numbers.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -15,41 +14,32 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import model as model_file
-from engine.checkpoint import State
-from engine.compiling import eagerly
-from engine.hardware import autocast
-from engine.sharding import reshard, saved_here
-from engine.torch_private import local, sparse_parts
-from model import Model
-from storage.atomic import replacing
-from trainer_config import TrainingConfig
-from utils import gather, rank, say, sum_over_ranks
+from checkpoint import State
+from engine.sharding import local, reshard, saved_here
+from metrics import Log
+from optim import Strategy
+from speedups import eagerly
+from utils import autocast, gather, rank, replacing, require, say, sum_over_ranks
 
 WARM_UP = 3  # steps of a launch that a trace leaves out, as they compile and allocate
 
 
-class Probe:
-    """The log calls `read` before it writes a line, and `close` at the end."""
-
-    def read(self) -> dict[str, float]:
-        return {}
-
-    def close(self) -> None:
-        pass
+def will_log(log: Log) -> bool:
+    """After the update that is under way."""
+    return (log.state.step + 1) % log.cfg.log_interval == 0 or log.state.step + 1 == log.cfg.max_iters
 
 
-class LayerNorms(Probe):
+class LayerNorms:
     """The norm of the clipped gradient, of the weights and of their last update, for each block and each other part."""
 
-    def __init__(self, model: Model, optimizer: Optimizer, will_log: Callable[[], bool]) -> None:
-        self.model, self.will_log = model, will_log
+    def __init__(self, log: Log, strategy: Strategy) -> None:
+        self.log, self.model = log, strategy.model
         self.before: dict[str, Tensor] = {}
-        self.norms: dict[str, float] = {}
-        optimizer.register_step_pre_hook(self.copy_weights)
-        optimizer.register_step_post_hook(self.measure)
+        strategy.optimizer.register_step_pre_hook(self.copy_weights)
+        strategy.optimizer.register_step_post_hook(self.measure)
 
     def copy_weights(self, *_: Any) -> None:
-        if self.will_log():
+        if will_log(self.log):
             trained = ((name, weight) for name, weight in self.model.named_parameters() if weight.requires_grad)
             self.before = {name: local(weight).detach().clone() for name, weight in trained}
 
@@ -59,36 +49,33 @@ class LayerNorms(Probe):
             weight = self.model.get_parameter(name)
             grad = before[:0] if weight.grad is None else weight.grad
             now = local(weight).detach()
-            parts = {"grad": sparse_parts(grad)[1] if grad.is_sparse else local(grad), "weight": now}
+            parts = {"grad": grad.coalesce().values() if grad.is_sparse else local(grad), "weight": now}
             layer = re.split(r"\.(?!\d)", name)[0]
             for kind, values in (parts | {"update": now - before}).items():
                 squares[f"{kind}_norm/{layer}"] += values.float().square().sum().item() if saved_here(weight) else 0
         if squares:
             totals = sum_over_ranks(*squares.values())
-            self.norms = {name: total**0.5 for name, total in zip(squares, totals, strict=True)}
+            self.log.add({name: total**0.5 for name, total in zip(squares, totals, strict=True)})
         self.before = {}
 
-    def read(self) -> dict[str, float]:
-        norms, self.norms = self.norms, {}
-        return norms
 
-
-class AttentionLogit(Probe):
+class AttentionLogit:
     """Fused attention never shows its logits, so each rank's last micro-batch is run once more, after the update."""
 
-    def __init__(self, model: Model, will_log: Callable[[], bool], dtype: str) -> None:
-        self.model, self.will_log, self.dtype = model, will_log, dtype
+    def __init__(self, log: Log, strategy: Strategy) -> None:
+        self.log, self.model = log, strategy.model
         self.inputs: tuple[Any, Any] | None = None
-        model.register_forward_pre_hook(self.note_inputs, with_kwargs=True, prepend=True)
+        self.model.register_forward_pre_hook(self.note_inputs, with_kwargs=True, prepend=True)
+        strategy.optimizer.register_step_post_hook(self.measure)
 
     def note_inputs(self, model: Any, arguments: Any, keywords: Any) -> None:
-        if model.training and torch.is_grad_enabled() and self.will_log():
+        if model.training and torch.is_grad_enabled() and will_log(self.log):
             self.inputs = (arguments, keywords)
 
     @torch.no_grad()
-    def read(self) -> dict[str, float]:
+    def measure(self, *_: Any) -> None:
         if self.inputs is None:
-            return {}
+            return
         (arguments, keywords), self.inputs = self.inputs, None
         largest, attend = [-torch.inf], model_file.attend
 
@@ -99,11 +86,11 @@ class AttentionLogit(Probe):
 
         device = (arguments[0] if arguments else keywords["ids"]).device
         self.model.eval()
-        with patch.object(model_file, "attend", watched), eagerly(), autocast(device, self.dtype):
+        with patch.object(model_file, "attend", watched), eagerly(), autocast(device, self.log.cfg.dtype):
             self.model(*arguments, **keywords)
         reshard(self.model)
         self.model.train()
-        return {"max_attention_logit": max(gather(max(largest)))}
+        self.log.add({"max_attention_logit": max(gather(max(largest)))})
 
 
 def largest_logit(q: Tensor, k: Tensor, mask: Tensor | None) -> float:
@@ -114,7 +101,7 @@ def largest_logit(q: Tensor, k: Tensor, mask: Tensor | None) -> float:
     return max(part.masked_fill(~allowed, -torch.inf).max().item() for part in logits) * q.shape[3] ** -0.5
 
 
-class Trace(Probe):
+class Trace:
     """Rank 0's steps, for a viewer of Chrome's traces such as Perfetto."""
 
     def __init__(self, optimizer: Optimizer, state: State, steps: int, last_step: int, path: Path) -> None:
@@ -123,7 +110,10 @@ class Trace(Probe):
         self.end = self.start + steps
         self.profiler: Any = None
         optimizer.register_step_post_hook(lambda *_: self.after(self.state.step + 1))
-        self.after(state.step)
+
+    def __call__(self, event: str, row: dict) -> None:
+        if event != "row":
+            self.after(self.state.step if event == "start" else self.end)
 
     def after(self, step: int) -> None:
         if step >= self.end:
@@ -141,15 +131,31 @@ class Trace(Probe):
             say(f"wrote {self.path}")
 
 
-def attach_probes(cfg: TrainingConfig, model: Model, optimizer: Optimizer, state: State, folder: Path) -> list[Probe]:
-    def will_log() -> bool:
-        return (state.step + 1) % cfg.log_interval == 0 or state.step + 1 == cfg.max_iters
+class Board:
+    """Sends the log's rows to TensorBoard."""
 
-    probes: list[Probe] = []
+    def __init__(self, folder: Path, step: int) -> None:
+        self.folder, self.step = folder, step
+        require("tensorboard")
+
+    def __call__(self, event: str, row: dict) -> None:
+        if event == "start":  # later steps will be made again
+            self.writer = require("torch.utils.tensorboard:SummaryWriter")(self.folder, purge_step=self.step)
+        elif event == "close":
+            self.writer.close()
+        else:
+            for name in row.keys() - {"iter"}:
+                self.writer.add_scalar(name, row[name], row["iter"])
+
+
+def add_probes(folder: Path, log: Log, strategy: Strategy) -> None:
+    cfg = log.cfg
     if cfg.log_layers:
-        probes.append(LayerNorms(model, optimizer, will_log))
+        LayerNorms(log, strategy)
     if cfg.log_attention:
-        probes.append(AttentionLogit(model, will_log, cfg.dtype))
+        AttentionLogit(log, strategy)
     if cfg.profile_steps and rank() == 0:
-        probes.append(Trace(optimizer, state, cfg.profile_steps, cfg.max_iters, folder / "trace.json"))
-    return probes
+        trace = Trace(strategy.optimizer, log.state, cfg.profile_steps, cfg.max_iters, folder / "trace.json")
+        log.listeners["the trace"] = trace
+    if cfg.tensorboard and rank() == 0:
+        log.listeners["TensorBoard"] = Board(folder / "tensorboard", log.state.step)

@@ -4,7 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from engine.checkpoint import State, find_checkpoint, saved_steps
+from checkpoint import State, saved_steps
+from resume import find_checkpoint
 
 
 def saved_state(run: Path) -> State | None:
@@ -15,7 +16,7 @@ def saved_state(run: Path) -> State | None:
 def is_finished(record: dict[str, Any], state: State) -> bool:
     """Whether a resume would have nothing to do. `record` is its run.json."""
     settings = record["settings"]
-    last_step = record.get("last_step", settings.get("training.max_iters", 0))
+    last_step = record["last_step"]
     late = state.seconds >= 60 * (settings.get("training.max_minutes") or math.inf)
     stalled = state.stalls >= (settings.get("training.early_stopping") or math.inf)
     return state.evaluated and (state.step >= last_step or late or stalled)

@@ -1,12 +1,13 @@
-"""The learning-rate schedules besides train.py's cosine. To add one, write a function and name it in SCHEDULES.
+"""The learning-rate schedules besides train.py's two. To add one, write a function and name it in SCHEDULES.
 
 Each gives the rate of the update that follows `step` finished ones, once the warm-up is over.
 """
 
 import math
-from collections.abc import Callable
 
+from engine.choices import Choices
 from trainer_config import TrainingConfig
+from utils import UserError, say
 
 History = list[tuple[int, float]]  # the step and the validation loss of each evaluation so far
 ENDLESS = ("inverse_sqrt", "cosine_with_restarts")  # they count steps, and have no end to reach
@@ -49,11 +50,6 @@ def inverse_sqrt(cfg: TrainingConfig, step: int, history: History) -> float:
     return max(cfg.min_lr, cfg.learning_rate * math.sqrt(timescale / (step - cfg.warmup_iters + timescale)))
 
 
-def warmup_stable_decay(cfg: TrainingConfig, step: int, history: History) -> float:
-    end = cfg.lr_decay_iters or cfg.max_iters
-    return between(cfg, min(1.0, max(0, end - step) / (cfg.decay_fraction * end)))
-
-
 def cosine_with_restarts(cfg: TrainingConfig, step: int, history: History) -> float:
     into, period = float(step - cfg.warmup_iters), float(cfg.restart_period)
     while into >= period and cfg.restart_period_mul > 1:
@@ -74,13 +70,28 @@ def reduce_lr_on_plateau(cfg: TrainingConfig, step: int, history: History) -> fl
     return max(cfg.min_lr, cfg.learning_rate * cfg.plateau_factor**plateaus)
 
 
-SCHEDULES: dict[str, Callable[[TrainingConfig, int, History], float]] = {
-    "constant": constant,  # it has no warm-up
-    "constant_with_warmup": constant,
-    "linear": linear,
-    "polynomial": polynomial,
-    "inverse_sqrt": inverse_sqrt,
-    "warmup_stable_decay": warmup_stable_decay,
-    "cosine_with_restarts": cosine_with_restarts,
-    "reduce_lr_on_plateau": reduce_lr_on_plateau,
-}
+# By name, a function of the `training` section, the step and the history.
+SCHEDULES = Choices(
+    "lr_schedule",
+    {
+        "constant_with_warmup": constant,
+        "linear": linear,
+        "polynomial": polynomial,
+        "inverse_sqrt": inverse_sqrt,
+        "cosine_with_restarts": cosine_with_restarts,
+        "reduce_lr_on_plateau": reduce_lr_on_plateau,
+    },
+)
+
+
+def check_schedule(cfg: TrainingConfig, validates: bool) -> None:
+    schedule = SCHEDULES[cfg.lr_schedule]
+    if schedule is reduce_lr_on_plateau and not validates:
+        raise UserError("reduce_lr_on_plateau follows the validation loss; set val_fraction above 0, or name data.val")
+    unread = {
+        "min_lr": [constant],
+        "lr_decay_iters": [constant, inverse_sqrt, cosine_with_restarts, reduce_lr_on_plateau],
+    }
+    for key, value in cfg.model_dump(exclude_defaults=True).items():
+        if value and schedule in unread.get(key, []):
+            say(f"note: training.{key} does nothing without another lr_schedule, such as cosine")

@@ -1,18 +1,38 @@
 """Sharding a model (FSDP) or its optimiser (ZeRO-1) over ranks, and reading tensors that may be sharded."""
 
+import math
 import os
 import socket
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from engine.torch_private import local, scale_all
-from trainer_config import ParallelConfig
-from utils import UserError, rank, world_size
+from ddp import Ddp
+from model import Model
+from optim import Muon, Strategy, orthogonalize
+from trainer_config import ParallelConfig, TrainerConfig, TrainingConfig
+from utils import UserError, gather, rank, say, tune, world_size
+
+
+def is_sharded(config: TrainerConfig) -> bool:
+    """Whether the model's weights are."""
+    return config.strategy in ("zero2", "zero3", "hybrid")
+
+
+def choose_strategy(config: TrainerConfig, device: torch.device) -> type[Strategy]:
+    if not is_sharded(config):
+        if world_size() == 1:
+            say("note: parallel.strategy does nothing without several ranks")
+        return Zero1 if world_size() > 1 else Strategy
+    if config.optimizer == "adafactor" or config.quantize:
+        what = "quantised weights cannot be sharded" if config.quantize else "adafactor needs whole matrices"
+        raise UserError(f"{what}: use zero1, not strategy={config.strategy}")
+    tune(device, keep=2**20)  # gathered blocks that are kept would undo the saving
+    return Offloaded if config.offload else Fsdp
 
 
 def make_mesh(cfg: ParallelConfig, device: torch.device) -> Any:
@@ -51,8 +71,12 @@ def reshard(model: nn.Module) -> None:
             module.reshard()  # type: ignore[operator]
 
 
-# FSDP's tensors are split by rows. These treat them and plain tensors alike, and spare a plain run
-# the slow import of torch.distributed.tensor.
+# FSDP's tensors are split by rows. These treat them and plain tensors alike.
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's shard itself, not a copy."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def first_row(tensor: Any) -> int:
@@ -64,15 +88,6 @@ def whole(tensor: Any) -> Tensor:
     return tensor.to(tensor.device_mesh.device_type).full_tensor() if hasattr(tensor, "device_mesh") else tensor
 
 
-def sharded_like(value: Tensor, like: Tensor) -> Tensor:
-    """This rank's part of `value`, placed as `like` is."""
-    if not hasattr(like, "device_mesh"):
-        return value.to(like.device)
-    part = torch.empty_like(like, dtype=value.dtype)
-    local(part).copy_(value[first_row(like) :][: len(local(like))])
-    return part
-
-
 def saved_here(tensor: Any) -> bool:
     """Whether this rank writes its part of `tensor` to a checkpoint. Of several copies, the first is written."""
     if not hasattr(tensor, "device_mesh"):
@@ -80,22 +95,91 @@ def saved_here(tensor: Any) -> bool:
     return len(local(tensor)) > 0 and not any(tensor.device_mesh.get_coordinate()[:-1])
 
 
-def clip_shards(parameters: list[nn.Parameter], limit: float) -> Tensor:
-    """clip_grad_norm_ for sharded gradients, which may be offloaded. A `limit` of 0 only measures their norm."""
-    grads: list[Any] = [p.grad for p in parameters if p.grad is not None]
-    shards, mesh = [local(grad) for grad in grads], grads[0].device_mesh
-    squared = torch.nn.utils.get_total_norm(shards).float().square().to(mesh.device_type)
-    dist.all_reduce(squared, group=mesh.get_group(mesh.ndim - 1))
-    norm = squared.sqrt().to(shards[0].device)
-    if limit:
-        scale_all(shards, (limit / (norm + 1e-6)).clamp(max=1.0))
-    return norm
+class ShardedMuon(Muon):
+    """Each matrix goes whole to one rank, which orthogonalises it and sends each of the others its rows."""
+
+    ranks = world_size()
+
+    def orthogonal(self, directions: list) -> Any:
+        mesh, count, rows = directions[0].device_mesh, len(directions), len(directions[0])
+        ranks, mine = mesh.shape[-1], torch.stack(list(map(local, directions))).to(mesh.device_type)
+        each, most_rows = math.ceil(count / ranks), math.ceil(rows / ranks)
+
+        def swap(parts: Tensor) -> Tensor:
+            """Part r of (ranks, ...) goes to rank r, and what came from rank r takes its place."""
+            received = parts.new_empty(parts.shape)
+            dist.all_to_all_single(received, parts.contiguous(), group=mesh.get_group(mesh.ndim - 1))
+            return received
+
+        padded = F.pad(mine, (0, 0, 0, most_rows - mine.shape[1], 0, ranks * each - count))
+        matrices = swap(padded.unflatten(0, (ranks, each))).transpose(0, 1).flatten(1, 2)[:, :rows]
+        done = F.pad(orthogonalize(matrices, self.dtype), (0, 0, 0, ranks * most_rows - rows))
+        updates = swap(done.unflatten(1, (ranks, most_rows)).transpose(0, 1)).flatten(0, 1)
+        for direction, update in zip(directions, updates, strict=False):
+            local(direction).copy_(update[: mine.shape[1]])
+        return directions
 
 
-def zero1(groups: Any, make_optimizer: Callable[[Any], torch.optim.Optimizer]) -> torch.optim.Optimizer:
-    """Each rank makes an optimiser of its own share of the parameters, and after a step sends them out in one piece."""
-    from torch.distributed.optim import ZeroRedundancyOptimizer
+class Fsdp(Strategy):
+    """ZeRO 2 and 3, on a model that engine/build.py has sharded. Gradients are averaged after each micro-batch."""
 
-    groups = [group | {"partitioned": True} for group in groups]  # so the optimiser must not talk to other ranks
-    aligned = all(weight.nbytes % 16 == 0 for group in groups for weight in group["params"])  # as kernels assume
-    return ZeroRedundancyOptimizer(groups, make_optimizer, parameters_as_bucket_view=aligned)  # type: ignore[arg-type]
+    muon = ShardedMuon
+    allows_sparse = False
+
+    def clip(self, weights: list) -> Tensor:
+        grads = [weight.grad for weight in weights if weight.grad is not None]
+        shards, mesh = list(map(local, grads)), grads[0].device_mesh
+        squared = nn.utils.get_total_norm(shards).float().square().to(mesh.device_type)
+        dist.all_reduce(squared, group=mesh.get_group(mesh.ndim - 1))
+        norm = squared.sqrt().to(shards[0].device)  # they may be offloaded
+        if self.cfg.grad_clip:
+            torch._foreach_mul_(shards, (self.cfg.grad_clip / (norm + 1e-6)).clamp(max=1.0))
+        return norm
+
+    def shards(self, tensors: dict) -> dict:
+        return {f"{name}@{first_row(tensor)}": local(tensor) for name, tensor in tensors.items() if saved_here(tensor)}
+
+    def placed(self, value: Tensor, weight: Any) -> Tensor:
+        """This rank's part of a stored tensor of the optimiser. What has a row for each of the weight's is sharded."""
+        if weight is None or value.shape[:1] != weight.shape[:1]:
+            return value
+        like = weight.detach() if value.shape == weight.shape else weight.detach()[:, : value.shape[1]]
+        part = torch.empty_like(like, dtype=value.dtype)
+        local(part).copy_(value[first_row(weight) :][: len(local(weight))])
+        return part
+
+
+class Offloaded(Fsdp):
+    """The shards are in host memory."""
+
+    def __init__(self, model: Model, cfg: TrainingConfig, device: torch.device) -> None:
+        super().__init__(model, cfg, torch.device("cpu"))
+        # The scale stays where it is first used. From a GPU, it would reach the gradients without being awaited.
+        self.scaler.scale(torch.zeros(()))
+
+
+class Zero1(Ddp):
+    """Each rank has an optimiser for its own share of the weights, and after a step sends them out in one piece."""
+
+    muon: Any = Muon
+    allows_sparse = False
+
+    def __init__(self, model: Model, cfg: TrainingConfig, device: torch.device) -> None:
+        super().__init__(model, cfg, device)
+        self.local_optimizer = self.optimizer.optim
+
+    def make_optimizer(self, groups: list[dict]) -> Any:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        aligned = all(weight.nbytes % 16 == 0 for group in groups for weight in group["params"])  # as kernels assume
+        return ZeroRedundancyOptimizer(groups, super().make_optimizer, parameters_as_bucket_view=aligned)  # type: ignore[arg-type]
+
+    def shards(self, tensors: dict) -> dict:
+        own = tuple(f"/state/{name}/" for name in self.local_names().values())
+        return super().shards(tensors) | {f"{name}@0": tensors[name] for name in tensors if name.startswith(own)}
+
+    def optimizer_state(self) -> tuple[dict, dict]:
+        values, tensors = super().optimizer_state()
+        for theirs in gather(values["state"]):
+            values["state"] = theirs | values["state"]
+        return values, tensors

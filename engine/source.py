@@ -7,22 +7,17 @@ from pathlib import Path
 
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint, find_checkpoint
-from engine.folders import is_run, known_settings, read_record, run_folder
-from engine.overwriting import settle
-from engine.settings import make_config
-from storage.tensors import Tensors, Weights
-from storage.trained import TrainedModel, describe_files, is_adapter
+from checkpoint import run_folder
+from engine.trained import TrainedModel, describe_files, lora_scale
+from resume import Weights, find_checkpoint, is_adapter, is_run, read_record
+from settings import make_config
 from trainer_config import Architecture
 from utils import UserError
-
-CHECKPOINTS = r"^(best|last|\d+(,\d+)*)$"
 
 
 def open_source(name: str, root: str = ".", checkpoint: str = "best") -> TrainedModel:
     """`name` is a run inside `root`, a folder, a ckpt.pt or a Hub id. No weight is read until it is asked for."""
     folder = run_folder(name, root)
-    settle(folder)
     if is_run(folder):
         return open_run_source(folder, checkpoint)
     if not (folder / "origin.json").exists():
@@ -37,7 +32,7 @@ def open_source(name: str, root: str = ".", checkpoint: str = "best") -> Trained
 
 def open_foreign(name: str, revision: str | None = None, pinned_base: Path | None = None) -> TrainedModel:
     """If it is an adapter, it goes onto the `pinned_base`, or else onto the model that it names."""
-    from hf.hub import adapter_base, hub_folder, is_peft_folder
+    from data.hub import adapter_base, hub_folder, is_peft_folder
     from hf.nanogpt import converted, find_ckpt
     from hf.pretrained import open_pretrained
 
@@ -57,16 +52,16 @@ def open_run_source(folder: Path, which: str) -> TrainedModel:
         return average([open_run_source(folder, step) for step in which.split(",")])
     record = read_record(folder)
     arch = Architecture(**record["architecture"])
-    config = make_config(known_settings(record))
-    checkpoint, saved = hold_checkpoint(folder, which)
+    config = make_config(record["settings"])
+    checkpoint = find_checkpoint(folder, which)
     base = open_source(str(folder / "base")) if record["partial"] else None
-    stored = checkpoint.weights(base.starting_weights(config.adapter) if base else {}, saved)
+    stored = checkpoint.weights(base.starting_weights(config.adapter) if base else {})
     adapter = {name: read for name, read in stored.items() if is_adapter(name)}
     weights = unmerged = {name: read for name, read in stored.items() if not is_adapter(name)}
     if adapter:
         from hf.merging import merge_adapter
 
-        weights = merge_adapter(unmerged, adapter, config.adapter.scale, arch)
+        weights = merge_adapter(unmerged, adapter, lora_scale(config.adapter), arch)
     return TrainedModel(
         str(folder),
         folder,
@@ -76,10 +71,10 @@ def open_run_source(folder: Path, which: str) -> TrainedModel:
         adapter,
         config,
         checkpoint.folder,
-        saved,
+        checkpoint.saved,
         checkpoint.manifest,
         base,
-        record.get("code", {}).get("model.py"),
+        record,
     )
 
 
@@ -94,14 +89,3 @@ def average(models: list[TrainedModel]) -> TrainedModel:
 
     weights: Weights = {name: partial(read, name) for name in models[-1].weights}
     return replace(models[-1], weights=weights, unmerged=weights, adapter={})
-
-
-def hold_checkpoint(folder: Path, which: str) -> tuple[Checkpoint, Tensors]:
-    """Once its files are open, it does not matter if the run trains on and removes them."""
-    while True:
-        checkpoint = find_checkpoint(folder, which)
-        try:
-            return checkpoint, checkpoint.tensors("model")
-        except (OSError, UserError):
-            if checkpoint.folder.exists():
-                raise

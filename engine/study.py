@@ -9,16 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from data.files import digest
-from data.tokenizer import read_tokenizer
-from engine.dial import dial
-from engine.folders import read_record
-from engine.plot import metric_rows
+from engine.plot import read_metrics
 from engine.progress import is_finished, saved_state
-from engine.settings import FIELDS, Settings, full_key, show
-from engine.speed import flops_per_token
-from model import Model
-from trainer_config import Architecture
+from resume import read_record, show
+from settings import DEFAULTS, FIELDS, Settings, full_key, merge, only
+from trainer_config import dialled_shape, dialled_training
+from utils import digest
 
 # These change how a run is watched or where it lies, and not what it learns. The seed is pooled.
 NO_SETTING = re.compile(
@@ -79,14 +75,10 @@ def plain_number(value: Any) -> Any:
 
 def measure(folder: Path, metric: str) -> Measured:
     record, state = read_record(folder), saved_state(folder)
-    settings = {key: field.default for key, field in FIELDS.items()} | record["settings"]
+    settings = DEFAULTS | record["settings"]
     settings = {key: plain_number(value) for key, value in settings.items()}
-    if "flops_per_token" not in record:  # the first release did not store these
-        model = Model(Architecture(**record["architecture"]), blank=True)
-        record["flops_per_token"] = flops_per_token(model, settings["training.block_size"])
-        record["tokenizer"] = read_tokenizer(folder).fingerprint
     path = folder / "metrics.jsonl"
-    rows = [row for row in metric_rows(path) if metric in row] if path.exists() else []
+    rows = [row for row in read_metrics(path) if metric in row]
     rows = [row | {"flops": row.get("tokens", 0) * record["flops_per_token"]} for row in rows]
     return Measured(
         folder,
@@ -105,9 +97,10 @@ def differing_keys(runs: list[Measured]) -> list[str]:
     """Without those that only follow `depth`."""
 
     def follows_depth(key: str, settings: Settings) -> bool:
-        depth = settings["model.depth"]
-        dialled = dial(depth, settings) if depth else {}
-        return dialled.get(key, ...) == settings.get(key)
+        if not (depth := settings["model.depth"]):
+            return False
+        sizes = only(settings, r"model\..*|(block|batch)_size|gradient_accumulation_steps")
+        return merge(dialled_shape(depth), dialled_training(sizes)).get(key, ...) == settings.get(key)
 
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     differing = [key for key in keys if len({show(run.settings.get(key)) for run in runs}) > 1]

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from resume import as_stored
 from trainer_config import Architecture
 from utils import UserError
 
@@ -115,14 +116,14 @@ def read_architecture(config: Config, folder: Path) -> Architecture:
     """Raises `Unsupported` for a model that model.py cannot be."""
     try:
         if config.get("model_type") == "trainlet":
-            return Architecture(**Architecture.as_stored(config["trainlet"]))
+            return Architecture(**as_stored(config["trainlet"]))
         if "trainlet_vision" in config:  # our own export as a LLaVA
             tied = {"tie_word_embeddings": config["tie_word_embeddings"]} if "tie_word_embeddings" in config else {}
             switches = decoder_switches(config["text_config"] | tied) | config["trainlet_vision"]
         else:
             switches = decoder_switches(config)
         switches["reward_head"] = "SequenceClassification" in str(config.get("architectures"))
-        return Architecture(**Architecture.as_stored(switches))
+        return Architecture(**as_stored(switches))
     except ValidationError as failure:
         error = failure.errors()[-1]
         problem = " ".join([*map(str, error["loc"]), error["msg"]])

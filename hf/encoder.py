@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from hf.hub import hub_folder
-from storage.tensors import Weights
+from data.hub import hub_folder
+from resume import Weights
 from utils import UserError, require
 
 

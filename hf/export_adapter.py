@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
+from data.hub import hub_id
+from engine.trained import TrainedModel, lora_scale
 from hf.export_model import own_classifier
-from hf.hub import hub_id
 from hf.merging import adapted_layers, adapted_tables, is_transposed, plain_adapter
 from hf.pretrained import gpt2_name
 from hf.transformers_model import TransformersModel, their_config
-from storage.trained import TrainedModel, is_adapter
+from resume import is_adapter
 from trainer_config import Architecture
 from utils import UserError, require
 
@@ -65,7 +66,7 @@ def joined_factors(runs: list[TrainedModel], scale: float, name_of: Callable[[st
         assert run.config is not None
         for layer in adapted_layers(run.adapter):
             a, b = plain_adapter(run.adapter, layer)
-            b = b * (run.config.adapter.scale / scale)
+            b = b * (lora_scale(run.config.adapter) / scale)
             leaf = layer.rpartition(".")[2]
             if is_gpt2(run.arch) and leaf in FUSED_QKV:
                 third = FUSED_QKV.index(leaf)
@@ -82,9 +83,9 @@ def joined_factors(runs: list[TrainedModel], scale: float, name_of: Callable[[st
 def save_adapter(source: TrainedModel, folder: Path, dtype: torch.dtype) -> str:
     """Adapters trained one upon another (DPO after SFT) add up to one of a higher rank. Returns the base's name."""
     assert source.config is not None
-    arch, scale = source.arch, source.config.adapter.scale
+    arch, scale = source.arch, lora_scale(source.config.adapter)
     if arch.transformers and arch.reward_head and not own_classifier(their_config(arch)):
-        raise UserError(f"transformers has no {arch.family} classifier for the adapter to go onto; drop adapter=true")
+        raise UserError("transformers has no classifier for the adapter to go onto; drop adapter=true")
     if arch.n_expert and any(".experts." in layer for layer in adapted_layers(source.adapter)):
         raise UserError("peft has no place for an adapter on each expert; drop adapter=true, or name target_modules")
     runs, bottom = ancestry(source)

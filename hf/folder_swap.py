@@ -1,33 +1,25 @@
 """Replacing the files of an export, and keeping what else its owner has put in the folder."""
 
-import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
 
-from storage.atomic import cannot_write, clear_scratch, remove, scratch_beside, sync_to_disk
+from data.files import clear_temporary
+from utils import UserError, remove, sync_to_disk, temporary_beside
 
 CONFIG_FILES = ("config.json", "adapter_config.json")  # nothing loads a folder that lacks them
-
-
-def link_or_copy(source: str | Path, target: str | Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # another file system, or one without links
-        shutil.copyfile(source, target)
 
 
 @contextmanager
 def replacing_folder(folder: Path, outdated: list[Path]) -> Iterator[Path]:
     """Yield an empty folder to fill. Once its files are on disk, they take the place of the `outdated` ones."""
     # Inside an existing folder, which may be a mount point: a rename cannot cross file systems.
-    new = scratch_beside(folder / folder.name if folder.exists() else folder)
+    new = temporary_beside(folder / folder.name if folder.exists() else folder)
     try:
-        clear_scratch(new.parent, of=re.escape(folder.name))
+        clear_temporary(new.parent, of=re.escape(folder.name))
         new.mkdir(parents=True)
         yield new
         for file in new.iterdir():
@@ -37,7 +29,7 @@ def replacing_folder(folder: Path, outdated: list[Path]) -> Iterator[Path]:
         else:
             new.rename(folder)
     except (OSError, SafetensorError) as error:
-        raise cannot_write(folder, OSError(str(error))) from None
+        raise UserError(f"cannot write {folder} ({error}); make room or allow it, and run this again") from None
     finally:
         remove(new)
 

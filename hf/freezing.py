@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
+from engine.trained import BY_TOKEN, trains_whole_decoder
 from hf.lora import adaptable, projections
 from model import Model
-from storage.trained import BY_TOKEN
 from trainer_config import AdapterConfig, TrainerConfig
 from utils import UserError
 
@@ -48,7 +48,7 @@ def freeze_parts(model: Model, config: TrainerConfig, pretrained: Collection[str
             return False
         if pretrained and config.data.add_tokens and name in BY_TOKEN:
             return True
-        return cfg.trains_whole_decoder or inside(name, chosen)
+        return trains_whole_decoder(cfg) or inside(name, chosen)
 
     for name, weight in model.named_parameters():
         if not trains(name):

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from storage.tensors import Weights
-from storage.trained import is_adapter
+from resume import Weights, is_adapter
 from trainer_config import AdapterConfig
 from utils import UserError, require, seed_from
 

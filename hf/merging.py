@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from storage.tensors import Weights
+from resume import Weights
 from trainer_config import Architecture
 
 TOKEN_ROWS = "new_tokens.lora_rows."  # and then the table's name; see hf/new_tokens.py

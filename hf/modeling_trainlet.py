@@ -19,19 +19,30 @@ class TrainletConfig(PretrainedConfig):
     model_type = "trainlet"
 
 
+class GrowingCache(dict):
+    """What one depth remembers, by name. `generate` does not say how long the text will be."""
+
+    seen = 0
+
+    def extend(self, name: str, new: Tensor) -> Tensor:
+        self[name] = torch.cat((self[name], new), 2) if name in self else new
+        return self[name]
+
+
 class TrainletCache:
     """The model's own cache, with the methods that `generate` calls."""
 
     is_compileable = False
 
-    def __init__(self, layers: list[dict[str, Tensor]]) -> None:
-        self.layers = layers
+    def __init__(self, depth: int) -> None:
+        self.layers = [GrowingCache() for _ in range(depth + 1)]  # the last is the embedding's
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.layers[0]["k"].shape[2] if self.layers[0] else 0
+        return self.layers[0].seen
 
     def reorder_cache(self, rows: Tensor) -> None:
-        self.layers = [{name: tensor[rows] for name, tensor in layer.items()} for layer in self.layers]
+        for layer in self.layers:
+            layer |= {name: tensor[rows] for name, tensor in layer.items()}
 
 
 class TrainletModel(PreTrainedModel):
@@ -43,10 +54,10 @@ class TrainletModel(PreTrainedModel):
 
     def __init__(self, config: TrainletConfig) -> None:
         super().__init__(config)
-        arch: Any = SimpleNamespace(**config.trainlet, **config.derived)
+        arch: Any = SimpleNamespace(**config.trainlet, **config.derived, to_be_loaded=("",))
         arch.rope_scaling = arch.rope_scaling and SimpleNamespace(**arch.rope_scaling)
         with torch.device("cpu"):  # not transformers' meta device, on which no `__init__` can compute anything
-            self.model = Model(arch, blank=True).to(torch.get_default_dtype())
+            self.model = Model(arch).to(torch.get_default_dtype())
         for module in self.model.modules():  # the export holds every buffer, and transformers loads only these
             for name, buffer in list(module.named_buffers(recurse=False)):
                 module.register_buffer(name, buffer, persistent=True)
@@ -105,7 +116,7 @@ class TrainletForCausalLM(TrainletModel, GenerationMixin):
         output_hidden_states: bool | None = None,
         **unused: Any,
     ) -> CausalLMOutputWithPast:
-        cache = past_key_values or (TrainletCache(self.model.new_cache()) if use_cache else None)
+        cache = past_key_values or (TrainletCache(len(self.model.order)) if use_cache else None)
         output = self.decode(input_ids, attention_mask, cache, pixel_values, output_hidden_states)
         logits = self.model.logits(output.last_hidden_state)
         loss = None if labels is None else ForCausalLMLoss(logits, labels, self.config.vocab_size)

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
-from data.files import cache_folder, content_hash, digest
+from checkpoint import save_tensors
+from data.files import cache_folder, cached, content_hash
 from data.tokenizer import GPT2_SIZE, Tokenizer, load_tokenizer
 from data.tokens import nanogpt_alphabet
+from errors import name_list
 from hf.configs import GPT2_SWITCHES
 from hf.pretrained import read_weights
-from storage.atomic import cached
-from storage.tensors import save_tensors
+from resume import as_stored
 from trainer_config import Architecture
-from utils import UserError, name_list
+from utils import UserError, digest
 
 SIZES = ("n_layer", "n_head", "n_embd", "block_size", "bias", "vocab_size")
 NANOGPT_WEIGHT = re.compile(
@@ -68,7 +69,7 @@ def convert(file: Path, folder: Path) -> None:
         raise UserError(f"{file} and model.py differ in {name_list(mismatched)}; only nanoGPT's unedited model loads")
     values = GPT2_SWITCHES | {key: saved["model_args"][key] for key in SIZES}
     values |= {"mlp": "exact_gelu", "tie_embeddings": theirs["lm_head.weight"].equal(theirs["wte.weight"])}
-    arch = Architecture(**Architecture.as_stored(values))
+    arch = Architecture(**as_stored(values))
     folder.mkdir()
     (folder / "vocabulary.json").write_text(find_tokenizer(file, saved).dumps())
     (folder / "config.json").write_text(json.dumps({"model_type": "trainlet", "trainlet": arch.model_dump()}))

@@ -14,13 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from data.tokenizer import Tokenizer
 from data.vocabulary import model_tokenizer
+from engine.trained import TrainedModel
+from errors import name_list
 from hf.freezing import inside
 from hf.merging import TOKEN_ROWS
 from model import Model
-from storage.tensors import Weights
-from storage.trained import TrainedModel
+from resume import Weights
 from trainer_config import TrainerConfig
-from utils import name_list, say, warn
+from utils import say, warn
 
 # Ids that never occur get the same gradients, and their rows of the head end up alike: in SmolLM2-135M at a cosine of
 # 0.999 and more, where the special tokens that it was trained on stay under 0.95.

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from engine.trained import TrainedModel
+from errors import name_list
 from hf.configs import Unsupported, read_architecture, read_config
 from hf.pretrained import own_weights, read_weights
 from hf.transformers_model import TransformersModel
 from hf.transformers_source import describe_model, explained, load_whole, read_lazily
-from storage.tensors import Tensors
-from storage.trained import TrainedModel
-from utils import UserError, name_list, require
+from resume import Tensors
+from utils import UserError, require
 
 WEIGHTS = "adapter_model.safetensors"
 WHOLE_TABLE = re.compile(r"(embed\w*|wte|lm_head)(\.base_layer)?\.(weight|bias)$")  # saved beside an adapter

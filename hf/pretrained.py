@@ -9,12 +9,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from engine.build import blank_model
+from engine.trained import TrainedModel
+from errors import name_list
 from hf.configs import Unsupported, read_architecture, read_config
-from model import Model
-from storage.tensors import Tensors, Weights
-from storage.trained import TrainedModel
+from resume import Tensors, Weights
 from trainer_config import Architecture
-from utils import UserError, name_list, warn
+from utils import UserError, warn
 
 GPT2_NAMES = {
     "embed_tokens": "wte", "embed_positions": "wpe", "norm": "ln_f", "layers": "h",
@@ -86,7 +87,7 @@ def read_weights(tensors: Mapping[str, Tensor], arch: Architecture, folder: Path
 
     weights: Weights = {}
     used = set()
-    for name, blank in Model(arch, blank=True).state_dict().items():
+    for name, blank in blank_model(arch).state_dict().items():
         if theirs := their_name(name, stored):
             weights[name] = partial(read, name, theirs)
             used.add(theirs)

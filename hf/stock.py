@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from data.tokenizer import IMAGE, Tokenizer
+from errors import name_list
 from hf.configs import FAMILY_KEYS, LLAMA_KEYS
 from hf.pretrained import our_part, their_name, without_prefix
 from hf.transformers_model import blank_from_config
+from layers.vision import patch_count
 from model import Model
 from trainer_config import Architecture
-from utils import name_list, require
+from utils import require
 
 TOLERANCE = 1e-4  # of a hidden state's length. Rounding makes 2e-6 in SmolLM2-135M, over 8,192 tokens.
 
@@ -89,7 +91,7 @@ def stock_model(model: Model, tokenizer: Tokenizer, token_ids: dict[str, Any], l
             image_token_index=tokenizer.added[IMAGE],
             vision_feature_layer=-1,
             vision_feature_select_strategy="default" if has_class_token else "full",
-            image_seq_length=arch.patches,
+            image_seq_length=patch_count(arch),
             tie_word_embeddings=arch.tie_embeddings,
             trainlet_vision=arch.model_dump(include={"vision", "vision_encoder", "image_size"}),  # to load it back
         )

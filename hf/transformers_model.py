@@ -78,7 +78,7 @@ def similar_lengths(lengths: list[int]) -> Iterator[list[int]]:
 class TransformersModel(Model):
     """It is always built blank. Only `forward` is model.py's, so edits to the other parts there do not reach it."""
 
-    def __init__(self, arch: Architecture, blank: bool = True) -> None:
+    def __init__(self, arch: Architecture) -> None:
         nn.Module.__init__(self)
         causal_lm = blank_causal_lm(arch)
         head = causal_lm.get_output_embeddings()
@@ -90,7 +90,7 @@ class TransformersModel(Model):
         freeze_towers(causal_lm)
         self.layers = max((part for part in causal_lm.modules() if isinstance(part, nn.ModuleList)), key=n_trained)
         self.lm_head = head
-        self.score = linear(arch, head.in_features, 1) if arch.reward_head else None
+        self.score = linear(arch, head.in_features, 1, name="score") if arch.reward_head else None
         if arch.reward_head:  # the head is never multiplied by, and needs no weights of its own
             head.weight = self.embed_tokens.weight
             head.register_parameter("bias", None)
@@ -105,10 +105,10 @@ class TransformersModel(Model):
         ours = [*self.named_parameters(), *self.named_buffers()]
         return {name: theirs[id(tensor)] for name, tensor in ours if id(tensor) in theirs}
 
-    def working_params(self) -> int:
+    def multiplied_params(self) -> int:
         """Experts lie in tensors of three dimensions, of which a token uses its share."""
         chosen = getattr(self.causal_lm.config.get_text_config(), "num_experts_per_tok", 0)
-        total = 0 if self.arch.reward_head else self.head_weight.numel()
+        total = self.head_weight.numel()
         for name, weight in self.layers.named_parameters():
             is_routed = chosen and weight.ndim == 3 and "expert" in name
             total += weight.numel() // len(weight) * chosen if is_routed else weight.numel()
@@ -161,9 +161,6 @@ class TransformersModel(Model):
             states.append(self.run(ids.flatten()[index])[0][real])
             places.append(index[real])
         return torch.cat(states)[torch.cat(places).argsort()].unflatten(0, ids.shape)
-
-    def new_cache(self) -> list[Any]:
-        return [{}]
 
     def features(
         self, ids: Tensor, positions: Tensor | None = None, cache: list[Any] | None = None, images: Any = None

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.trained import TrainedModel
+from errors import name_list
 from hf.pretrained import stored_tensors
 from hf.transformers_model import TransformersModel
-from storage.tensors import Weights
-from storage.trained import TrainedModel
+from resume import Weights, as_stored
 from trainer_config import Architecture
-from utils import UserError, name_list, require, warn
+from utils import UserError, require, warn
 
 NOT_CAUSAL = ("cpmant", "prophetnet", "xlm", "xlnet")
 UNLIMITED_CONTEXT = 1 << 20  # the context of a model whose config names none
@@ -71,7 +72,7 @@ def describe_model(config: Any, name: str, lack: str) -> Architecture:
     known |= {"n_layer": len(model.layers), "n_embd": model.head_weight.shape[1], "n_head": 1}
     known["tie_embeddings"] = model.head_weight is model.embed_tokens.weight
     about["transposed"] = any(type(part).__name__ == "Conv1D" for part in model.layers.modules())
-    return Architecture(**Architecture.as_stored(known), transformers=about)
+    return Architecture(**as_stored(known), transformers=about)
 
 
 def load_whole(folder: Path, auto: str = "AutoModelForCausalLM", optional: str = "", **options: Any) -> Any:

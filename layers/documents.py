@@ -86,3 +86,12 @@ def without_mask(positions: Tensor) -> Pieces | Tiles | None:
     if trusted.get("flex") == positions.device.type and torch.is_grad_enabled():  # only training is compiled
         return tiles(positions)
     return pieces(positions) if positions.shape[1] > LONGEST_MASKED["cpu" if positions.is_cpu else "other"] else None
+
+
+def document_mask(index: Tensor, positions: Tensor, n_keys: int) -> Any:
+    """(B, 1, T, keys): the token at `index` sees itself and the `positions` tokens before it."""
+    if n_keys == index.shape[1] and (documents := without_mask(positions)):
+        return documents
+    keys = torch.arange(n_keys, device=index.device)
+    first = index - positions
+    return ((keys >= first[..., None]) & (keys <= index[..., None]))[:, None]

@@ -1,5 +1,6 @@
 """A mixture of experts: each token goes through its top-k MLPs, weighted as in Mixtral."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,12 @@ from layers.trust import trusted
 class Experts(nn.Module):
     """Stands in for a block's MLP. `gate` is the router, which scores the experts for each token."""
 
-    def __init__(self, gate: nn.Linear, experts: list[nn.Module], top_k: int) -> None:
+    def __init__(self, arch: Any, name: str, linear: Callable, mlp: Callable) -> None:
         super().__init__()
-        self.top_k = top_k
-        self.gate = gate
-        self.experts = nn.ModuleList(experts)
+        self.top_k = arch.experts_per_token
+        self.gate = linear(arch, arch.n_embd, arch.n_expert, name=f"{name}.gate")
+        self.gate.is_router = True  # which Muon leaves to AdamW
+        self.experts = nn.ModuleList(mlp(arch, f"{name}.experts.{index}") for index in range(arch.n_expert))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The output (B, T, C), and the router's probabilities (B x T, experts)."""

@@ -9,6 +9,11 @@ from torch import Tensor, nn
 from trainer_config import Architecture
 
 
+def patch_count(arch: Architecture) -> int:
+    """Tokens per image."""
+    return (arch.image_size // arch.vision["config"]["patch_size"]) ** 2 if arch.vision else 0
+
+
 class Vision(nn.Module):
     """The image encoder, and the two layers that turn its patches into the decoder's inputs."""
 
@@ -18,11 +23,11 @@ class Vision(nn.Module):
         super().__init__()
         assert arch.vision is not None
         config = AutoConfig.for_model(**arch.vision["config"])
-        self.patches = arch.patches
+        self.patches = patch_count(arch)
         with torch.device("cpu"):  # some encoders have buffers that only their constructor can fill
             self.encoder = AutoModel.from_config(config, dtype=torch.float32)
-        self.linear_1 = linear(arch, config.hidden_size, arch.n_embd, bias=True)
-        self.linear_2 = linear(arch, arch.n_embd, arch.n_embd, bias=True)
+        self.linear_1 = linear(arch, config.hidden_size, arch.n_embd, bias=True, name="vision.linear_1")
+        self.linear_2 = linear(arch, arch.n_embd, arch.n_embd, bias=True, name="vision.linear_2")
 
     def forward(self, x: Tensor, pixels: Tensor, slots: Tensor) -> Tensor:
         """Put the patches of `pixels` (images, 3, size, size) at the flat positions `slots` of x (B, T, C).

@@ -1,6 +1,9 @@
 """Distillation: next-token prediction that also follows a teacher's probabilities."""
 
+from functools import partial
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data.formats import TABLES, format_of
@@ -58,6 +61,18 @@ class Distill(LanguageModel):
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
         with torch.no_grad():
             hidden = self.teacher.features(batch.inputs["ids"], batch.inputs.get("positions"))[0].flatten(0, 1)
-        teacher = (hidden[batch.inputs.get("select", slice(None))], self.teacher.logits)
-        loss, routings = model(**batch.inputs, teacher=teacher, kd_coef=self.config.distill.kd_coef)
+        taught = hidden[batch.inputs.get("select", slice(None))]
+
+        def head(student: Model, *rows: Tensor) -> Tensor:
+            return student.in_chunks(partial(self.chunk_loss, student), *rows, taught)
+
+        loss, routings = model(**batch.inputs, head=head)
         return self.balanced(loss, routings, batch, {})
+
+    def chunk_loss(self, student: Model, hidden: Tensor, targets: Tensor, weights: Tensor, taught: Tensor) -> Tensor:
+        """`taught` are the teacher's hidden states. Its vocabulary may be padded further than the student's."""
+        logits, share = student.logits(hidden).float(), self.config.kd_coef
+        with torch.no_grad():
+            soft = self.teacher.logits(taught)[:, : logits.shape[1]].float().log_softmax(-1)
+        kl = F.kl_div(logits.log_softmax(-1), soft, reduction="none", log_target=True).sum(-1)
+        return (((1 - share) * student.training_losses(logits, targets) + share * kl) * weights).sum()

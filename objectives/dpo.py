@@ -11,12 +11,20 @@ from model import Model
 from objectives.judge import logprobs
 from objectives.pairs import Pairs, pair_sums
 from objectives.reference import reference_model
+from trainer_config import TrainerConfig
+from utils import UserError
 
 
 class Dpo(Pairs):
     """Direct preference optimisation (Rafailov et al., 2023)."""
 
     section = "dpo"
+
+    @classmethod
+    def check_config(cls, config: TrainerConfig) -> None:
+        super().check_config(config)
+        if config.ipo and config.label_smoothing:
+            raise UserError("the IPO loss has no label_smoothing; drop one")
 
     def load_data(self) -> Dataset:
         self.base = self.run.keep("base")

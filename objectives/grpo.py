@@ -8,20 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from checkpoint import State
 from data.batch import Example, collate
 from data.examples import Converter, example_dataset
 from data.order import Batch, Dataset, my_share
 from engine.build import unsharded
-from engine.checkpoint import State
-from engine.compiling import eagerly
-from engine.generate import Sampling, complete
-from engine.hardware import autocast
 from engine.means import Sums
 from model import Model
 from objectives.base import Objective
 from objectives.judge import logprobs
 from objectives.reference import reference_model
 from objectives.reward_functions import UserReward, load_reward, short_names
+from sample import Sampling, complete
 from trainer_config import TrainerConfig
 from utils import UserError, gather, say, seed_from, warn
 
@@ -43,13 +41,19 @@ class Grpo(Objective):
             raise UserError("batch_size x gradient_accumulation_steps must be a multiple of group_size")
         if config.grpo.max_new_tokens >= config.training.block_size:
             raise UserError("max_new_tokens must be below block_size")
+        if config.reward_weights and len(config.reward_weights) != len(config.reward_fn):
+            raise UserError(
+                f"reward_weights needs a weight for each of the {len(config.reward_fn)} rewards in reward_fn"
+            )
+        if config.reward_weights and not any(config.reward_weights):
+            raise UserError("reward_weights are all 0, which leaves nothing to learn from; raise one")
 
     def load_data(self) -> Dataset:
         cfg = self.config.grpo
         if any(not 0 <= token < self.tokenizer.size for token in cfg.suppress_tokens):
             raise UserError(f"suppress_tokens must be ids below {self.tokenizer.size}; drop the others")
         self.base = self.run.keep("base")
-        names = zip(short_names(cfg.reward_names), cfg.reward_names, strict=True)
+        names = zip(short_names(cfg.reward_fn), cfg.reward_fn, strict=True)
         self.rewards = {short: load_reward(name, self.run.keep, self.device, self.dtype) for short, name in names}
         converter = Converter(self.config, self.tokenizer)
         self.stop_ids = converter.chat.stop_ids
@@ -66,7 +70,7 @@ class Grpo(Objective):
         if self.config.grpo.kl_weight:
             self.reference = reference_model(model, self.base, self.config, self.device, self.dtype)
 
-    def sample(self, model: Model, rows: list[Any], seeds: list[int], temperature: float) -> list[Completion]:
+    def completions(self, model: Model, rows: list[Any], seeds: list[int], temperature: float) -> list[Completion]:
         if not rows:
             return []
         cfg, prompts = self.config.grpo, [examples[0].ids.tolist() for examples, _ in rows]
@@ -126,14 +130,13 @@ class Grpo(Objective):
     def rollout(self, first_prompt: int) -> list[Completion]:
         """Ranks share the sampling, and each ends up with every completion."""
         cfg, group = self.config.training, self.config.grpo.group_size
-        model = unsharded(self.model.eval(), self.config, self.device, self.dtype)
+        model = unsharded(self.model, self.config, self.device, self.dtype)
         mine = []
-        with autocast(self.device, self.dtype), eagerly():
+        with self.evaluating():
             for part in my_share(range(first_prompt * group, first_prompt * group + cfg.rows_per_step), cfg.batch_size):
                 rows = [self.data.row(number // group) for number in part]
                 seeds = [seed_from(cfg.seed, number) for number in part]
-                mine += self.sample(model, rows, seeds, self.config.grpo.temperature)
-        self.model.train()
+                mine += self.completions(model, rows, seeds, self.config.grpo.temperature)
         completions = [completion for part in gather(mine) for completion in part]
         rewards = np.array([completion["reward"] for completion in completions]).reshape(-1, group)
         advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)
@@ -195,7 +198,7 @@ class Grpo(Objective):
 
     def score(self, rows: list[Any]) -> Sums:
         """Greedy completions. The loss is minus their reward, so the best checkpoint is the most rewarded."""
-        completions = self.sample(self.sampler, rows, [0] * len(rows), temperature=0)
+        completions = self.completions(self.sampler, rows, [0] * len(rows), temperature=0)
         self.seen += [
             {"prompt": self.tokenizer.decode(c["prompt"]), "completion": c["text"], "reward": c["reward"]}
             for c in completions
@@ -209,7 +212,7 @@ class Grpo(Objective):
         results = super().evaluate(step)
         del self.sampler
         seen = [row for rows in gather(self.seen) for row in rows]
-        self.run.write_rows("samples", step, seen)
+        self.write_rows("samples", step, seen)
         if seen:
             say(f"{seen[0]['prompt'][-200:]!r} -> {seen[0]['completion']!r}, reward {seen[0]['reward']:g}")
         return results

@@ -2,15 +2,17 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from data.batch import collate, per_example
 from data.order import Batch, my_share
 from data.tasks import read_prompts, read_questions
 from data.tokenizer import Tokenizer
-from engine.means import Means
-from engine.writing import stream_text
-from model import Model
+from metrics import means
+from model import Model, cross_entropy
+from sample import stream_text
 from trainer_config import EvaluationConfig
 
 QUESTIONS_PER_BATCH = 8
@@ -18,8 +20,18 @@ QUESTIONS_PER_BATCH = 8
 
 def logprobs(model: nn.Module, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, list[Tensor]]:
     """The log-probability of each of the batch's targets, and the routings."""
-    inputs = {name: value for name, value in batch.inputs.items() if name != "weights"}
-    return model(**inputs, per_token=True, temperature=temperature)
+
+    def head(model: Model, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
+            return -cross_entropy(model.logits(hidden).float() / temperature, targets)
+
+        # A token's weight is known only in the backward pass, so of several chunks each is computed again there.
+        chunks = model.chunks(hidden, targets)
+        if len(chunks) == 1 or not torch.is_grad_enabled():
+            return torch.cat([of_chunk(*chunk) for chunk in chunks])
+        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+
+    return model(**batch.inputs, head=head)
 
 
 def is_right(scores: Tensor, answer: int) -> bool:
@@ -37,7 +49,7 @@ class Judge:
 
     def score_tasks(self, model: Model) -> dict[str, float]:
         """Accuracy per group, over all ranks, and the mean of several groups."""
-        means, device = Means(), next(model.parameters()).device
+        many, device = [], next(model.parameters()).device
         for part in filter(None, my_share(range(len(self.questions)), QUESTIONS_PER_BATCH)):
             questions = [self.questions[index] for index in part]
             sizes = [len(question.options) for question in questions]
@@ -46,10 +58,10 @@ class Judge:
             lengths = batch.extra["shares"].cpu().split(sizes)
             for question, total, length in zip(questions, totals, lengths, strict=True):
                 prefix = f"task/{question.group}/"
-                means.add({"accuracy": (is_right(total, question.answer), 1)}, prefix)
+                many.append({f"{prefix}accuracy": (is_right(total, question.answer), 1)})
                 if question.per_token:
-                    means.add({"accuracy_per_token": (is_right(total / length, question.answer), 1)}, prefix)
-        scores = means.read()
+                    many.append({f"{prefix}accuracy_per_token": (is_right(total / length, question.answer), 1)})
+        scores = means(many)
         groups = [value for name, value in scores.items() if name.endswith("/accuracy")]
         return scores | ({"task/mean_accuracy": sum(groups) / len(groups)} if len(groups) > 1 else {})
 

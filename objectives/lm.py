@@ -4,15 +4,23 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from data import text_batch
 from data.batch import collate
 from data.order import Batch, Dataset
-from data.stream import text_batch
-from data.text import text_dataset
+from data.text import files_dataset
 from data.tokenizer import IMAGE
 from engine.means import Sums
+from layers.vision import patch_count
 from objectives.base import Objective
+
+
+def document_positions(ids: Tensor, end_id: int) -> Tensor:
+    """They start again after each end token."""
+    index = torch.arange(ids.shape[1])
+    return index - torch.where(ids.roll(1, 1) == end_id, index, 0).cummax(1).values
 
 
 class LanguageModel(Objective):
@@ -22,16 +30,19 @@ class LanguageModel(Objective):
 
     def load_data(self) -> Dataset:
         if not self.chat:
-            return text_dataset(self.config, self.sources, self.tokenizer)
+            return files_dataset(self.config, self.sources, self.tokenizer)
         from data.examples import Converter, example_dataset
 
-        converter = Converter(self.config, self.tokenizer, self.arch.patches)
+        converter = Converter(self.config, self.tokenizer, patch_count(self.arch))
         cache_as = "" if self.arch.vision else "conversations"  # images are checked at every launch
         return example_dataset(self.config, self.sources, converter, converter.conversation, cache_as)
 
     def collate(self, rows: list[Any]) -> Batch:
         if not self.chat:
-            return text_batch(rows, self.tokenizer, self.config.data.mask_documents)
+            batch = text_batch(rows)
+            if self.config.mask_documents:
+                batch.inputs["positions"] = document_positions(batch.inputs["ids"], self.tokenizer.end_id)
+            return batch
         examples = [example for (example,), _ in rows]
         batch = collate(examples, self.pack_to)
         if self.arch.vision:

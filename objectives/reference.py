@@ -2,9 +2,11 @@
 
 import torch
 
-from engine.build import blank_model, frozen_model
+from engine.build import blank_model, frozen_model, keep_logits_exact
+from engine.sharding import is_sharded
+from engine.trained import TrainedModel
 from model import Model
-from storage.trained import TrainedModel, is_adapter
+from resume import is_adapter
 from trainer_config import TrainerConfig
 
 
@@ -18,7 +20,7 @@ def reference_model(
     is_new = not (config.adapter.pissa or config.adapter.continue_adapter)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.training.seed % 2**64)  # so new weights start as the policy's did
-        if not only_adapter or not is_new or config.parallel.sharded:
+        if not only_adapter or not is_new or is_sharded(config):
             return frozen_model(arch, base.weights, device, dtype)
         reference = blank_model(arch).eval()
     for buffer_name, buffer in reference.named_buffers():
@@ -32,4 +34,5 @@ def reference_model(
             reference.set_submodule(owner, theirs)
         else:
             setattr(reference.get_submodule(owner), leaf, getattr(theirs, leaf))
+    keep_logits_exact(reference)
     return reference

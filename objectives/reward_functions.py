@@ -17,9 +17,9 @@ from data.chat import Chat
 from data.rows import unanswered
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
+from engine.trained import TrainedModel
 from objectives.answers import matches
 from objectives.reward_model import score_examples
-from storage.trained import TrainedModel
 from utils import UserError
 
 # From completions, and what data/examples.py knows of each one's prompt, to a number each, or None for no judgement.

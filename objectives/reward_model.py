@@ -49,11 +49,11 @@ class Reward(Pairs):
     def attach(self, model: Model) -> None:
         super().attach(model)
         start = self.run.start
-        head_is_new = not self.run.continues and not (start and start.arch.reward_head)
+        head_is_new = not self.launch.origin and not (start and start.arch.reward_head)
         if self.config.reward.downscale_weight and head_is_new and model.score is not None:
             with torch.no_grad():
                 model.score.weight.mul_(0.1)
-        elif self.config.reward.downscale_weight and not self.run.continues:
+        elif self.config.reward.downscale_weight and not self.launch.origin:
             say("note: reward.downscale_weight does nothing, as the starting model has its score head already")
 
     def prepare(self, example: Example) -> Example:
@@ -75,5 +75,5 @@ class Reward(Pairs):
     def evaluate(self, step: int) -> dict[str, float]:
         results = super().evaluate(step)
         if self.config.reward.save_delta_scores:
-            self.run.write_rows("margins", step, [row for rows in gather(self.seen) for row in rows])
+            self.write_rows("margins", step, [row for rows in gather(self.seen) for row in rows])
         return results

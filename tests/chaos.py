@@ -22,8 +22,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import torch
 
+from checkpoint import saved_steps
 from engine.build import load_model
-from engine.checkpoint import saved_steps
 from engine.source import open_source
 
 from helpers import CPU, assert_same_run, finish, spawn, train, wait_for, write_workspace

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from helpers import ROOT
 
-PACKAGES = ["data", "engine", "hf", "layers", "objectives", "storage", "tools"]
-FILES = ["model", "sample", "train", "trainer_config", "utils"]
+PACKAGES = ["data", "engine", "hf", "layers", "objectives", "tools"]
+FILES = [file.stem for file in ROOT.glob("*.py")]
 
 
 def ours(module):

@@ -18,13 +18,14 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from engine import build
-from engine.hardware import autocast
 from engine.memory import memory_needed
-from engine.settings import make_config, read_overrides, split_arguments
+from engine.settings import read_overrides
 from engine.sharding import make_mesh
 from layers import head
 from model import Model
+from settings import make_config, split_arguments
 from trainer_config import Architecture
+from utils import autocast
 
 LLAMA_7B = "n_layer=32 n_head=32 n_embd=4096 tie_embeddings=false block_size=1024 batch_size=1 dropout=0"
 

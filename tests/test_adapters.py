@@ -8,10 +8,10 @@ import transformers
 
 from data.tokenizer import Tokenizer
 from engine.build import load_model
-from engine.checkpoint import find_checkpoint
 from engine.source import open_source
 from hf.export_tokenizer import convert_tokenizer
 from hf.quantizing import quantized
+from resume import find_checkpoint
 from tools import evaluate, export
 from trainer_config import Architecture
 from utils import UserError

@@ -15,16 +15,15 @@ import pyarrow.parquet
 import pytest
 import transformers
 
-from data import readers, tokens
+from data import readers, text_batch, tokens
 from data.files import cache_folder
 from data.formats import zstd
 from data.order import shuffled
 from data.sources import data_sources
-from data.stream import text_batch
 from data.text import text_dataset
 from data.tokenizer import Tokenizer, load_tokenizer
 from data.vocabulary import run_tokenizer
-from engine.settings import make_config
+from settings import make_config
 from tools import prepare
 from utils import UserError
 

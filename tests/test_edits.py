@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 from engine.speed import flops_per_token
-from engine.weights import differences
 from layers.blank import Blank
 from model import Block, Model
+from resume import differences
 from trainer_config import Architecture
 
 from editing import Copy

@@ -16,11 +16,11 @@ from tiktoken_ext import openai_public
 from data.files import cache_folder
 from data.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
 from engine.build import load_model
-from engine.generate import Sampling, complete
 from engine.source import open_source
 from hf.export_tokenizer import convert_tokenizer
 from hf.stock import Differs, stock_model
 from model import Model
+from sample import Sampling, complete
 from tools import evaluate, export
 from trainer_config import Architecture
 from utils import UserError

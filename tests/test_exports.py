@@ -20,7 +20,7 @@ from data.template import PLAIN_TEMPLATE
 from data.tokenizer import read_tokenizer
 from engine.build import load_model
 from engine.source import open_source
-from engine.writing import stop_ids
+from sample import stop_ids
 from tools import export, prepare
 from utils import UserError
 

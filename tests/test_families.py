@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from engine.build import load_model
-from engine.generate import Sampling, complete
 from engine.source import open_source
 from hf.transformers_model import similar_lengths
+from sample import Sampling, complete
 from tools import export
 from utils import UserError
 

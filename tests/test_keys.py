@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from engine.launch import open_run
-from engine.settings import FIELDS, read_recipe
 from objectives import OBJECTIVES
+from settings import FIELDS, read_recipe
 from trainer_config import TrainerConfig
 from utils import UserError, load_config
 

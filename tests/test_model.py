@@ -3,11 +3,11 @@ import torch
 import torch.nn.functional as F
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from engine.generate import Sampling, choose, complete
-from engine.hardware import autocast
 from layers import head
 from model import attend, document_mask
 from objectives.balance import balance
+from sample import Sampling, choose, complete
+from utils import autocast
 
 from helpers import CPU, random_model
 

@@ -12,8 +12,8 @@ import transformers
 
 import trainlet
 from engine.launch import open_run
-from engine.settings import read_recipe
 from objectives import OBJECTIVES
+from settings import read_recipe
 from tools import export
 from utils import UserError
 

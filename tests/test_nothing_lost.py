@@ -10,14 +10,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from storage import atomic, locks
 
 import sample
+from checkpoint import State
 from engine import health, overwriting, saving
-from engine.checkpoint import State, find_checkpoint
 from engine.launch import open_run
 from engine.source import open_source
 from objectives import OBJECTIVES
-from storage import atomic, locks
+from resume import find_checkpoint
 from tools import evaluate, export
 from trainer_config import TrainingConfig
 from utils import UserError

@@ -11,8 +11,8 @@ import transformers
 import trl
 
 import objectives
+from checkpoint import State
 from engine.build import build_model
-from engine.checkpoint import State
 from engine.launch import open_run
 from model import Model
 from objectives.answers import matches

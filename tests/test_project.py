@@ -7,8 +7,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-
 from bench import gpu_report
+
 from engine.launch import open_run
 from engine.settings import reference_page
 from objectives import OBJECTIVES

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from engine.launch import open_run
-from engine.settings import FIELDS, flatten, make_config, merge, read_recipe
+from engine.settings import flatten
 from objectives import OBJECTIVES
+from settings import FIELDS, make_config, merge, read_recipe
 from trainer_config import TrainerConfig
 from utils import UserError
 

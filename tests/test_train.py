@@ -14,10 +14,9 @@ from safetensors.torch import load_file
 import sample
 from engine import compiling, speed
 from engine.build import load_model
-from engine.hardware import pick_dtype
 from engine.source import open_source
 from objectives.lm import LanguageModel
-from utils import UserError
+from utils import UserError, pick_dtype
 
 from helpers import CPU, ROOT, assert_same_run, call, finish, metrics, spawn, steps, train, weights
 

@@ -15,12 +15,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from engine.folders import is_run, no_run
-from engine.options import parse_options, runs_root
 from engine.study import Setting, doubts, group, measure, scaling_law
-from storage.atomic import replacing, write_atomically
-from trainer_config import Names, Section, key
-from utils import UserError, require, run_command, say, warn
+from options import key, parse_options, runs_root
+from resume import is_run, no_run
+from trainer_config import Names, Section
+from utils import UserError, replacing, require, run_command, say, warn, write_atomically
 
 Table = list[list[str]]  # the first row is the header
 PICTURES = (".png", ".svg", ".pdf")

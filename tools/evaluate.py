@@ -14,27 +14,26 @@ from typing import Any
 
 import torch
 
+from data import Windows, text_batch
 from data.chat import Chat
 from data.files import cache_folder
 from data.listing import find_files
 from data.readers import Reader
 from data.rows import Row, read_conversation, template_options
-from data.sources import DataSource
-from data.stream import Windows, text_batch
+from data.sources import DataSource, SourceConfig
+from data.text import open_corpus
 from data.tokenizer import Tokenizer
-from data.tokens import open_stream
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
-from engine.hardware import autocast, pick_device, pick_dtype, tune
-from engine.launch import open_run
-from engine.options import DeviceOptions, parse_options
+from engine.trained import TrainedModel
 from model import Model
-from objectives import OBJECTIVES
+from objectives import make_task
 from objectives.judge import Judge
 from objectives.reward_model import score_examples
-from storage.trained import TrainedModel
-from trainer_config import Count, Dtype, EvaluationConfig, Files, Format, SourceConfig, TokenDtype, TrainerConfig, key
-from utils import UserError, printable, run_command
+from options import DeviceOptions, key, parse_options
+from settings import read_launch
+from trainer_config import Count, Dtype, EvaluationConfig, Files, Format, TokenDtype, TrainerConfig
+from utils import UserError, autocast, pick_device, pick_dtype, printable, run_command, tune
 
 
 class Options(EvaluationConfig, DeviceOptions):
@@ -58,20 +57,17 @@ def text_loss(
     model: Model, tokenizer: Tokenizer, options: Options, block_size: int, device: torch.device
 ) -> dict[str, float]:
     reading = options.model_dump(include={"format", "token_dtype", "text_field", "encoding", "skip_bad_rows"})
-    source = DataSource(SourceConfig(train=[]), TrainerConfig(**reading))
-    stream = open_stream(find_files(options.data, source.cache, source.format), source, tokenizer)
-    if len(stream) < 2:
+    source = DataSource(SourceConfig(), TrainerConfig(**reading))
+    corpus = open_corpus(find_files(options.data, source.cache, source.format), source, tokenizer)
+    if len(corpus.ids) < 2:
         raise UserError(f"{options.data[0]} has one token, so there is nothing to predict; give more text")
-    windows = Windows(stream.part(0, min(len(stream), (options.max_tokens or len(stream)) + 1)), block_size, False)
+    span = range(len(corpus.ids))[: options.max_tokens and options.max_tokens + 1]
+    windows = Windows(corpus, span, block_size, training=False)
     nats, tokens, n_bytes, size = 0.0, 0, 0, max(1, 4096 // block_size)
     for first in range(0, len(windows), size):
-        batch = text_batch(
-            [windows.get(index, 0) for index in range(first, min(first + size, len(windows)))], tokenizer, False
-        )
-        tokens, n_bytes = (
-            tokens + batch.tokens,
-            n_bytes + int(tokenizer.byte_lengths[batch.inputs["targets"].numpy()].sum()),
-        )
+        batch = text_batch([windows.get(index, 0) for index in range(len(windows))[first : first + size]])
+        tokens += batch.tokens
+        n_bytes += int(tokenizer.byte_lengths[batch.inputs["targets"].numpy()].sum())
         nats += model(**batch.to(device).inputs)[0].item()
     return {
         "loss": nats / tokens,
@@ -85,12 +81,13 @@ def own_validation(source: TrainedModel, model: Model, device: torch.device, dty
     """What the run's objective measures, on all of its validation data."""
     if source.config is None:
         raise UserError(f"{source.name} has no validation data of its own; give data=, tasks=, prompts= or score=")
-    alone = ["strategy=ddp", "offload=false", "eval_tokens=0", "eval_only=true"]
+    alone = ["init_from=resume", "strategy=ddp", "offload=false", "eval_tokens=0", "eval_only=true"]
+    run = source.folder.resolve()
     with redirect_stdout(sys.stderr):
-        run = open_run(["init_from=resume", f"out_dir={source.folder.resolve()}", *alone], OBJECTIVES)
-        objective = OBJECTIVES[run.config.training.objective](run, device, dtype)
+        objective = make_task(read_launch([str(run / "config.yaml"), f"out_dir={run}", *alone]), device, dtype)
         objective.attach(model)
-        results = objective.evaluate(0)
+        if not (results := objective.evaluate(0)):
+            raise UserError("the run has no validation data to be scored on; give data=, tasks= or prompts=")
     return results | ({"val/perplexity": math.exp(results["val/loss"])} if "val/bpb" in results else {})
 
 

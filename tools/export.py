@@ -15,12 +15,8 @@ import torch
 from data.tokenizer import IMAGE, Tokenizer
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
-from engine.folders import is_run
-from engine.generate import SKIPPED_EDIT, forward_does_more
-from engine.options import ModelOptions, parse_options, runs_root
-from engine.overwriting import ROLES
 from engine.pinning import run_that_needs
-from engine.writing import stop_ids
+from engine.trained import TrainedModel
 from hf.export_adapter import save_adapter
 from hf.export_config import finish_configs
 from hf.export_gguf import check_gguf, save_gguf
@@ -31,8 +27,10 @@ from hf.stock import Differs, auto_class, stock_model
 from hf.transformers_model import TransformersModel
 from hf.transformers_source import quiet_transformers
 from model import Model
-from storage.trained import TrainedModel
-from trainer_config import key
+from options import ModelOptions, key, parse_options, runs_root
+from resume import is_run
+from reuse import ROLES
+from sample import SKIPPED_EDIT, forward_does_more, stop_ids
 from utils import UserError, run_command, say, warn
 
 VOCABULARY = "vocabulary.json"  # our own form of the tokenizer, which also tells an export from other folders

@@ -7,9 +7,9 @@ python -m tools.plot out_dir=RUN,OTHER to=both.png x=seconds
 from pathlib import Path
 from typing import Literal
 
-from engine.options import find_run, parse_options
 from engine.plot import draw
-from trainer_config import Names, Section, key
+from options import find_run, key, parse_options
+from trainer_config import Names, Section
 from utils import run_command, say
 
 

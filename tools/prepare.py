@@ -13,19 +13,16 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from data.files import cache_folder, content_hash
+from data.files import cache_folder, clear_temporary, content_hash
 from data.formats import zstd
 from data.readers import Reader
-from data.sources import data_sources
 from data.tokens import open_stream
-from data.vocabulary import run_tokenizer
-from engine.launch import open_run
-from engine.options import parse_options
-from engine.settings import describe, exit_with_help
-from objectives import OBJECTIVES
-from storage.atomic import clear_scratch, replacing, write_atomically
-from trainer_config import Count, Section, key
-from utils import UserError, run_command, say
+from errors import exit_with_help
+from objectives import make_task
+from options import key, parse_options
+from settings import read_launch
+from trainer_config import Count, Section
+from utils import UserError, replacing, run_command, say, write_atomically
 
 
 class ShardOptions(Section):
@@ -45,7 +42,7 @@ def shard(options: ShardOptions) -> None:
         raise UserError(f"{to} holds other files than these shards; choose an empty folder")
     to.mkdir(parents=True, exist_ok=True)
     write_atomically(mark, origin)
-    clear_scratch(to, of="shard-.*")
+    clear_temporary(to, of="shard-.*")
     rows = tqdm((row for _, row in reader.rows(file)), unit=" rows", unit_scale=True, disable=None)
     count = 0
     for index, group in itertools.groupby(enumerate(rows), lambda pair: pair[0] // options.rows):
@@ -61,18 +58,14 @@ def shard(options: ShardOptions) -> None:
 
 
 def main(argv: list[str]) -> None:
-    exit_with_help(argv, f"{__doc__}\n{describe(ShardOptions)}")
+    if {"-h", "--help"} & set(argv):
+        exit_with_help(__doc__, {"to split a table": ShardOptions})
     if any(argument.removeprefix("--").startswith("shard=") for argument in argv):
         return shard(parse_options(ShardOptions, argv, __doc__))
-    run = open_run(argv, OBJECTIVES, writes=False)
-    sources = data_sources(run.config)
-    if OBJECTIVES[run.config.training.objective].reads_conversations(run.config, sources):
-        OBJECTIVES[run.config.training.objective](run, torch.device("cpu"), "float32")  # which reads its data
-        return
-    tokenizer = run_tokenizer(run.config, sources, run.origin, bool(run.continues), chat=False)
-    for source in sources.values():
+    task = make_task(read_launch(argv), torch.device("cpu"), "float32")  # which reads its data
+    for source in () if task.chat else task.sources.values():
         for files in filter(None, (source.train, source.val)):
-            stream = open_stream(files, source, tokenizer)
+            stream = open_stream(files, source, task.tokenizer)
             more = f" and {len(files) - 1} more" * (len(files) > 1)
             say(f"{files[0]}{more}: {len(stream):,} tokens in {stream.files[0].path}")
 

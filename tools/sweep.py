@@ -9,7 +9,6 @@ Its own keys are below; all others are train.py's.
 import contextlib
 import io
 import itertools
-import json
 import math
 import os
 import re
@@ -23,33 +22,31 @@ from pathlib import Path
 import torch
 import yaml
 
-from data.files import digest
-from engine.farewell import train_command
-from engine.folders import check_out_dir, is_run, read_record, run_folder
-from engine.hardware import pick_device
-from engine.launch import open_run
+from checkpoint import run_folder
+from ddp import train_command
 from engine.progress import is_finished, saved_state
-from engine.provenance import code_marks, say_what_changed
-from engine.run import resolved
-from engine.settings import (
-    describe,
-    exit_with_help,
+from errors import exit_with_help
+from objectives import make_task
+from options import key
+from resume import is_run, note_other_code, read_record, show
+from reuse import check_out_dir
+from settings import (
+    DEFAULTS,
+    changed,
     find_recipe,
     full_key,
+    make_config,
     nest,
     only,
-    peek_recipe,
-    read_overrides,
+    read_arguments,
+    read_launch,
     read_recipe,
-    show,
     split_arguments,
     validate,
 )
-from engine.signals import catch_signals
-from objectives import OBJECTIVES
-from storage.atomic import write_atomically
-from trainer_config import Section, key
-from utils import HOME, UserError, command, run_command, say
+from train import catch_signals
+from trainer_config import Section
+from utils import HOME, UserError, command, digest, pick_device, run_command, say, write_atomically
 
 MOST_RUNS = 1000
 ONE_LAUNCH_ONLY = ("training.overwrite", "training.dry_run", "training.eval_only")
@@ -105,23 +102,21 @@ def run_name(point: dict[str, str]) -> str:
 
 def check(job: Job, recipe: list[str]) -> None:
     """All that a launch would refuse before it builds the model. It also tokenizes the data, once for all runs."""
-    with open_run([*recipe, *job.arguments, "overwrite=true"], OBJECTIVES, writes=False) as run:
-        config = run.config.model_copy(deep=True)
-        config.training.overwrite = False
-        job.on_gpu = pick_device(config.training.device).type == "cuda"
-        job.settings = config.model_dump_json(exclude={"training": {"out_dir"}})
-        state = saved_state(job.folder) if is_run(job.folder) else None
-        if state is None:
-            check_out_dir(job.folder, config)
-            OBJECTIVES[config.training.objective](run, torch.device("cpu"), "float32")
-            return
+    launch = read_launch([*recipe, *job.arguments])
+    config = launch.config
+    job.on_gpu = pick_device(config.device).type == "cuda"
+    job.settings = config.model_dump_json(exclude={"training": {"out_dir"}})
+    state = saved_state(job.folder) if is_run(job.folder) else None
+    if state is None:
+        check_out_dir(launch)
+        make_task(launch, torch.device("cpu"), "float32")
+        return
     record = read_record(job.folder)
-    for section, values in json.loads(json.dumps(resolved(config))).items():
-        for name, value in values.items():
-            stored = record["settings"].get(f"{section}.{name}")
-            if stored != value and f"{section}.{name}" not in (*PLACE, *ONE_LAUNCH_ONLY):
-                raise UserError(f"{job.folder} holds a run with {name}={show(stored)}; choose another out_dir")
-    say_what_changed(record.get("code", {}), code_marks(), "this sweep's earlier runs")
+    stored = DEFAULTS | changed(make_config(record["settings"]))
+    for name, value in (DEFAULTS | changed(config)).items():
+        if stored[name] != value and name not in (*PLACE, *ONE_LAUNCH_ONLY):
+            raise UserError(f"{job.folder} holds a run with {name}={show(stored[name])}; choose another out_dir")
+    note_other_code(job.folder, record)
     job.started, job.finished = True, is_finished(record, state)
 
 
@@ -134,10 +129,10 @@ def check_all(jobs: list[Job], recipe: list[str]) -> None:
             with contextlib.redirect_stdout(said):
                 check(job, recipe)
         except UserError as error:
-            for line in error.args:
+            for line in str(error).splitlines():
                 problems.setdefault(line.replace(job.name, ""), line if job.name in line else f"{job.name}: {line}")
     if problems:
-        raise UserError(*problems.values())
+        raise UserError("\n".join(problems.values()))
     for first, second in itertools.combinations(jobs, 2):
         if first.settings == second.settings:
             raise UserError(f"{first.name} and {second.name} are the same run; give values that differ")
@@ -166,10 +161,10 @@ def launch_arguments(job: Job, recipe: list[str]) -> list[str]:
 
 def print_commands(jobs: list[Job], recipe: list[str], ranks: int) -> None:
     """A cluster may start a command twice. With `init_from=auto` the second goes on from the first."""
-    start = train_command(ranks, on_each_node=ranks)
+    start = train_command(ranks)
     for job in jobs:
         arguments = launch_arguments(job, recipe)
-        named = "training.init_from" in read_overrides(split_arguments(arguments)[1])
+        named = "training.init_from" in read_arguments(arguments)[1]
         print(start, shlex.join(arguments if named else [*arguments, "init_from=auto"]))
 
 
@@ -214,11 +209,15 @@ def outcome(job: Job, code: int, logs: Path) -> str:
 
 
 def main(argv: list[str]) -> None:
-    exit_with_help(argv, f"{__doc__}\n{describe(Options)}")
+    if {"-h", "--help"} & set(argv):
+        exit_with_help(__doc__, {"keys": Options})
     recipe, pairs = split_arguments(argv)
     options = validate(Options, {name: pairs.pop(name) for name in Options.model_fields if name in pairs})
     grid = read_grid({name.removeprefix("grid."): pairs.pop(name) for name in list(pairs) if name.startswith("grid.")})
-    path, fixed = find_recipe(recipe[0] if recipe else "config.yaml"), read_overrides(pairs)
+    path, fixed = (
+        find_recipe(recipe[0] if recipe else "config.yaml"),
+        read_arguments([f"{name}={value}" for name, value in pairs.items()])[1],
+    )
     varied = set(map(full_key, grid))
     if twice := sorted(varied & fixed.keys()):
         raise UserError(f"{twice[0]} is given both in the grid and beside it; keep one")
@@ -226,7 +225,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"a sweep takes no {odd[0]}; print=true checks it without training")
     if "training.out_dir" not in fixed or fixed.get("training.init_from") in ("resume", "auto"):
         raise UserError("a sweep needs out_dir=GROUP, and resumes its runs by itself, without init_from=resume")
-    root = only(peek_recipe(path) | fixed, *PLACE).outputs.pretrained_models
+    root = only(read_recipe(path) | fixed, "pretrained_models").outputs.pretrained_models
     group = run_folder(fixed["training.out_dir"], root)
     if is_run(group) or group.is_file():
         raise UserError(f"{group} is taken, and cannot hold a group of runs; choose another out_dir")

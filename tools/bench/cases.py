@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import torch
 
-from engine.options import parse_options
+from options import parse_options
 from tools.bench import nanochat_race, pretraining, text, tuning
 from tools.bench.options import Options
 from tools.bench.race import native_dtype

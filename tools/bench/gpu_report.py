@@ -17,11 +17,11 @@ from subprocess import PIPE, STDOUT, Popen, TimeoutExpired
 
 import torch
 
-from engine.options import parse_options
+from options import key, parse_options
 from tools.bench.cases import check_options
 from tools.bench.options import Options
 from tools.bench.race import as_arguments
-from trainer_config import Names, key
+from trainer_config import Names
 from utils import HOME, UserError, run_command, say
 
 

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
-from trainer_config import Names, Section, key
+from options import key
+from trainer_config import Names, Section
 
 
 class Options(Section):

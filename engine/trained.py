@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from storage.tensors import Tensors, Weights
+from resume import Tensors, Weights
 from trainer_config import AdapterConfig, Architecture, TrainerConfig
 
 BY_TOKEN = ("embed_tokens.weight", "lm_head.weight", "lm_head.bias")  # these have a row for each id
@@ -26,7 +26,7 @@ class TrainedModel:
     saved: Tensors | None = None  # that checkpoint's weights and its manifest, which outlast its folder
     manifest: dict[str, Any] = field(default_factory=dict)
     base: "TrainedModel | None" = None  # where a run's frozen weights come from
-    model_code: int | None = None  # the checksum of the model.py that a run was last trained with
+    record: dict[str, Any] = field(default_factory=dict)  # its run.json
 
     def folders(self) -> list[Path]:
         """All that it is read from."""
@@ -37,13 +37,12 @@ class TrainedModel:
         return self.unmerged | self.adapter if cfg.continue_adapter else self.weights
 
 
-def plain_name(name: str) -> str:
-    """A weight's name without the level that peft wraps around an adapted layer."""
-    return name.replace(".base_layer.", ".")
+def trains_whole_decoder(cfg: AdapterConfig) -> bool:
+    return not (cfg.lora_rank or cfg.train_modules or cfg.train_last_blocks or cfg.freeze_decoder)
 
 
-def is_adapter(name: str) -> bool:
-    return ".lora_" in name or ".pissa_" in name
+def lora_scale(cfg: AdapterConfig) -> float:
+    return cfg.lora_alpha / (cfg.lora_rank or 1)
 
 
 def describe_files(folder: Path) -> dict[str, list[Any]]:

@@ -1,15 +1,19 @@
-"""How much memory a run will need, and what to try when there is too little."""
+"""What a run would ask of the machine: its memory and its time."""
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
+from checkpoint import State
+from engine.build import blank_model, freeze, multiplied_params
+from engine.sharding import is_sharded
+from metrics import peak_flops
 from model import Model
+from settings import Launch
+from train import Task, plan
 from trainer_config import TrainerConfig
-from utils import UserError, world_size
+from utils import say, world_size
 
 
 def memory_needed(model: Model, config: TrainerConfig, dtype: str) -> dict[str, float]:
@@ -24,7 +28,7 @@ def memory_needed(model: Model, config: TrainerConfig, dtype: str) -> dict[str, 
         share = 0.0
     elif strategy == "hybrid":
         share = 1 / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    elif config.parallel.sharded:
+    elif is_sharded(config):
         share = 1 / ranks
     gathered = 0  # bytes for each weight that zero2 keeps whole from the forward pass to the backward one
     if strategy == "zero2":
@@ -34,7 +38,7 @@ def memory_needed(model: Model, config: TrainerConfig, dtype: str) -> dict[str, 
     mlp = arch.mlp_width * (3 if arch.mlp == "swiglu" else 2) * (arch.experts_per_token if arch.n_expert else 1)
     block = tokens * (arch.n_embd * (2 * word + 10 * half) + mlp * half)
     kept = tokens * arch.n_embd * word if config.parallel.activation_checkpointing else block
-    by_rows = model.embed_ngrams is not None and cfg.table_learns_by_rows
+    by_rows = model.embed_ngrams is not None and cfg.optimizer == "muon" and cfg.ngram_lr
     stateful = max(0, trained - arch.ngram_rows * arch.n_embd) if by_rows else trained
     return {
         "weights": total * (word * share + gathered),
@@ -61,18 +65,33 @@ def less_memory(config: TrainerConfig, weights_fit: bool = True) -> str:
         ways.append("activation_checkpointing=true")
     if parallel.strategy != "zero3":
         ways.append("strategy=zero3 on several GPUs")
-    if parallel.sharded and not parallel.offload:
+    if is_sharded(config) and not parallel.offload:
         ways.append("offload=true")
     ways.append("a smaller depth or block_size" if weights_fit else "a smaller depth")
     return "try " + "; or ".join(ways)
 
 
-@contextmanager
-def explain_out_of_memory(config: TrainerConfig) -> Iterator[None]:
-    """It comes from the machine and not from a bug, so it gets one line."""
-    try:
-        yield
-    except RuntimeError as error:
-        if "out of memory" in str(error) or "can't allocate memory" in str(error):
-            raise UserError(f"out of memory; {less_memory(config)}") from None
-        raise
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} seconds"
+
+
+def dry_run(launch: Launch, task: Task, state: State) -> None:
+    config, model = launch.config, blank_model(task.arch)
+    task.model, task.multiplied_params = model, multiplied_params(model)
+    freeze(model, config, launch.start)
+    cfg, flops = plan(task, state)
+    memory = memory_needed(model, config, task.dtype)
+    needed, available = sum(memory.values()), capacity(task.device)
+    parts = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in memory.items())
+    say(f"memory per rank: about {needed / 1e9:.2f} GB ({parts})")
+    tokens = max(0, cfg.max_iters - state.step) * cfg.rows_per_step * task.data.tokens_per_row
+    peak = peak_flops(task.device, task.dtype)
+    seconds = tokens * flops / (peak * world_size())
+    span = f"{duration(seconds / 0.5)} to {duration(seconds / 0.15)}"
+    say(f"time: about {span} (50% to 15% of {peak / 1e12:.2f} TFLOP/s per rank)")
+    if needed > available:
+        advice = less_memory(config, weights_fit=needed - memory["activations"] < available)
+        say(f"warning: this needs about {needed / 1e9:.0f} GB of {available / 1e9:.0f}; {advice}")

@@ -1,22 +1,35 @@
-"""Starting Weights & Biases: online if that works, and else offline."""
+"""Logging to Weights & Biases: online if that works, and else offline."""
 
 import os
-from pathlib import Path
 from typing import Any
 
-import wandb
-
-from trainer_config import TrainerConfig
-from utils import say
+from settings import Launch
+from utils import require, say
 
 
-def start_wandb(folder: Path, config: TrainerConfig, run_id: str) -> Any:
+class Wandb:
+    """A listener of the log. It keeps one run id across resumes."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+
+    def __call__(self, event: str, row: dict) -> None:
+        if event == "start":
+            self.run = start_wandb(self.launch)
+        elif event == "row":
+            self.run.log(row)
+        else:
+            self.run.finish()
+
+
+def start_wandb(launch: Launch) -> Any:
+    wandb, folder, config = require("wandb"), launch.folder, launch.config
     cfg, mode = config.training, os.environ.get("WANDB_MODE")
     options: dict[str, Any] = {
         "project": cfg.wandb_project,
         "name": cfg.wandb_run_name or folder.name,
         "dir": folder,
-        "id": run_id,
+        "id": launch.record["id"],
         "config": config.model_dump(),
     }
     logged_in = wandb.login(prompt=False, verify=False)

@@ -1,0 +1,410 @@
+"""Opening a stored run: its record, a sound checkpoint, and the settings with which it goes on.
+
+A resume starts from the run's stored settings. If the recipe names this run, what was edited in it since the last
+launch applies. Arguments go on top. Each change is printed, and one to what the weights depend on is refused.
+"""
+
+import json
+import os
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from checkpoint import (
+    CHECKPOINT_FORMAT,
+    RUN_FORMAT,
+    State,
+    fingerprint,
+    manifest_crc,
+    run_folder,
+    save_tensors,
+    saved_steps,
+    stored_tensors,
+)
+from errors import name_list
+from optim import Strategy, map_leaves
+from settings import DEFAULTS, Launch, Settings, changed, checked, first_launch, make_config, merge, only, read_recipe
+from trainer_config import Architecture, ModelConfig, TrainerConfig
+from utils import HOME, UserError, parse_yaml, replacing, require, say, warn
+
+Weights = dict[str, Callable[[], Tensor]]  # by name, a function that reads each
+PLACE = ("training.init_from", "training.out_dir", "outputs.pretrained_models")
+THIS_LAUNCH_ONLY = ("training.eval_only", "training.dry_run", "training.overwrite", "data.show_example")
+# What the saved weights, optimiser state and tokenizer depend on.
+FIXED = re.compile(
+    r"model\.(?!aux_loss_coef).*|adapter\.(?!lora_dropout).*|distill\.teacher|grpo\.group_size"
+    r"|training\.(bias|layer_sharing|block_size|objective|optimizer|fork)"
+    r"|data\.(tokenizer|bpe_vocab_size|add_tokens|chat_template|template_args)"
+)
+FROM_THE_CONFIG = ("params", "lr", "lr_scale", "weight_decay", "betas", "momentum")  # of an optimiser's groups
+
+
+# ---- the record
+
+
+def load_record(run: Path) -> dict | None:
+    """The folder's run.json as it stands, if trainlet wrote it. Other tools use that name too."""
+    try:
+        record = json.loads((run / "run.json").read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError:
+        if saved_steps(run):
+            raise UserError(f"{run / 'run.json'} is damaged; restore it from a backup") from None
+        return None
+    return record if isinstance(record, dict) and record.keys() >= {"format", "architecture", "recipe_values"} else None
+
+
+def is_run(folder: Path) -> bool:
+    return load_record(folder) is not None
+
+
+def no_run(folder: Path, root: str) -> UserError:
+    for theirs in (folder, Path(os.path.relpath(folder, root))):
+        if (theirs / "ckpt.pt").exists():
+            return UserError(
+                f"{theirs} holds a ckpt.pt of nanoGPT's, which is no run; start from it: init_from={theirs}"
+            )
+    others = sorted(path.parent.name for path in Path(root).glob("*/run.json"))
+    fix = f"set out_dir to one of {', '.join(others)}" if others else "set out_dir, or train first"
+    return UserError(f"there is no run in {folder}; {fix}")
+
+
+def as_stored(values: dict) -> dict:
+    """A stored model's switches, complete. One that was added since is off, whatever its preset says today."""
+    return {name: field.default for name, field in ModelConfig.model_fields.items()} | values
+
+
+def read_record(run: Path) -> dict:
+    record = load_record(run)
+    if record is None:
+        raise no_run(run, str(run.parent))
+    if record["format"] > RUN_FORMAT:
+        raise UserError(f"{run} has format {record['format']}, from a newer trainlet; upgrade trainlet")
+    if record["format"] < RUN_FORMAT:
+        record = require("engine.migrate:upgrade_record")(record, run)
+    architecture = as_stored(record["architecture"])
+    for name in architecture.keys() - Architecture.model_fields.keys():
+        if value := architecture.pop(name):  # a switch that was off may go
+            raise UserError(f"{run} was trained with {name}={value}, a key that trainer_config.py lacks; put it back")
+    switches = {f"model.{name}": value for name, value in as_stored({}).items()}
+    settings = {key: value for key, value in record["settings"].items() if key in DEFAULTS}
+    return record | {"architecture": architecture, "settings": switches | settings}
+
+
+def note_other_code(run: Path, record: dict, names: Any = None) -> None:
+    """Name those of these source files, or of all, that have changed since the run's last launch."""
+    marks = record.get("code", {})
+    files = [HOME / name for name in names or marks if name in marks]
+    if other := [
+        file for file in files if file.exists() and zlib.crc32(file.read_bytes()) != marks[str(file.relative_to(HOME))]
+    ]:
+        listed = ", ".join(str(file.relative_to(HOME)) for file in other[:5]) + ", ..." * (len(other) > 5)
+        say(f"note: the code has changed since the last launch of {run}: {listed}", sys.stderr)
+
+
+# ---- checkpoints
+
+
+class Tensors(Mapping[str, Tensor]):
+    """The tensors of some files, each read when it is asked for, and joined if ranks split it.
+
+    The files stay open, so they can still be read when a run that trains on has removed them.
+    """
+
+    def __init__(self, files: list[Path]) -> None:
+        self.files = files
+        self.parts: dict[str, list] = {}
+        for file in files:
+            try:
+                opened = safe_open(file, "pt", backend="pread")  # a map would keep all that was read in our memory
+            except SafetensorError as error:
+                raise UserError(f"{file} is damaged ({error}); fetch or copy it again") from None
+            for key in opened.keys():  # noqa: SIM118 (it is no dict)
+                name, _, first_row = key.partition("@")
+                self.parts.setdefault(name, []).append((int(first_row or 0), file, partial(opened.get_tensor, key)))
+
+    def __getitem__(self, name: str) -> Tensor:
+        try:
+            pieces = [read() for *_, read in sorted(self.parts[name])]
+        except SafetensorError as error:  # NFS does not keep an open file for another machine
+            raise UserError(f"{self.files[0].parent} went away while it was read ({error}); run this again") from None
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.parts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.parts)
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+
+def plain_name(name: str) -> str:
+    """A weight's name without the level that peft wraps around an adapted layer."""
+    return name.replace(".base_layer.", ".")
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name or ".pissa_" in name
+
+
+def differences(model: nn.Module, weights: Mapping) -> tuple[list[str], list[str]]:
+    """The names that only the model has, and those that only `weights` has. An adapter is added later."""
+    new = [name for name in stored_tensors(model) if name not in weights]
+    known = {*model.state_dict(), *dict(model.named_buffers())}
+    return new, [name for name in weights if name not in known and not is_adapter(name)]
+
+
+def require_same_names(model: nn.Module, weights: Mapping, where: object) -> None:
+    sides = zip(("model.py", "the stored model"), differences(model, weights), strict=True)
+    if problems := [f"only {side} has {name_list(names)}" for side, names in sides if names]:
+        raise UserError(
+            f"{where} does not fit model.py: {', and '.join(problems)}; "
+            f"undo the edit, or start a new run from the weights that fit, with init_from={where}"
+        )
+
+
+def fitted(name: str, value: Tensor, shape: torch.Size) -> Tensor:
+    if value.numel() == shape.numel() == 1:  # FSDP gives a scalar one dimension
+        return value.reshape(shape)
+    if value.shape != shape:
+        raise UserError(
+            f"the stored {name} is {list(value.shape)}, but model.py and the config make it {list(shape)}; "
+            "undo the change, or give the weight a new name to start it afresh with init_from=RUN"
+        )
+    return value
+
+
+class Checkpoint:
+    """A saved step, with its weights' files open."""
+
+    def __init__(self, folder: Path, manifest: dict) -> None:
+        self.folder, self.run = folder, folder.parent.parent
+        self.manifest = manifest
+        self.saved = self.tensors("model")
+        if manifest["format"] < CHECKPOINT_FORMAT:
+            self.manifest = require("engine.migrate:upgrade_manifest")(self)
+        self.state = State(**self.manifest["state"])
+
+    def tensors(self, kind: str) -> Tensors:
+        return Tensors([self.folder / name for name in self.manifest["files"] if name.startswith(kind)])
+
+    def weights(self, base: Weights) -> Weights:
+        """All of the model: what is saved here, and the frozen weights of the `base` that the run began from."""
+        weights = {name: base[name] for name in self.manifest["frozen"] if name in base}
+        return weights | {plain_name(name): partial(self.saved.__getitem__, name) for name in self.saved}
+
+    def load_weights(self, model: nn.Module) -> None:
+        require_same_names(model, self.saved, self.run)
+        for name, tensor in stored_tensors(model).items():
+            tensor.data.copy_(fitted(name, self.saved[name], tensor.shape))
+
+    def load_optimizer(self, strategy: Strategy) -> None:
+        """The config decides the rates and the like. All else is as the optimiser's `state_dict()` gave it."""
+        tensors, names = self.tensors("optim"), strategy.local_names()
+        stored_as = self.manifest.get("tensor_names", {})
+        placed = getattr(strategy, "placed", lambda value, weight: value)
+
+        def read(weight: Any, path: str, value: Any) -> Any:
+            name = stored_as.get(path, path)
+            if name not in tensors:
+                return value
+            is_scalar = weight is not None and weight.numel() == 1 and not path.endswith("/step")
+            tensor = tensors[name]
+            return placed(tensor.reshape(weight.shape) if is_scalar and tensor.numel() == 1 else tensor, weight)
+
+        saved, weights = dict(self.manifest["optimizer"]), dict(strategy.model.named_parameters())
+        numbers, state = {name: number for number, name in names.items()}, {}
+        for name, values in saved.pop("state").items():
+            if name in numbers or name not in weights:  # not another rank's
+                state[numbers.get(name, name)] = map_leaves(partial(read, weights.get(name)), values, f"/state/{name}")
+        saved = map_leaves(partial(read, None), saved)
+        groups = strategy.local_optimizer.state_dict()["param_groups"]
+        for old in saved["param_groups"]:
+            for group in groups:
+                if group.get("name") == old.get("name"):
+                    group |= {key: value for key, value in old.items() if key not in FROM_THE_CONFIG}
+        strategy.local_optimizer.load_state_dict(saved | {"state": state, "param_groups": groups})
+        for outer, inner in zip(strategy.optimizer.param_groups, strategy.local_optimizer.param_groups, strict=True):
+            outer |= {key: value for key, value in inner.items() if key != "params"}  # ZeRO-1 reads these
+
+
+def with_number_keys(mapping: dict) -> dict:
+    """JSON has made text of them."""
+    return {int(key) if key.isdecimal() else key: value for key, value in mapping.items()}
+
+
+def open_checkpoint(folder: Path, kinds: Any) -> Checkpoint | None:
+    """The checkpoint, if its manifest and its files whose names start with `kinds` are as they were written."""
+    name = "manifest.json"
+    with suppress(FileNotFoundError, ValueError, KeyError):
+        manifest = json.loads((folder / name).read_bytes(), object_hook=with_number_keys)
+        if manifest["crc"] == manifest_crc(manifest):
+            for name, mark in manifest["files"].items():
+                if name.startswith(kinds) and fingerprint(folder / name) != mark:
+                    break
+            else:
+                name = ""
+    if not name and manifest["format"] > CHECKPOINT_FORMAT:
+        raise UserError(f"{folder} has format {manifest['format']}, from a newer trainlet; upgrade trainlet")
+    try:
+        if not name:
+            return Checkpoint(folder, manifest)
+    except (OSError, UserError):
+        if folder.exists():
+            raise
+    if folder.exists():
+        warn(f"{folder / name} is damaged or missing; trying the checkpoint before it")
+    return None
+
+
+def find_checkpoint(run: Path, which: str = "last", kinds: Any = "model") -> Checkpoint:
+    """The newest sound checkpoint (`last`), the one with the lowest validation loss (`best`), or a given step's."""
+    steps = saved_steps(run)
+    if not steps:
+        raise UserError(f"{run} has no checkpoint yet; wait for its first, or go on with init_from=resume")
+    if which not in ("last", "best"):
+        if int(which) not in steps:
+            raise UserError(f"{run} has no checkpoint of step {which}; it has {', '.join(map(str, steps))}")
+        steps = {int(which): steps[int(which)]}
+    for folder in reversed(steps.values()):
+        found = open_checkpoint(folder, kinds)
+        if found and which == "best" and found.state.best_step != found.state.step and found.state.best_step in steps:
+            folder = steps[found.state.best_step]
+            found = open_checkpoint(folder, kinds) or found
+        if not folder.exists():  # a run that trains on has removed it
+            return find_checkpoint(run, which, kinds)
+        if found:
+            return found
+    raise UserError(f"{run} has no sound checkpoint; restore one, or start again: init_from=scratch overwrite=true")
+
+
+def save_weights(checkpoint: Path, to: Path) -> None:
+    with replacing(to) as temporary:
+        save_tensors(dict(Tensors(list(checkpoint.glob("model-*")))), temporary)
+
+
+def go_on(launch: Launch, checkpoint: Checkpoint, strategy: Strategy, facts: dict, learning_rate: Callable) -> None:
+    """Give the optimiser and the scaler their state, and say what is not as it was. `facts` are this launch's."""
+    record, state, cfg = launch.record, checkpoint.state, strategy.cfg
+    say(f"{'resuming' if launch.resumed else 'forking'} from {checkpoint.folder}")
+    note_other_code(checkpoint.run, record)
+    checkpoint.load_optimizer(strategy)
+    if state.scaler:
+        strategy.scaler.load_state_dict(state.scaler)
+    if record.get("data", facts["data"]) != facts["data"]:
+        say("warning: the training data differs from what this run has used so far, so the resume is not exact")
+    if state.val_data != facts["val_data"] and state.val_losses:  # losses on other rows do not compare
+        say("the validation data has changed, so the best checkpoint and any plateau are counted from here")
+        state.kept.append(state.best_step or state.step)
+        state.val_losses, state.stalls = [], 0
+        state.evaluations = [step for step in state.evaluations if step != state.step]
+    # A step that was once kept stays so, whatever a resume says.
+    asked = [step for step in record.get("settings", {}).get("training.keep_steps", []) if step <= state.step]
+    record["kept_steps"] = sorted({*record.get("kept_steps", []), *asked, *state.kept})
+    state.kept = [*record["kept_steps"]]
+    if before := state.metrics.get("lr"):
+        seconds = state.seconds * (state.step - 1) / state.step
+        now = cfg.lr_multiplier * learning_rate(cfg, state.step - 1, state.val_losses, seconds)
+        if not 0.8 < now / before < 1.25:
+            warn(f"the learning rate jumps from {before:.3g} to {now:.3g}, as the schedule has changed")
+
+
+# ---- the settings
+
+
+def resume(folder: Path, new_record: dict, place: TrainerConfig, arguments: Settings, named: bool) -> Launch:
+    """For init_from=resume or auto. `new_record` is what a new run would have, and names the recipe."""
+    path = Path(new_record["recipe"])
+    if place.init_from == "auto" and not (is_run(folder) and saved_steps(folder)):  # it starts as the recipe says
+        recipe = read_recipe(path)
+        first = only(recipe, "init_from").init_from
+        arguments["training.init_from"] = "scratch" if first in ("auto", "resume") else first
+        return first_launch(folder, new_record, recipe, arguments, named)
+    if named or "training.out_dir" not in arguments:
+        read_recipe(path)  # it has to say where the run is
+    if not is_run(folder):
+        raise no_run(folder, place.pretrained_models)
+    record = read_record(folder)
+    where = {"training.out_dir": place.out_dir, "outputs.pretrained_models": place.pretrained_models}
+    stored = stored_settings(record) | where
+    edits = merge(edits_in_folder(folder), recipe_edits(record, path, folder, named, arguments))
+    edits, arguments = ({key: layer[key] for key in layer if key not in PLACE} for layer in (edits, arguments))
+    settings, config = with_changes(stored, edits, arguments, folder, "a resume")
+    if record["cwd"] != os.getcwd():
+        settings |= require("data.listing:moved_files")(config, Path(record["cwd"]))
+        config = checked(settings, {}, {})
+    if saved_steps(folder):
+        return Launch(folder, config, record, folder)
+    say(f"{folder} has no checkpoint yet, so it starts from the beginning")
+    record = {key: value for key, value in record.items() if key in (*new_record, "recipe_values", "parent")}
+    return first_launch(folder, record, settings, {}, True)
+
+
+def stored_settings(record: dict) -> Settings:
+    return {key: value for key, value in record["settings"].items() if key not in THIS_LAUNCH_ONLY}
+
+
+def edits_in_folder(folder: Path) -> Settings:
+    """What has been changed by hand in the run's own config.yaml."""
+    written = parse_yaml(yaml.safe_dump((load_record(folder) or {})["settings"]), "")
+    own = read_recipe(folder / "config.yaml") if (folder / "config.yaml").exists() else {}
+    return {key: value for key, value in own.items() if value != written.get(key)}
+
+
+def recipe_edits(record: dict, path: Path, folder: Path, named: bool, arguments: Settings) -> Settings:
+    """What has changed in the recipe since the last launch, if it names this run. `record` then follows it."""
+    is_own = path.name == Path(record["recipe"]).name
+    if path.parent == folder.resolve() or not (is_own or named):
+        return {}
+    try:
+        old, new = record["recipe_values"], read_recipe(path)
+        place = only(new, "out_dir|pretrained_models")
+    except UserError:
+        say(f"note: {path} cannot be read as it stands; the run keeps its own settings")
+        return {}
+    edits = {key: value for key, value in new.items() if key not in old or old[key] != value}
+    names_it = run_folder(place.out_dir, place.pretrained_models).resolve() == folder.resolve()
+    if names_it or (named and not is_own and "training.out_dir" not in new):
+        removed = {key: DEFAULTS[key] for key in old if is_own and key not in new and key in DEFAULTS}
+        record |= {"recipe": str(path), "recipe_values": new}
+        return merge(removed, edits)
+    if left := [f"{key}={value}" for key, value in edits.items() if key not in (*PLACE, *arguments)]:
+        say(f"note: {path} now has {', '.join(left)}, but names another run; this one keeps its own settings")
+    return {}
+
+
+def with_changes(
+    stored: Settings, edits: Settings, arguments: Settings, run: Path, what: str, may_change: str = ""
+) -> tuple[Settings, TrainerConfig]:
+    """The settings with these changes, and their config. One that the saved run cannot follow is refused."""
+    settings = merge(stored, edits, arguments)
+    old, new = (DEFAULTS | changed(make_config(values)) for values in (stored, settings))
+    changes = [key for key in new if new[key] != old[key] and key not in THIS_LAUNCH_ONLY]
+    for key in changes:
+        is_fixed = FIXED.fullmatch(key) or (key == "grpo.reward_fn" and (run / "reward_model").exists())
+        picks_rule = key == "training.ngram_lr" and None in (old[key], new[key])  # of the table
+        if (is_fixed or picks_rule) and key != may_change:
+            fix = "undo that, or start a new run"
+            raise UserError(f"{key} cannot change from {show(old[key])} to {show(new[key])} in {what}; {fix}")
+    config = checked(settings, *({key: layer[key] for key in changes if key in layer} for layer in (edits, arguments)))
+    for key in changes:
+        if key in settings:
+            say(f"{key}: {show(old[key] if key in stored else None)} -> {show(new[key])}")
+    return settings, config
+
+
+def show(value: Any) -> str:
+    return value if isinstance(value, str) and value.strip() else json.dumps(value, ensure_ascii=False)

@@ -1,1 +1,0 @@
-"""Bytes to and from the disk and the network."""
