@@ -17,7 +17,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 docs: .venv/.base
-	$(BIN)/python -c "from engine.settings import reference_page; print(reference_page(), end='')" > docs/reference.md
+	(printf '# Config reference\n\nWhat `python train.py --help` prints; `make docs` writes this page.\n\n```\n'; \
+	 $(BIN)/python train.py --help | sed -n '/^training:/,$$p'; echo '```') > docs/reference.md
 
 # Writes gpu-report.md. To compare with nanoGPT: make gpu ARGS="nanogpt=CHECKOUT"
 gpu: .venv/.dev

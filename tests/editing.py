@@ -27,10 +27,14 @@ class Copy:
 
     def replace(self, file, old, new, times=1):
         path = self.root / file
-        text = path.read_text("utf-8") if path.exists() else ""
+        text = path.read_text("utf-8")
         assert text.count(old) == times, f"{file} holds {old!r} {text.count(old)} times"
         path.write_text(text.replace(old, new), "utf-8")
         shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
+
+    def append(self, file, text):
+        with (self.root / file).open("a", encoding="utf-8") as stream:
+            stream.write(text)
 
     def add_after(self, file, line, new):
         self.replace(file, line, f"{line}\n{new}")

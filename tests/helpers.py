@@ -54,11 +54,6 @@ OBJECTIVES = {
 }
 
 
-def source_files():
-    folders = [path.parent for path in ROOT.glob("*/__init__.py")]
-    return [*ROOT.glob("*.py"), *(file for folder in folders for file in folder.glob("*.py"))]
-
-
 def words(rng, count):
     return " ".join(rng.choices(["the", "cat", "sat", "on", "a", "mat", "and", "ate", "rats"], k=count))
 

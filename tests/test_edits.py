@@ -10,10 +10,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from engine.speed import flops_per_token
-from layers.blank import Blank
-from model import Block, Model
-from resume import differences
+from model import Block
 from trainer_config import Architecture
 
 from editing import Copy
@@ -23,7 +20,6 @@ BLOCK_INIT = "        self.mlp_shift = nn.Parameter(torch.ones(arch.n_embd)) if 
 BLOCK_END = "        return x + self.dropout(h), routing"
 MODEL_INIT = "        self.norm = norm(arch, C)"
 LOGITS_END = "        return logits\n"
-OPTIMIZERS = "OPTIMIZERS: dict[str, Callable[[Groups, TrainingConfig], torch.optim.Optimizer]] = {"
 
 
 @pytest.fixture
@@ -105,12 +101,6 @@ def test_a_copy_of_a_layer_starts_as_that_layer():
     assert block.mlp.up_proj.weight.std().item() == pytest.approx(0.02, rel=0.1)
 
 
-def test_a_blank_model_stays_blank_while_a_launch_looks_at_it():
-    model = Model(Architecture(vocab_size=8, block_size=4), blank=True).requires_grad_(False)
-    flops_per_token(model, 4), differences(model, {}), model.hidden_matrices()
-    assert all(isinstance(weight, Blank) == (weight.ndim == 2) for weight in model.parameters())
-
-
 def test_a_random_buffer_that_would_not_be_saved_is_refused(copy):
     copy.add_after("model.py", MODEL_INIT, '        self.register_buffer("turn", torch.randn(C), persistent=False)')
     with copy.running() as edited, pytest.raises(ValueError, match="random turn; drop its persistent=False"):
@@ -122,9 +112,11 @@ def test_an_edit_that_only_training_would_run_is_told_of(copy, capsys):
         "model.py", "        x, routings = self.features(ids, positions, images=images)", "        x = x / 4"
     )
     with copy.running() as edited:
+        import sample
         from tools import export
 
-        edited.train("sample_tokens=2")
+        edited.train()
+        edited.call(sample, "max_new_tokens=2")
         with pytest.raises(ValueError, match="Model.forward does more"):
             edited.call(export, "to=exported")
     assert capsys.readouterr().err.count("Model.forward does more") == 1
@@ -132,7 +124,7 @@ def test_an_edit_that_only_training_would_run_is_told_of(copy, capsys):
 
 def test_a_new_switch_applies_to_a_trained_model_and_a_new_preset_has_a_name(copy, capsys):
     train("out_dir=base")
-    copy.replace("trainer_config.py", "    qkv_bias: bool", '    gained: bool = key(False, "")\n    qkv_bias: bool')
+    copy.replace("trainer_config.py", "    qkv_bias: bool", "    gained: bool = False\n    qkv_bias: bool")
     copy.replace("trainer_config.py", '    "llama": {},', '    "mine": {"gained": True},\n    "llama": {},')
     copy.add_after("model.py", MODEL_INIT, "        self.gain = nn.Parameter(torch.ones(C)) if arch.gained else None")
     with copy.running() as edited:
@@ -144,7 +136,7 @@ def test_a_new_switch_applies_to_a_trained_model_and_a_new_preset_has_a_name(cop
 
 def test_a_groups_own_rate_is_used(copy):
     train("optimizer=sgd max_iters=1 out_dir=usual")
-    copy.replace("train.py", '"weight_decay": 0.0, "lr": lr', '"weight_decay": 0.0, "lr": 50 * lr')
+    copy.replace("optim.py", '{"weight_decay": 0.0}', '{"weight_decay": 0.0, "lr": 50 * cfg.learning_rate}')
     with copy.running() as edited:
         edited.train("optimizer=sgd max_iters=1")
     usual, moved = (weights(run)["norm.weight"] - 1 for run in ("usual", "default"))
@@ -162,9 +154,8 @@ def test_every_path_follows_a_change_to_the_logits(copy, capsys):
         train(f"{arguments} out_dir={name} max_iters=2")
     # The same model, with its head negated twice: once in the stored weights and once in `logits`.
     copy.replace("model.py", LOGITS_END, "        return -logits\n")
-    copy.replace(
-        "engine/weights.py", "weights[name]()\n", "weights[name]() * (-1 if name == 'lm_head.weight' else 1)\n"
-    )
+    read = "            pieces = [read() for *_, read in sorted(self.parts[name])]"
+    copy.add_after("resume.py", read, "            pieces = [-pieces[0]] if name == 'lm_head.weight' else pieces")
     with copy.running() as edited:
         import sample
 
@@ -254,8 +245,7 @@ def test_a_changed_preset_leaves_stored_runs_alone(copy):
     train(f"{settings} out_dir=whole")
     train(f"{settings} max_iters=3")
     train("init_from=default out_dir=tuned")
-    switch = '    qk_norm: bool = key(False, "normalise each head\'s queries and keys")'
-    copy.add_after("trainer_config.py", switch, '    doubled: bool = key(False, "a new switch")')
+    copy.replace("trainer_config.py", "    qk_norm: bool", "    doubled: bool = False\n    qk_norm: bool")
     copy.replace("trainer_config.py", '"mlp": "relu2", "qk_norm": True', '"mlp": "gelu", "doubled": True')
     copy.replace("model.py", "return self.norm(x), routings", "return self.norm(x) * (1 + self.arch.doubled), routings")
     with copy.running() as edited:
@@ -274,23 +264,26 @@ def test_a_changed_preset_leaves_stored_runs_alone(copy):
 
 def add_optimizer(copy):
     """Every kind of state that it keeps changes the size of its steps."""
-    copy.replace(
+    copy.append(
         "engine/optimizers.py",
-        OPTIMIZERS,
-        f"""\
+        """
 class Odd(torch.optim.Optimizer):
     def __init__(self, groups, lr):
-        super().__init__(groups, {{"lr": lr, "boost": 1.0}})
-        self.steps, self.total, self.lr = 0, torch.zeros(()), 1.0
-        self.optim = torch.optim.SGD([{{"params": group["params"]}} for group in self.param_groups], 0.01, 0.9)
+        super().__init__(groups, {"lr": lr, "boost": 1.0})
+        self.own = {"steps": 0, "total": torch.zeros(()), "by_number": {3: 1.0}}
+
+    def state_dict(self):
+        return super().state_dict() | {"own": self.own}
+
+    def load_state_dict(self, state):
+        self.own = state["own"]
+        super().load_state_dict(state)
 
     @torch.no_grad()
     def step(self):
-        self.steps += 1
-        self.lr *= 1.5
-        self.total += 0.25 * self.lr
-        self.optim.step()
-        self.optim.param_groups[0]["momentum"] *= 0.5
+        self.own["steps"] += 1
+        self.own["by_number"][3] *= 1.5
+        self.own["total"] += 0.25 * self.own["by_number"][3]
         self.state["rates"] = [*self.state.get("rates", []), self.param_groups[0]["lr"]]
         for group in self.param_groups:
             group["boost"] *= 1.1
@@ -298,13 +291,13 @@ class Odd(torch.optim.Optimizer):
                 state = self.state[p]
                 state["count"] = state.get("count", 0) + 1
                 state["recent"] = [*state.get("recent", [])[-1:], p.grad.clone()]
-                size = group["boost"] * state["count"] * self.steps * sum(self.state["rates"]) * self.total.item()
+                size = group["boost"] * state["count"] * self.own["steps"] * sum(self.state["rates"])
                 for grad in state["recent"]:
-                    p.sub_(grad, alpha=size * 0.05)
+                    p.sub_(grad, alpha=size * self.own["total"].item() * 0.05)
 
 
-{OPTIMIZERS}
-    "odd": lambda groups, cfg: Odd(groups, cfg.learning_rate),""",
+OPTIMIZERS["odd"] = lambda groups, cfg: Odd(groups, cfg.learning_rate)
+""",
     )
 
 
@@ -320,20 +313,70 @@ def test_all_the_state_of_a_new_optimiser_is_resumed(copy, capsys):
 
 def test_state_that_cannot_be_saved_is_named_and_the_run_is_kept(copy, capsys):
     add_optimizer(copy)
-    copy.replace(
-        "engine/optimizers.py", "self.steps, self.total,", "self.source = torch.Generator(); self.steps, self.total,"
-    )
+    copy.replace("engine/optimizers.py", '{"steps": 0,', '{"source": torch.Generator(), "steps": 0,')
     with copy.running() as edited:
         edited.train("optimizer=odd")
         edited.train("init_from=resume max_iters=7")
-    assert capsys.readouterr().err.count("attribute/source is not saved") == 2  # once by each launch
+    assert "/own/source is not saved" in capsys.readouterr().err
+
+
+def add_value_embeddings(copy):
+    """A table in a list, and another inside each block."""
+    copy.add_after("model.py", MODEL_INIT, "        self.values = nn.ModuleList([nn.Embedding(V, C)])")
+    copy.add_after("model.py", BLOCK_INIT, "        self.table = nn.Embedding(4096, arch.n_embd)")
+    copy.replace("model.py", "x = self.embed_tokens(ids)", "x = self.embed_tokens(ids) + self.values[0](ids)")
+    copy.replace("model.py", BLOCK_END, "        return x + self.dropout(h) + self.table.weight[0], routing")
+
+
+def test_an_embedding_anywhere_learns_at_the_embeddings_rate_and_is_not_multiplied(copy, capsys):
+    settings = "depth=2 n_embd=16 ngram=1 zero_init=false embedding_lr=0.3 tokens_per_param=0.05"
+    train(f"{settings} out_dir=plain")
+    add_value_embeddings(copy)
+    with copy.running() as edited:
+        edited.train(settings)
+        for steps in (0, 1):
+            edited.train(f"{settings.rpartition(' ')[0]} max_iters={steps} out_dir=after-{steps}")
+    assert "peak rates: embeddings (4) 0.3," in capsys.readouterr().out
+    for name in ("values.0.weight", "layers.1.table.weight"):  # Adam's first step is its rate
+        assert (weights("after-1")[name] - weights("after-0")[name]).abs().max() == pytest.approx(0.3, rel=1e-3)
+    records = [json.loads(Path("runs", run, "run.json").read_bytes()) for run in ("plain", "default")]
+    assert records[0]["last_step"] > 1
+    assert all(records[0][key] == records[1][key] for key in ("last_step", "flops_per_token"))
+
+
+def test_a_term_in_the_training_loss_trains_and_leaves_validation_alone(copy):
+    train("out_dir=plain")
+    line = "        losses = cross_entropy(logits, targets)"
+    copy.add_after("model.py", line, "        losses = losses + 0.01 * logits.logsumexp(-1) ** 2")
+    with copy.running() as edited:
+        edited.train()
+        source = edited.open_source("runs/default")
+        model = edited.frozen_model(source.arch, source.weights, edited.CPU, "float32")
+    assert metrics(name="val/loss")[0] == metrics("plain", "val/loss")[0]
+    assert metrics(name="train/loss")[0] - metrics("plain", "train/loss")[0] == pytest.approx(0.01 * 5.55**2, abs=0.01)
+    assert metrics(name="grad_norm")[0] != metrics("plain", "grad_norm")[0]
+    ids = torch.randint(257, (1, 9))
+    torch.testing.assert_close(model(ids, ids)[0], F.cross_entropy(model(ids)[0][0], ids[0], reduction="sum"))
+
+
+def test_the_count_the_loss_and_the_tokens_follow_shortened_rows(copy):
+    train("out_dir=plain")
+    copy.add_after(
+        "train.py",
+        "    batches = task.next_step(state)",
+        "    for batch in batches:\n        batch.inputs = {name: rows[:, :16] for name, rows in batch.inputs.items()}",
+    )
+    with copy.running() as edited:
+        edited.train()
+    assert metrics(name="train/loss")[0] == pytest.approx(metrics("plain", "train/loss")[0], abs=0.05)
+    assert metrics(name="tokens") == [tokens // 4 for tokens in metrics("plain", "tokens")]
 
 
 def log_gradients(copy):
     copy.add_after(
         "train.py",
         '            metrics: dict[str, Any] = {"lr": lr, "grad_norm": grad_norm}',
-        '            metrics["mine"] = sum(p.grad.square().sum() for p in model.parameters()).sqrt()',
+        '            metrics["mine"] = sum(p.grad.square().sum() for p in task.model.parameters()).sqrt()',
     )
 
 

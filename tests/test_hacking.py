@@ -21,7 +21,8 @@ def apply_section(copy, title):
     for file, hunk in zip(hunks[::2], hunks[1::2], strict=True):
         lines = hunk.splitlines(keepends=True)
         old = "".join(line[1:] for line in lines if line[0] in " -")
-        copy.replace(file, old, "".join(line[1:] for line in lines if line[0] in " +"))
+        new = "".join(line[1:] for line in lines if line[0] in " +")
+        copy.replace(file, old, new) if old else copy.append(file, new)
     return re.search(r"```sh\npython train.py(.*)\n```", section)[1]
 
 
@@ -49,7 +50,7 @@ def test_a_new_layer(capsys):
         saved = edited.open_source("runs/default").checkpoint / "optim-0.safetensors"
     assert b"layers.1.self_attn.gate.weight/momentum_buffer" in saved.read_bytes()
     assert_same_run("unedited", "earlier")
-    assert "it also has layers.*.self_attn.gate.bias" in capsys.readouterr().err
+    assert "they differ in layers.*.self_attn.gate.bias" in capsys.readouterr().err
     exported = AutoModelForCausalLM.from_pretrained("exported", trust_remote_code=True)
     torch.testing.assert_close(exported(ids).logits, logits)
 
