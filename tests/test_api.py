@@ -1,8 +1,9 @@
-"""trainlet.train and trainlet.load, and a core that `trainlet init` has copied."""
+"""trainlet.train and trainlet.load."""
 
 import os
 import signal
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -12,37 +13,33 @@ import transformers
 
 import sample
 import trainlet
+from objectives import OBJECTIVES
+from objectives.lm import LanguageModel
 from tools import export
 
 from helpers import ROOT, assert_same_run, call, metrics, python, train, train_script
 
 SCRIPT = """
-import sys, pathlib, utils, model, trainlet
+import pathlib, sys, torch, utils, model, trainlet
 
-first = trainlet.train(max_iters=2, out_dir="first")
-tuned = trainlet.train(objective="dpo", init_from=first.folder, train=["rows.jsonl"], max_iters=1, out_dir="dpo")
-import data.mine
-assert (utils.mine, model.mine, data.mine.mine) == (1, 2, 3) and "engine" not in sys.modules
+first = trainlet.train(max_iters=2, out_dir="first", plot=True)
+tuned = trainlet.train(objective="dpo", init_from=first, train=["rows.jsonl"], max_iters=1, out_dir="dpo")
+grpo = {"train": "rows.jsonl", "group_size": 2, "max_new_tokens": 2, "reward_fn": "reward.py:f"}
+rewarded = trainlet.train(objective="grpo", init_from=first, max_iters=1, out_dir="grpo", **grpo)
+assert rewarded.metrics[-1]["train/reward"] == 1  # from the user's utils.py
 try:
     trainlet.train(lerning_rate=1)
 except trainlet.UserError as error:
     print("raised", error)
-print(tuned.metrics[-1]["iter"], repr(trainlet.load("first").generate("the", max_new_tokens=0)))
+
+lm, ids = trainlet.load("first"), torch.tensor([[1, 2]])
+torch.testing.assert_close(torch.compile(lm.model, backend="eager", fullgraph=True)(ids)[0], lm.model(ids)[0])
+assert type(trainlet.load("dpo").model) is type(lm.model)
+import data.mine, settings, metrics
+assert (utils.mine, model.mine, data.mine.mine, settings.mine, metrics.mine) == (1,) * 5
+assert not {"engine", "train", "checkpoint", "objectives", "trainer_config"} & set(sys.modules)
+print(tuned.metrics[-1]["iter"], repr(lm.generate("the", max_new_tokens=0)))
 """
-NOTEBOOK = """
-import pathlib, torch, trainlet
-
-print("logits", trainlet.load("default").model(torch.tensor([[1]]))[0].abs().max().item())
-core = pathlib.Path("model.py")
-core.write_text(core.read_text().replace("logits * 0", "logits * 0 + 7"))
-print("logits", trainlet.load("default").model(torch.tensor([[1]]))[0].abs().max().item())
-"""
-
-
-def run(arguments):
-    done = subprocess.run(python(arguments), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
 
 
 def test_it_trains_and_writes_as_the_commands_do(capsys):
@@ -59,6 +56,7 @@ def test_it_trains_and_writes_as_the_commands_do(capsys):
     lm = trainlet.load(result, checkpoint=[2], dtype=torch.float32)
     assert lm.generate("the", max_new_tokens=9, temperature=0) + "\n" == capsys.readouterr().out
     assert lm.model(torch.tensor([lm.tokenizer.encode("the").tolist()]))[0].shape == (1, 3, 257)
+    assert lm.generate(max_new_tokens=0) == ""
     thread = threading.Thread(target=trainlet.train, kwargs={"init_from": "resume", "max_iters": 7})
     thread.start()
     thread.join()
@@ -70,6 +68,7 @@ def test_it_raises_and_never_exits(monkeypatch):
     for mistake, cause in [
         (lambda: trainlet.train(), "already holds a run"),
         (lambda: trainlet.train("--help"), "no recipe"),
+        (lambda: trainlet.train("absent.yaml"), "absent.yaml"),
         (lambda: trainlet.load("default", checkpoint=5), "no checkpoint of step 5"),
         (lambda: lm.generate(["a", "b"]), "once for each prompt"),
         (lambda: lm.generate("the", max_tokens=5), "did you mean max_new_tokens"),
@@ -83,34 +82,30 @@ def test_it_raises_and_never_exits(monkeypatch):
     assert Path("runs/default/checkpoints/step-00000002").exists()
 
 
-def test_it_works_beside_the_users_own_utils_model_and_data(monkeypatch):
+def test_a_missing_package_is_a_user_error(monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    monkeypatch.setattr(train_script, "update", lambda *given: __import__("PIL"))
+    with pytest.raises(trainlet.UserError, match="pip install pillow"):
+        trainlet.train()
+
+
+def test_it_knows_an_objective_that_was_added_by_the_flat_names(monkeypatch):
+    monkeypatch.setitem(OBJECTIVES, "mine", LanguageModel)
+    assert trainlet.train(objective="mine", train="rows.jsonl", max_iters=1).metrics[-1]["iter"] == 1
+
+
+def test_it_works_beside_the_users_own_files_of_the_same_names(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("TMPDIR", str(Path.cwd()))
     Path("data").mkdir()
-    files = {"utils.py": "mine = 1", "model.py": "mine = 2", "data/__init__.py": "", "data/mine.py": "mine = 3"}
-    for name, text in (files | {"script.py": SCRIPT}).items():
-        Path(name).write_text(text)
-    output = run("script.py")
-    assert "raised unknown key lerning_rate" in output and output.endswith("1 'the'\n")
-    refusal = subprocess.run(python("-m trainlet init core=true"), capture_output=True, text=True)
-    assert "model.py is here already" in refusal.stderr and not Path("train.py").exists()
-
-
-def test_a_copied_core_is_what_runs(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    run("-m trainlet init core=true")
-    Path("utils.py").write_text("raise SystemExit('a file of the user')")
-    edits = {
-        "model.py": ("return logits\n", "return logits * 0\n"),
-        "train.py": ('{"lr": lr,', '{"mine": 1, "lr": lr,'),
-    }
-    for name, edit in edits.items():
-        Path(name).write_text(Path(name).read_text().replace(*edit))
-    run("train.py max_iters=1")
-    run("-m trainlet train init_from=resume max_iters=2")
-    assert metrics(name="mine") == [1, 1] and metrics(name="train/loss") == pytest.approx([5.549] * 2, abs=1e-3)
-    assert "logits * 0" in Path("runs/default/launches.jsonl").read_text()
-    Path("notebook.py").write_text(NOTEBOOK)
-    assert run("notebook.py") == "logits 0.0\nlogits 7.0\n"
+    for name in [*(file.name for file in ROOT.glob("*.py")), "engine.py", "data/__init__.py", "data/mine.py"]:
+        Path(name).write_text("mine = 1")
+    Path("reward.py").write_text("import utils\ndef f(completion):\n    return utils.mine\n")
+    Path("script.py").write_text(SCRIPT)
+    done = subprocess.run(python("script.py"), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "raised unknown key" in done.stdout and "lerning_rate" in done.stdout and done.stdout.endswith("1 'the'\n")
+    assert Path("runs/first/metrics.png").exists() and not list(Path().glob("trainlet-*"))
 
 
 def test_the_fast_architecture_loads_with_automodel():

@@ -1,6 +1,6 @@
 """usage: trainlet COMMAND [key=value ...]          (COMMAND --help lists its keys)
 
-init       write config.yaml and configs/ here, to edit; core=true adds train.py, model.py and trainer_config.py
+init       write config.yaml and configs/ here, to edit; core=true adds the trainer's source, which then runs here
 train      train; gpus=all, or gpus=N, starts one rank per GPU
 sample     generate text, or chat
 prepare    tokenize ahead of time, or shard a large file
@@ -12,36 +12,32 @@ plot       draw one run or several
 bench      compare speed with a peer (in a checkout)
 """
 
-import importlib
 import os
 import runpy
+import shutil
 import sys
-from pathlib import Path
 
-from trainlet.places import CORE, HOME, MARK, SET_UP
-
-TOOLS = ("prepare", "evaluate", "export", "sweep", "compare", "plot", "bench")
+from trainlet import UserError
+from trainlet.places import INSTALLED, MARK, find_home, source_files
 
 
-def init(arguments: list[str]) -> None:
-    choices = {"core=true": True, "core": True, "core=false": False}
-    copies_core = choices.get(arguments[-1].removeprefix("--").lower()) if arguments else False
-    if copies_core is None:
-        sys.exit(f"error: init takes core=true, and not {arguments[-1]}")
-    core = [HOME / f"{name}.py" for name in CORE] if copies_core else []
-    if not Path(MARK).exists() and (taken := [file.name for file in core if Path(file.name).exists()]):
-        sys.exit(f"error: {taken[0]} is here already, and is no copy of trainlet's; move it, or use another folder")
-    if core:
-        Path(MARK).write_text(f"While this file is here, trainlet runs this folder's {', '.join(CORE)}.\n")
-    for source in [HOME / "config.yaml", *sorted(HOME.glob("configs/*.yaml")), *core]:
-        target = source.relative_to(HOME)
-        print(f"kept {target}" if target.exists() else f"wrote {target}")
-        if not target.exists():
-            target.parent.mkdir(exist_ok=True)
-            scratch = target.with_name(f".{target.name}.tmp")  # a half-written recipe would be kept the next time
-            text = source.read_text("utf-8").replace("\nimport utils ", f"\n{SET_UP}import utils ")
-            scratch.write_text(text, "utf-8")
-            scratch.replace(target)
+def init(choice: str) -> None:
+    code = source_files(INSTALLED) if choice in ("core", "core=true") else []
+    if not code and choice != "core=false":
+        raise UserError(f"init takes core=true, and not {choice}")
+    if code and find_home() == INSTALLED:
+        for file in code:
+            if os.path.lexists(file.parts[0]):  # also a data/ of texts, to which the source would add itself
+                raise UserError(f"{file.parts[0]} is here already, and is not trainlet's; move it, or work elsewhere")
+        MARK.write_text("While this file is here, trainlet runs the source in this folder.\n")
+    for file in [*code, *source_files(INSTALLED, "yaml")]:
+        if os.path.lexists(file):
+            print(f"kept {file}")
+        else:
+            file.parent.mkdir(exist_ok=True)
+            scratch = file.with_name(f".{file.name}.tmp")  # a half-written file would be kept the next time
+            shutil.copyfile(INSTALLED / file, scratch).replace(file)
+            print(f"wrote {file}")
 
 
 def launch_ranks(gpus: str, arguments: list[str]) -> None:
@@ -55,7 +51,7 @@ def launch_ranks(gpus: str, arguments: list[str]) -> None:
     ranks = visible if gpus == "all" else int(gpus) if gpus.isdecimal() else 0
     if ranks < 1 or (ranks > visible and "device=cpu" not in arguments):
         fix = "gpus=all" if visible else "gpus=N device=cpu"
-        sys.exit(f"error: gpus={gpus}, and {visible} GPUs are visible; use {fix}")
+        raise UserError(f"gpus={gpus}, and {visible} GPUs are visible; use {fix}")
     options = ["--standalone", f"--nproc_per_node={ranks}", "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"]
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # a large model needs over 30 s to save
     try:
@@ -69,18 +65,25 @@ def launch_ranks(gpus: str, arguments: list[str]) -> None:
 
 def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
-    if name in ("-h", "--help") or (name == "init" and {"-h", "--help"} & set(arguments)):
-        print(__doc__)
-    elif name == "init":
-        init(arguments)
-    elif name not in ("train", "sample", *TOOLS):
-        sys.exit(f"error: unknown command {name}; `trainlet --help` lists them")
-    elif name == "train" and (gpus := [item for item in arguments if item.removeprefix("--").startswith("gpus=")]):
-        launch_ranks(gpus[-1].partition("=")[2], [item for item in arguments if item not in gpus])
-    else:
-        sys.argv = [name, *arguments]
-        importlib.import_module("trainlet.flat")
-        runpy.run_module(f"tools.{name}" if name in TOOLS else name, run_name="__main__", alter_sys=True)
+    gpus = [item for item in arguments if item.startswith(("gpus=", "--gpus="))]
+    try:
+        if {"-h", "--help"} & set(arguments if name == "init" else [name]):
+            print(__doc__)
+        elif name == "init":
+            init(arguments[-1].lstrip("-").lower() if arguments else "core=false")
+        elif name not in ("train", "sample", "prepare", "evaluate", "export", "sweep", "compare", "plot", "bench"):
+            raise UserError(f"unknown command {name}; `trainlet --help` lists them")
+        elif name == "bench" and not (find_home() / "tools/bench").exists():
+            raise UserError("the benchmark is only in a checkout of trainlet; there, run `python -m tools.bench`")
+        elif name == "train" and gpus:
+            launch_ranks(gpus[-1].partition("=")[2], [item for item in arguments if item not in gpus])
+        else:
+            sys.argv = [name, *arguments]
+            sys.path.insert(0, str(find_home()))
+            module = name if name in ("train", "sample") else f"tools.{name}"
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,15 @@
 """Training and loading from a script or a notebook. Mistakes raise `trainlet.UserError`, and nothing exits."""
 
 import json
-import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainlet.apart import trainer_module
-
-
-class UserError(ValueError):
-    """Bad input. Its text has a line for each cause, with the fix."""
+from trainlet import UserError
+from trainlet.renaming import find_require
 
 
 @dataclass(frozen=True)
@@ -21,7 +17,7 @@ class Result:
     """A run's folder, which `load` takes, and the rows of its metrics.jsonl."""
 
     folder: Path
-    metrics: list[dict[str, Any]] = field(repr=False)
+    metrics: list[dict] = field(repr=False)
 
     def __str__(self) -> str:
         """So that it names its run, as in `init_from=result` or `fork=f"{result}@400"`."""
@@ -29,58 +25,52 @@ class Result:
 
 
 @contextmanager
-def own_errors() -> Iterator[None]:
+def own_errors(require: Callable) -> Iterator[None]:
     """One class for the caller to catch, under whichever name the trainer is imported."""
-    theirs = trainer_module("utils").UserError
     try:
         yield
-    except theirs as error:
+    except require("utils:UserError") as error:
         raise UserError(str(error)) from None
+    except ModuleNotFoundError as error:
+        raise UserError(require("errors:how_to_get")(error)) from None
 
 
-def as_arguments(settings: dict[str, Any]) -> list[str]:
+def as_arguments(settings: dict, sections: dict) -> Iterator[str]:
     """A section's name may hold a dict of its keys."""
-    arguments = []
     for key, value in settings.items():
-        if isinstance(value, dict) and key in trainer_module("trainer_config").SECTIONS:
-            arguments += as_arguments({f"{key}.{name}": inner for name, inner in value.items()})
+        if isinstance(value, dict) and key in sections:
+            yield from as_arguments({f"{key}.{name}": inner for name, inner in value.items()}, sections)
         elif value is None or isinstance(value, list | tuple | range | dict):
             value = list(value) if isinstance(value, range) else value
-            arguments.append(f"{key}={json.dumps(value, default=str, ensure_ascii=False)}")
+            yield f"{key}={json.dumps(value, default=str, ensure_ascii=False)}"
         else:
-            arguments.append(f"{key}={value}")
-    return arguments
+            yield f"{key}={value}"
 
 
-def train(recipe: str | os.PathLike[str] | None = None, **settings: Any) -> Result:
+def train(recipe: str | Path | None = None, **settings: Any) -> Result:
     """As `python train.py RECIPE key=value ...`. Ctrl-C saves the run, and then raises KeyboardInterrupt."""
-    script, torch = trainer_module("train"), trainer_module("utils").torch
-    arguments = ([os.fspath(recipe)] if recipe else []) + as_arguments(settings)
+    require = find_require()
+    torch = require("torch")
+    arguments = [str(recipe)] if recipe else []
     try:
-        with own_errors(), torch.random.fork_rng(devices=[]), torch.enable_grad():
-            folder = script.main(arguments).resolve()
+        with own_errors(require), torch.random.fork_rng(devices=[]), torch.enable_grad():
+            arguments += as_arguments(settings, require("trainer_config:SECTIONS"))
+            folder = require("train:main")(arguments).resolve()
     except SystemExit as stop:
         if isinstance(stop.code, int) and stop.code > 128:
             raise KeyboardInterrupt(f"{signal.Signals(stop.code - 128).name}; the run is saved") from None
         raise UserError(f"{recipe} is no recipe; docs/reference.md lists the keys") from None
-    metrics = folder / "metrics.jsonl"
-    return Result(folder, trainer_module("engine.plot").read_metrics(metrics) if metrics.exists() else [])
+    return Result(folder, require("engine.plot:read_metrics")(folder / "metrics.jsonl"))
 
 
-class LoadedModel:
-    """A trained `model`, frozen and on its device, with its `tokenizer`."""
+def load(name: str | Path | Result, **options: Any) -> Any:
+    """A frozen `model` with its `tokenizer` and `generate`, of a run, a model's folder, a Hub id or nanoGPT's ckpt.pt.
 
-    def __init__(self, model: Any, tokenizer: Any, write: Any) -> None:
-        self.model, self.tokenizer, self.write = model, tokenizer, write
-
-    def generate(self, prompt: str | list[dict[str, Any]] = "", **options: Any) -> str:
-        """The prompt and what follows it, or a chat model's answer. The options are those of SamplingOptions."""
-        with own_errors():
-            return self.write(prompt, **options)
-
-
-def load(name: str | os.PathLike[str] | Result, **options: Any) -> LoadedModel:
-    """A run, a model's folder, a Hub id or nanoGPT's ckpt.pt. The options are `checkpoint`, `device` and `dtype`."""
-    with own_errors():
-        writer = trainer_module("engine.loading").Writer(str(name), options)
-    return LoadedModel(writer.model, writer.tokenizer, writer.write)
+    The options are `checkpoint`, `device` and `dtype`. `generate(prompt, ...)` takes those of SamplingOptions, and
+    gives the prompt and what follows it, or a chat model's answer.
+    """
+    require = find_require()
+    with own_errors(require):
+        loaded = require("engine.loading:Writer")(str(name), options)
+    loaded.generate = own_errors(require)(loaded.write)
+    return loaded
