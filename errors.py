@@ -107,7 +107,8 @@ def bad_keys(failure: ValidationError, kind: Any) -> UserError:
         key = re.sub(r"\.(bool|literal.*)$", "", ".".join(map(str, error["loc"])))  # a key of two types fails twice
         reason = re.sub("^(Input|Value error,) |, unable.*| or instance.*", "", error["msg"])
         if error["type"] == "extra_forbidden":
-            lines[key] = f"unknown key {key}; {suggest(key, KEYS if kind is TrainerConfig else kind.model_fields)}"
+            known = KEYS if kind is TrainerConfig else kind.model_fields
+            lines[key] = f"unknown key {key.removeprefix('training.')}; {suggest(key, known)}"
         elif error["type"] == "value_error":
             lines[key] = reason
         elif error["type"] == "missing" or error["input"] is None:

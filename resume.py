@@ -9,8 +9,7 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,10 +30,22 @@ from checkpoint import (
     saved_steps,
     stored_tensors,
 )
-from errors import name_list
+from errors import ROOMS, name_list
 from optim import Strategy, map_leaves
-from settings import DEFAULTS, Launch, Settings, changed, checked, first_launch, make_config, merge, only, read_recipe
-from trainer_config import Architecture, ModelConfig, TrainerConfig
+from settings import (
+    DEFAULTS,
+    Launch,
+    Settings,
+    changed,
+    checked,
+    dialled,
+    first_launch,
+    make_config,
+    merge,
+    only,
+    read_recipe,
+)
+from trainer_config import Architecture, ModelConfig, TrainerConfig, check
 from utils import HOME, UserError, parse_yaml, replacing, require, say, warn
 
 Weights = dict[str, Callable[[], Tensor]]  # by name, a function that reads each
@@ -104,13 +115,13 @@ def read_record(run: Path) -> dict:
 
 def note_other_code(run: Path, record: dict, names: Any = None) -> None:
     """Name those of these source files, or of all, that have changed since the run's last launch."""
-    marks = record.get("code", {})
-    files = [HOME / name for name in names or marks if name in marks]
-    if other := [
-        file for file in files if file.exists() and zlib.crc32(file.read_bytes()) != marks[str(file.relative_to(HOME))]
-    ]:
-        listed = ", ".join(str(file.relative_to(HOME)) for file in other[:5]) + ", ..." * (len(other) > 5)
-        say(f"note: the code has changed since the last launch of {run}: {listed}", sys.stderr)
+    if marks := record.get("code"):
+        names = names or [
+            str(Path(room, file.name)) for room in ("", "data", *ROOMS) for file in (HOME / room).glob("*.py")
+        ]
+        if other := sorted(name for name in names if zlib.crc32((HOME / name).read_bytes()) != marks.get(name)):
+            listed = ", ".join(other[:5]) + ", ..." * (len(other) > 5)
+            say(f"note: the code has changed since the last launch of {run}: {listed}", sys.stderr)
 
 
 # ---- checkpoints
@@ -249,25 +260,23 @@ def with_number_keys(mapping: dict) -> dict:
 def open_checkpoint(folder: Path, kinds: Any) -> Checkpoint | None:
     """The checkpoint, if its manifest and its files whose names start with `kinds` are as they were written."""
     name = "manifest.json"
-    with suppress(FileNotFoundError, ValueError, KeyError):
+    try:
         manifest = json.loads((folder / name).read_bytes(), object_hook=with_number_keys)
-        if manifest["crc"] == manifest_crc(manifest):
-            for name, mark in manifest["files"].items():
-                if name.startswith(kinds) and fingerprint(folder / name) != mark:
-                    break
-            else:
-                name = ""
-    if not name and manifest["format"] > CHECKPOINT_FORMAT:
+        check(manifest["crc"] == manifest_crc(manifest), name)
+        for name, mark in manifest["files"].items():
+            check(not name.startswith(kinds) or fingerprint(folder / name) == mark, name)
+    except (FileNotFoundError, ValueError, KeyError):
+        if folder.exists():
+            warn(f"{folder / name} is damaged or missing; trying the checkpoint before it")
+        return None
+    if manifest["format"] > CHECKPOINT_FORMAT:
         raise UserError(f"{folder} has format {manifest['format']}, from a newer trainlet; upgrade trainlet")
     try:
-        if not name:
-            return Checkpoint(folder, manifest)
+        return Checkpoint(folder, manifest)
     except (OSError, UserError):
         if folder.exists():
             raise
-    if folder.exists():
-        warn(f"{folder / name} is damaged or missing; trying the checkpoint before it")
-    return None
+        return None
 
 
 def find_checkpoint(run: Path, which: str = "last", kinds: Any = "model") -> Checkpoint:
@@ -339,9 +348,10 @@ def resume(folder: Path, new_record: dict, place: TrainerConfig, arguments: Sett
         raise no_run(folder, place.pretrained_models)
     record = read_record(folder)
     where = {"training.out_dir": place.out_dir, "outputs.pretrained_models": place.pretrained_models}
-    stored = stored_settings(record) | where
-    edits = merge(edits_in_folder(folder), recipe_edits(record, path, folder, named, arguments))
-    edits, arguments = ({key: layer[key] for key in layer if key not in PLACE} for layer in (edits, arguments))
+    stored = but_for(record["settings"], THIS_LAUNCH_ONLY) | where
+    edits = merge(
+        edits_in_folder(folder), recipe_edits(record, path if named else own_recipe(record, path), folder, arguments)
+    )
     settings, config = with_changes(stored, edits, arguments, folder, "a resume")
     if record["cwd"] != os.getcwd():
         settings |= require("data.listing:moved_files")(config, Path(record["cwd"]))
@@ -353,8 +363,13 @@ def resume(folder: Path, new_record: dict, place: TrainerConfig, arguments: Sett
     return first_launch(folder, record, settings, {}, True)
 
 
-def stored_settings(record: dict) -> Settings:
-    return {key: value for key, value in record["settings"].items() if key not in THIS_LAUNCH_ONLY}
+def but_for(settings: Settings, keys: Container[str]) -> Settings:
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
+def resolved(settings: Settings) -> Settings:
+    """Every key, with a value of its type."""
+    return DEFAULTS | changed(make_config(settings))
 
 
 def edits_in_folder(folder: Path) -> Settings:
@@ -364,10 +379,17 @@ def edits_in_folder(folder: Path) -> Settings:
     return {key: value for key, value in own.items() if value != written.get(key)}
 
 
-def recipe_edits(record: dict, path: Path, folder: Path, named: bool, arguments: Settings) -> Settings:
+def own_recipe(record: dict, found: Path) -> Path:
+    """The one that the run was launched with. In a copy of the project, that is the copy's."""
+    own = Path(record["recipe"])
+    if own == HOME.resolve() / "config.yaml":  # the user may have made one since
+        return found
+    return own.relative_to(record["cwd"]).resolve() if own.is_relative_to(record["cwd"]) else own
+
+
+def recipe_edits(record: dict, path: Path, folder: Path, arguments: Settings) -> Settings:
     """What has changed in the recipe since the last launch, if it names this run. `record` then follows it."""
-    is_own = path.name == Path(record["recipe"]).name
-    if path.parent == folder.resolve() or not (is_own or named):
+    if path.parent == folder.resolve() or not path.exists():
         return {}
     try:
         old, new = record["recipe_values"], read_recipe(path)
@@ -375,23 +397,29 @@ def recipe_edits(record: dict, path: Path, folder: Path, named: bool, arguments:
     except UserError:
         say(f"note: {path} cannot be read as it stands; the run keeps its own settings")
         return {}
+    is_own = path.name == Path(record["recipe"]).name
     edits = {key: value for key, value in new.items() if key not in old or old[key] != value}
+    removed = old.keys() - new.keys() if is_own else set()
     names_it = run_folder(place.out_dir, place.pretrained_models).resolve() == folder.resolve()
-    if names_it or (named and not is_own and "training.out_dir" not in new):
-        removed = {key: DEFAULTS[key] for key in old if is_own and key not in new and key in DEFAULTS}
-        record |= {"recipe": str(path), "recipe_values": new}
-        return merge(removed, edits)
-    if left := [f"{key}={value}" for key, value in edits.items() if key not in (*PLACE, *arguments)]:
-        say(f"note: {path} now has {', '.join(left)}, but names another run; this one keeps its own settings")
-    return {}
+    if not names_it and (is_own or "training.out_dir" in new):
+        if left := sorted({*edits, *removed} - {*PLACE, *arguments}):
+            say(
+                f"note: {path} has changed in {', '.join(left)}, but names another run; this one keeps its own settings"
+            )
+        return {}
+    record |= {"recipe": record["recipe"] if is_own else str(path), "recipe_values": new}
+    if removed:  # each becomes what it would be in a new run: the dial's value, or a default
+        rest = merge(but_for(record["settings"], removed), edits, arguments)
+        edits |= but_for(merge(DEFAULTS, changed(checked(dialled(rest, {}), {}, {}))), rest)
+    return edits
 
 
 def with_changes(
     stored: Settings, edits: Settings, arguments: Settings, run: Path, what: str, may_change: str = ""
 ) -> tuple[Settings, TrainerConfig]:
     """The settings with these changes, and their config. One that the saved run cannot follow is refused."""
-    settings = merge(stored, edits, arguments)
-    old, new = (DEFAULTS | changed(make_config(values)) for values in (stored, settings))
+    settings = merge(stored, but_for(edits, PLACE), but_for(arguments, PLACE))
+    old, new = resolved(stored), resolved(settings)
     changes = [key for key in new if new[key] != old[key] and key not in THIS_LAUNCH_ONLY]
     for key in changes:
         is_fixed = FIXED.fullmatch(key) or (key == "grpo.reward_fn" and (run / "reward_model").exists())

@@ -24,10 +24,10 @@ class Wandb:
 
 def start_wandb(launch: Launch) -> Any:
     wandb, folder, config = require("wandb"), launch.folder, launch.config
-    cfg, mode = config.training, os.environ.get("WANDB_MODE")
+    mode = os.getenv("WANDB_MODE")
     options: dict[str, Any] = {
-        "project": cfg.wandb_project,
-        "name": cfg.wandb_run_name or folder.name,
+        "project": config.wandb_project,
+        "name": config.wandb_run_name or folder.name,
         "dir": folder,
         "id": launch.record["id"],
         "config": config.model_dump(),

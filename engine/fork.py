@@ -10,12 +10,12 @@ from pathlib import Path
 from checkpoint import State, run_folder
 from data.listing import moved_files
 from engine.study import lineage
-from resume import PLACE, Checkpoint, find_checkpoint, is_run, read_record, stored_settings, with_changes
+from resume import THIS_LAUNCH_ONLY, Checkpoint, but_for, find_checkpoint, is_run, read_record, with_changes
 from settings import Launch, Settings, checked, make_config, only
 from trainer_config import TrainerConfig
 from utils import UserError, say
 
-NOT_INHERITED = ("training.wandb_run_name", "training.keep_steps")
+NOT_INHERITED = (*THIS_LAUNCH_ONLY, "training.wandb_run_name", "training.keep_steps")
 
 
 def find_parent(name: str, root: str, folder: Path) -> Checkpoint:
@@ -35,7 +35,7 @@ def fork(folder: Path, record: dict, recipe: Settings, arguments: Settings, name
     again = "{folder}@{step}".format(**record["parent"]) if "parent" in record else None  # it was killed unsaved
     checkpoint = find_parent(again or place.fork, place.pretrained_models, folder)
     theirs, step = read_record(checkpoint.run), checkpoint.state.step
-    stored = {key: value for key, value in stored_settings(theirs).items() if key not in NOT_INHERITED}
+    stored = but_for(theirs["settings"], NOT_INHERITED)
     stored |= {"training.out_dir": place.out_dir, "outputs.pretrained_models": place.pretrained_models}
     stored["training.fork"] = place.fork
     if not named and "training.fork" in arguments:
@@ -45,7 +45,6 @@ def fork(folder: Path, record: dict, recipe: Settings, arguments: Settings, name
     # Of the parent's own recipe only the edits apply, so that the arguments it was launched with still hold.
     is_theirs = not again and (record["recipe"] == theirs["recipe"] or recipe == theirs["recipe_values"])
     edits = {key: value for key, value in recipe.items() if not is_theirs or theirs["recipe_values"].get(key) != value}
-    edits, arguments = ({key: layer[key] for key in layer if key not in PLACE} for layer in (edits, arguments))
     settings, config = with_changes(stored, edits, arguments, checkpoint.run, "a fork", "training.block_size")
     before = make_config(stored)
     if config.data == before.data and config.block_size == before.block_size:

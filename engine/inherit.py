@@ -5,8 +5,8 @@ from pathlib import Path
 from engine.source import open_source
 from engine.trained import TrainedModel
 from objectives import OBJECTIVES
-from resume import show
-from settings import DEFAULTS, Launch, Settings, changed, checked, dialled, make_config, only
+from resume import but_for, resolved, show
+from settings import Launch, Settings, checked, dialled, only
 from trainer_config import ModelConfig
 from utils import UserError, say
 
@@ -60,12 +60,12 @@ def inherit(start: TrainedModel, given: Settings, arguments: Settings) -> Settin
     if start.arch.transformers:
         adjustable = ()
     adjustable += tuple(f"model.{key}" for key in ModelConfig.model_fields if key not in SHIPPED)
-    inherited = {key: value for key, value in inherited.items() if not (key in given and key in adjustable)}
-    settings = inherited | {key: value for key, value in given.items() if key not in inherited}
+    inherited = but_for(inherited, given.keys() & adjustable)
+    settings = inherited | but_for(given, inherited)
     if start.arch.transformers:
         refuse_own_features(start, settings | arguments, inherited)
     if asked := {key: value for key, value in arguments.items() if key in inherited}:
-        for key, value in (DEFAULTS | changed(make_config(settings | asked))).items():
+        for key, value in resolved(settings | asked).items():
             if key in asked and value != inherited[key]:
                 raise UserError(f"{key}={show(value)} cannot apply, as {name} has {show(inherited[key])}; drop it")
     return settings

@@ -7,16 +7,20 @@ Checkpoint 1 has no such values, and does not list the frozen weights.
 """
 
 import glob
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 from checkpoint import CHECKPOINT_FORMAT, RUN_FORMAT, saved_steps
+from data.formats import kind
+from data.sources import USUAL
 from data.tokenizer import read_tokenizer
 from engine.build import blank_model, multiplied_params
 from engine.plot import read_metrics
 from engine.source import open_source
 from resume import Checkpoint, as_stored, load_record
+from settings import nest
 from trainer_config import Architecture
 
 ONCE_READ_AS_TEXT = re.compile(r"\.(csv|psv|tsv|jl|jsonlines)(\.\w+)?$", re.IGNORECASE)
@@ -28,7 +32,10 @@ def upgrade_record(record: dict, run: Path) -> dict:
         rows = settings.pop("training.eval_iters") * settings["training.batch_size"]
         settings |= {"training.eval_tokens": rows * settings["training.block_size"], "data.format": "legacy"}
     if settings["data.format"] == "legacy":
-        settings |= same_reading(settings, Path(record["cwd"]))
+        data, cwd = nest(settings)["data"], Path(record["cwd"])
+        data["sources"] = {name: same_reading(source, cwd) for name, source in data.get("sources", {}).items()}
+        settings |= {f"data.{key}": value for key, value in same_reading(data, cwd).items()}
+    settings.setdefault("training.ngram_lr", None)  # or today's dial would set it
     settings["grpo.reward_fn"] = re.findall(r"[^][, ][^][,]*", settings["grpo.reward_fn"])
     if "flops_per_token" not in record:
         arch = Architecture(**as_stored(record["architecture"]))
@@ -40,28 +47,23 @@ def upgrade_record(record: dict, run: Path) -> dict:
     return record | {"format": RUN_FORMAT, "settings": settings, "kept_steps": kept}
 
 
-def same_reading(settings: dict, cwd: Path) -> dict:
+def same_reading(source: dict, cwd: Path) -> dict:
     """Such a run read CSV as text, and left out the folders that a pattern matched beside files."""
-    formats: set[str] = set()
-
-    def files_of(names: list[str]) -> list[str]:
-        kept = []
-        for name in names:
-            found = sorted(glob.glob(str(cwd / Path(name).expanduser()), recursive=True))
-            files = [path for path in found if Path(path).is_file()]
-            kept += files if files and files != found else [name]
-            read = files or [str(path) for folder in found for path in Path(folder).rglob("*")]
-            formats.update("text" for path in [name, *read] if ONCE_READ_AS_TEXT.search(path))
-        return kept
-
-    def with_files(source: dict) -> dict:
-        formats.clear()
-        splits = {split: files_of(source[split]) for split in ("train", "val", "dev")}
-        return source | splits | {"format": min(formats, default="auto")}
-
-    data = with_files({split: settings[f"data.{split}"] for split in ("train", "val", "dev")})
-    data["sources"] = {name: with_files(source) for name, source in settings["data.sources"].items()}
-    return {f"data.{key}": value for key, value in data.items()}
+    same: dict = {"format": "auto", "train": [], "val": [], "dev": []}
+    for split in ("train", "val", "dev"):
+        for name in source.get(split) or []:
+            pattern = os.path.expanduser(name)
+            found = sorted(glob.glob(pattern, recursive=True) or glob.glob(str(cwd / pattern), recursive=True))
+            files = list(filter(os.path.isfile, found))
+            read = files or [str(path) for folder in found for path in Path(folder).rglob("*.*")] or [name]
+            tables = [path for path in read if kind(Path(path)) in USUAL]
+            if any(map(ONCE_READ_AS_TEXT.search, read)):
+                if tables and not files and 2 * sum(map(os.path.getsize, tables)) > sum(map(os.path.getsize, read)):
+                    files = tables  # of a folder, only the kind that makes up most was read
+                else:
+                    same["format"] = "text"
+            same[split] += files if files and files != found else [name]
+    return source | same
 
 
 def upgrade_manifest(checkpoint: Checkpoint) -> dict:
@@ -97,16 +99,16 @@ def upgrade_optimizer(checkpoint: Checkpoint) -> dict:
     def plain(value: Any, path: str) -> Any:
         if not isinstance(value, dict):
             return value
-        ((kind, content),) = value.items()
-        if kind == "tensor":
+        ((tag, content),) = value.items()
+        if tag == "tensor":
             names[path] = content
             return None
-        if kind == "dict":
+        if tag == "dict":
             pairs = [pair["tuple"] for pair in content["list"]]
             return {key: plain(inner, f"{path}/{key}") for key, inner in pairs}
-        if kind == "deque":
+        if tag == "deque":
             return plain(content["list"][0], path)
-        return content if kind == "weight" else [plain(item, f"{path}/{index}") for index, item in enumerate(content)]
+        return content if tag == "weight" else [plain(item, f"{path}/{index}") for index, item in enumerate(content)]
 
     tensors = {name: {"tensor": name} for name in checkpoint.tensors("optim") if not name.endswith("]")}
     tree: dict = {"state": {}, "param_groups": []}

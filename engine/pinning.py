@@ -5,13 +5,12 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from checkpoint import fingerprint, save_tensors, write_manifest
 from data.files import cache_folder
 from engine.source import open_source
 from engine.trained import TrainedModel, describe_files
-from resume import Tensors
+from resume import Checkpoint
 from reuse import ROLES
 from settings import Launch
 from utils import UserError, digest, replacing, sync_to_disk, write_atomically
@@ -61,7 +60,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 def pin(source: TrainedModel, to: Path) -> None:
     """Make `to` open as exactly this model for good. A run may train on or be deleted, so its files are linked."""
     to.mkdir()
-    if source.checkpoint is None or source.saved is None:
+    if source.opened is None:
         on_disk = Path(source.name).expanduser().is_dir()
         name, revision = (str(source.folder.resolve()), None) if on_disk else (source.name, source.folder.name)
         origin = {"name": name, "revision": revision, "files": describe_files(source.folder)}
@@ -69,7 +68,7 @@ def pin(source: TrainedModel, to: Path) -> None:
     else:
         for name in ("run.json", "vocabulary.json"):
             shutil.copyfile(source.folder / name, to / name)
-        pin_checkpoint(source.saved, source.manifest, to / "checkpoints" / source.checkpoint.name)
+        pin_checkpoint(source.opened, to / "checkpoints" / source.opened.folder.name)
     if source.base:
         pin(source.base, to / "base")
 
@@ -91,7 +90,8 @@ def run_that_needs(model: Path, roots: list[Path]) -> Path | None:
     return None
 
 
-def pin_checkpoint(saved: Tensors, manifest: dict[str, Any], to: Path) -> None:
+def pin_checkpoint(checkpoint: Checkpoint, to: Path) -> None:
+    saved, manifest = checkpoint.saved, checkpoint.manifest
     to.mkdir(parents=True)
     try:
         for file in saved.files:

@@ -3,8 +3,9 @@
 import json
 import sys
 import uuid
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,40 +20,25 @@ STYLES: dict[str, dict[str, Any]] = {"train": {"alpha": 0.4}, "val": {"marker": 
 MOST_POINTS = 4000  # of one curve
 
 
-def parse_line(line: bytes) -> dict[str, Any]:
-    try:
-        return json.loads(line)
-    except ValueError:  # a kill tore it
-        return {}
-
-
 def metric_rows(path: Path) -> Iterator[dict[str, Any]]:
-    if path.exists():
-        with path.open("rb") as file:
-            yield from filter(None, map(parse_line, file))
+    with suppress(FileNotFoundError), path.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):  # a kill tore it
+                yield json.loads(line)
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     return list(metric_rows(path))
 
 
-def curves(path: Path, x: str) -> dict[str, list[tuple[float, float]]]:
+def curves(path: Path, x: str) -> dict[str, list]:
     """The points of each quantity that is drawn. Of a long run, evenly spaced ones and the last."""
-    points: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    last: dict[str, tuple[float, float]] = {}
-    seen: Counter[str] = Counter()
-    stride: dict[str, int] = defaultdict(lambda: 1)
+    points = defaultdict(list)
     drawn = {name for names in PANELS.values() for name in names}
     for row in metric_rows(path):
         for name in drawn & row.keys() if x in row else ():
-            last[name] = (row[x], row[name])
-            if seen[name] % stride[name] == 0:
-                points[name].append(last[name])
-            seen[name] += 1
-            if len(points[name]) > MOST_POINTS:
-                points[name] = points[name][::2]
-                stride[name] *= 2
-    return {name: kept if kept[-1] == last[name] else [*kept, last[name]] for name, kept in points.items()}
+            points[name].append((row[x], row[name]))
+    return {name: [*every[: -1 : 1 + len(every) // MOST_POINTS], every[-1]] for name, every in points.items()}
 
 
 def draw(runs: list[Path], to: Path, x: str = "iter") -> None:

@@ -63,18 +63,7 @@ def open_run_source(folder: Path, which: str) -> TrainedModel:
 
         weights = merge_adapter(unmerged, adapter, lora_scale(config.adapter), arch)
     return TrainedModel(
-        str(folder),
-        folder,
-        arch,
-        weights,
-        unmerged,
-        adapter,
-        config,
-        checkpoint.folder,
-        checkpoint.saved,
-        checkpoint.manifest,
-        base,
-        record,
+        str(folder), folder, arch, weights, unmerged, adapter, config, checkpoint.folder, checkpoint, base, record
     )
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from checkpoint import State, saved_steps
 from engine.plot import read_metrics
-from engine.progress import is_finished, saved_state
-from resume import read_record, show
-from settings import DEFAULTS, FIELDS, Settings, full_key, merge, only
+from resume import but_for, find_checkpoint, read_record, resolved, show
+from settings import FIELDS, Settings, full_key, make_config, merge, only
 from trainer_config import dialled_shape, dialled_training
 from utils import digest
 
@@ -61,34 +61,46 @@ class Setting:
         return " ".join(f"{key}={value}" for key, value in self.keys.items()) or self.runs[0].folder.name
 
 
-def lineage(record: dict[str, Any], step: int) -> str:
-    """What a fork of this run at this step shares with the forks of its other seeds."""
-    settings = {key: plain_number(value) for key, value in record["settings"].items() if key != "training.fork"}
-    own = sorted((key, value) for key, value in settings.items() if not NO_SETTING.fullmatch(key))
-    return digest(own, step, record.get("parent", {}).get("lineage"))
+def saved_state(run: Path) -> State | None:
+    """That of its newest checkpoint, whose tensors are not read."""
+    return find_checkpoint(run, "last", kinds=()).state if saved_steps(run) else None
+
+
+def is_finished(record: dict, state: State) -> bool:
+    """Whether a resume would have nothing to do."""
+    config = make_config(record["settings"])
+    late = state.seconds >= 60 * (config.max_minutes or math.inf)
+    stalled = state.stalls >= (config.early_stopping or math.inf)
+    return state.evaluated and (state.step >= record["last_step"] or late or stalled)
+
+
+def studied_settings(record: dict) -> Settings:
+    settings = resolved(record["settings"])
+    return {key: plain_number(value) for key, value in settings.items() if not NO_SETTING.fullmatch(key)}
 
 
 def plain_number(value: Any) -> Any:
-    """A resume stores a default of 16 as 16.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def lineage(record: dict, step: int) -> str:
+    """What a fork of this run at this step shares with the forks of its other seeds."""
+    settings = but_for(studied_settings(record), ["training.fork"])
+    return digest(settings, step, record.get("parent", {}).get("lineage"))
 
 
 def measure(folder: Path, metric: str) -> Measured:
     record, state = read_record(folder), saved_state(folder)
-    settings = DEFAULTS | record["settings"]
-    settings = {key: plain_number(value) for key, value in settings.items()}
-    path = folder / "metrics.jsonl"
-    rows = [row for row in read_metrics(path) if metric in row]
-    rows = [row | {"flops": row.get("tokens", 0) * record["flops_per_token"]} for row in rows]
+    rows = [row for row in read_metrics(folder / "metrics.jsonl") if metric in row]
     return Measured(
         folder,
-        {key: value for key, value in settings.items() if not NO_SETTING.fullmatch(key)},
-        rows,
+        studied_settings(record),
+        [row | {"flops": row.get("tokens", 0) * record["flops_per_token"]} for row in rows],
         finished=state is not None and is_finished(record, state),
         tokenizer=record["tokenizer"],
         val_data=record.get("val_data") or (state.val_data if state else ""),
         code=record.get("code", {}),
-        seed=settings["training.seed"],
+        seed=record["settings"]["training.seed"],
         lineage=record.get("parent", {}).get("lineage", ""),
     )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from resume import Tensors, Weights
+from resume import Checkpoint, Weights
 from trainer_config import AdapterConfig, Architecture, TrainerConfig
 
 BY_TOKEN = ("embed_tokens.weight", "lm_head.weight", "lm_head.bias")  # these have a row for each id
@@ -23,8 +23,7 @@ class TrainedModel:
     adapter: Weights = field(default_factory=dict)
     config: TrainerConfig | None = None  # a run's
     checkpoint: Path | None = None
-    saved: Tensors | None = None  # that checkpoint's weights and its manifest, which outlast its folder
-    manifest: dict[str, Any] = field(default_factory=dict)
+    opened: Checkpoint | None = None  # which outlasts its folder
     base: "TrainedModel | None" = None  # where a run's frozen weights come from
     record: dict[str, Any] = field(default_factory=dict)  # its run.json
 

@@ -24,18 +24,16 @@ import yaml
 
 from checkpoint import run_folder
 from ddp import train_command
-from engine.progress import is_finished, saved_state
+from engine.study import is_finished, saved_state
 from errors import exit_with_help
 from objectives import make_task
 from options import key
-from resume import is_run, note_other_code, read_record, show
+from resume import THIS_LAUNCH_ONLY, is_run, note_other_code, read_record, resolved, show
 from reuse import check_out_dir
 from settings import (
-    DEFAULTS,
     changed,
     find_recipe,
     full_key,
-    make_config,
     nest,
     only,
     read_arguments,
@@ -49,7 +47,6 @@ from trainer_config import Section
 from utils import HOME, UserError, command, digest, pick_device, run_command, say, write_atomically
 
 MOST_RUNS = 1000
-ONE_LAUNCH_ONLY = ("training.overwrite", "training.dry_run", "training.eval_only")
 PLACE = ("training.out_dir", "outputs.pretrained_models")
 
 
@@ -112,9 +109,9 @@ def check(job: Job, recipe: list[str]) -> None:
         make_task(launch, torch.device("cpu"), "float32")
         return
     record = read_record(job.folder)
-    stored = DEFAULTS | changed(make_config(record["settings"]))
-    for name, value in (DEFAULTS | changed(config)).items():
-        if stored[name] != value and name not in (*PLACE, *ONE_LAUNCH_ONLY):
+    stored = resolved(record["settings"])
+    for name, value in resolved(changed(config)).items():
+        if stored[name] != value and name not in (*PLACE, *THIS_LAUNCH_ONLY):
             raise UserError(f"{job.folder} holds a run with {name}={show(stored[name])}; choose another out_dir")
     note_other_code(job.folder, record)
     job.started, job.finished = True, is_finished(record, state)
@@ -214,14 +211,12 @@ def main(argv: list[str]) -> None:
     recipe, pairs = split_arguments(argv)
     options = validate(Options, {name: pairs.pop(name) for name in Options.model_fields if name in pairs})
     grid = read_grid({name.removeprefix("grid."): pairs.pop(name) for name in list(pairs) if name.startswith("grid.")})
-    path, fixed = (
-        find_recipe(recipe[0] if recipe else "config.yaml"),
-        read_arguments([f"{name}={value}" for name, value in pairs.items()])[1],
-    )
+    path = find_recipe(*recipe)
+    _, fixed = read_arguments([f"{name}={value}" for name, value in pairs.items()])
     varied = set(map(full_key, grid))
     if twice := sorted(varied & fixed.keys()):
         raise UserError(f"{twice[0]} is given both in the grid and beside it; keep one")
-    if odd := [name for name in ONE_LAUNCH_ONLY if name in varied or name in fixed]:
+    if odd := [name for name in THIS_LAUNCH_ONLY if name in varied or name in fixed]:
         raise UserError(f"a sweep takes no {odd[0]}; print=true checks it without training")
     if "training.out_dir" not in fixed or fixed.get("training.init_from") in ("resume", "auto"):
         raise UserError("a sweep needs out_dir=GROUP, and resumes its runs by itself, without init_from=resume")
