@@ -106,14 +106,14 @@ def test_a_bad_fork_gets_one_line_and_writes_nothing():
     }.items():
         with pytest.raises(UserError, match=cause) as error:
             train(arguments)
-        assert len(error.value.args) == 1
+        assert "\n" not in str(error.value)
     assert contents("") == before and not Path("runs/new").exists()
 
 
 def test_early_stopping_and_the_mean_of_checkpoints(capsys):
     Path("other.txt").write_text("ZQ" * 300)  # on which the loss only rises
     train("val=other.txt early_stopping=2 eval_interval=2 max_iters=50 keep_steps=4")
-    assert metrics()[-1]["iter"] == 6 and "no evaluation has beaten that of step 2" in capsys.readouterr().out
+    assert metrics()[-1]["iter"] == 6 and capsys.readouterr().out.endswith("early_stopping=null\n")
     train("init_from=resume")
     assert metrics()[-1]["iter"] == 6
     for name, mean in weights(which="2,4,6").items():
@@ -133,15 +133,15 @@ def test_a_run_stores_its_launches_and_a_resume_names_the_changed_code(monkeypat
     git("init")
     git("add", ".")
     git("commit", "-m", "first")
-    for name in ("CORE", "HOME"):
-        monkeypatch.setattr(provenance, name, Path("code").resolve())
+    monkeypatch.setattr(provenance, "HOME", Path("code").resolve())
+    monkeypatch.setattr("resume.HOME", Path("code").resolve())
     train("max_iters=1")
     train("init_from=resume max_iters=2")
-    assert "code has changed" not in capsys.readouterr().out
+    assert "code has changed" not in capsys.readouterr().err
     Path("code/model.py").write_text("width = 2\n")
     Path("code/layers/new.py").write_text("depth = 3\n")
     train("init_from=resume max_iters=3")
-    assert "changed since this run's last launch: layers/new.py, model.py" in capsys.readouterr().out
+    assert "changed since the last launch of runs/default: layers/new.py, model.py" in capsys.readouterr().err
     first, _, last = map(json.loads, Path("runs/default/launches.jsonl").read_text().splitlines())
     assert (first["arguments"], first["step"], first["diff"], last["step"]) == (["max_iters=1"], 0, "", 2)
     assert last["commit"] == git("rev-parse", "HEAD").decode().strip() and last["data"] == record("default")["data"]

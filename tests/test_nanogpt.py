@@ -11,9 +11,7 @@ import torch
 import transformers
 
 import trainlet
-from engine.launch import open_run
-from objectives import OBJECTIVES
-from settings import read_recipe
+from settings import read_launch, read_recipe
 from tools import export
 from utils import UserError
 
@@ -89,7 +87,7 @@ def test_a_config_is_a_recipe_with_nanogpts_defaults(capsys):
     lines += ["n_layer = 1; n_head = 1", "block_size = 8", "gradient_accumulation_steps = 1 * 2", "max_iters = 2"]
     lines += ["eval_iters = 1", "always_save_checkpoint = True", "wandb_run_name = str(time.time())", "device = 'cpu'"]
     Path("nano/config/small.py").write_text("\r\n".join(lines), "utf-8-sig")
-    config = open_run(["nano/config/small.py"], OBJECTIVES).config
+    config = read_launch(["nano/config/small.py"]).config
     assert (config.n_embd, config.batch_size, config.learning_rate, config.eval_tokens) == (16, 12, 6e-4, 96)
     assert (config.mlp, config.always_save_checkpoint, config.warmup_iters) == ("exact_gelu", False, 2000)
     assert capsys.readouterr().out.count("note: ") == 1
@@ -110,7 +108,9 @@ def test_what_a_config_cannot_say_is_named_with_its_line():
     Path("bad.py").write_text("\n".join(lines))
     with pytest.raises(UserError) as error:
         train("bad.py")
-    assert [line.partition(":")[0] for line in error.value.args] == [f"bad.py, line {n}" for n in range(1, 7)]
+    assert [line.partition(":")[0] for line in str(error.value).splitlines()] == [
+        f"bad.py, line {n}" for n in range(1, 7)
+    ]
     assert not Path("ran").exists()
     Path("bad.py").write_text("seed = 1\nseed = = 2")
     with pytest.raises(UserError, match="line 2"):

@@ -1,29 +1,30 @@
 """Users' own mistakes, and the file systems of clusters, cost no work."""
 
 import errno
-import json
 import os
 import re
 import shutil
 import stat
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
-from storage import atomic, locks
 
+import checkpoint
+import reuse
 import sample
+import utils
 from checkpoint import State
-from engine import health, overwriting, saving
-from engine.launch import open_run
 from engine.source import open_source
-from objectives import OBJECTIVES
-from resume import find_checkpoint
+from metrics import Log
+from resume import find_checkpoint, read_record
+from settings import make_config, read_launch
 from tools import evaluate, export
 from trainer_config import TrainingConfig
 from utils import UserError
 
-from helpers import assert_same_run, call, metrics, steps, train, train_script, weights
+from helpers import CONFIG, assert_same_run, call, metrics, steps, train, train_script, weights, write_workspace
 
 
 def contents(folder):
@@ -82,7 +83,7 @@ def test_an_overwrite_that_fails_gives_the_old_run_back(failing, monkeypatch):
     before = contents("runs/default")
     if failing != "nan":
         monkeypatch.setattr(
-            *{"update": (train_script, "update"), "the first save": (saving, "save_tensors")}[failing], fail
+            *{"update": (train_script, "update"), "the first save": (checkpoint, "save_tensors")}[failing], fail
         )
     with pytest.raises((OSError, UserError)):
         train("overwrite=true n_layer=1" + " learning_rate=1e30" * (failing == "nan"))
@@ -172,28 +173,30 @@ def test_a_launch_on_a_full_disk_changes_nothing(ever_saved, monkeypatch):
 def test_a_spike_is_told_of_and_the_checkpoint_before_it_stays(monkeypatch, capsys):
     update = train_script.update
 
-    def spoil(cfg, model, objective, optimizer, scaler, state):
-        result = update(cfg, model, objective, optimizer, scaler, state)
+    def spoil(cfg, task, strategy, state, log):
+        result = update(cfg, task, strategy, state, log)
         if state.step == 12:
-            model.norm.weight.data *= -20
+            task.model.norm.weight.data *= -20
         return result
 
     monkeypatch.setattr(train_script, "update", spoil)
     train("max_iters=20 save_interval=1 eval_interval=99 log_interval=99 optimizer=muon")
-    assert re.search("loss jumped from .* at step 13.*muon_lr", capsys.readouterr().err)
+    assert re.search("loss jumped from .* at step 13.*lr_multiplier", capsys.readouterr().err)
     assert steps() == [11, 19, 20]
 
 
 def test_noise_is_no_spike_and_a_healed_one_is_forgotten(capsys):
-    state, cfg, noise = State(), TrainingConfig(), torch.randn(2000).tolist()
+    state, noise = State(), torch.randn(2000).tolist()
+    log = Log(Path(), TrainingConfig(), state, 1.0)
     for step in range(2000):
-        health.watch_for_spike(step, 2 + 8 * 0.98**step + 0.3 * noise[step] + 9 * (1000 <= step < 1010), state, cfg)
+        log.unchecked.append((step, 2 + 8 * 0.98**step + 0.3 * noise[step] + 9 * (1000 <= step < 1010), 1.0))
+        log.check()
         assert bool(state.spikes) or not 1000 <= step < 1010
     assert not state.spikes and capsys.readouterr().err.count("jumped") == 1
 
 
-def test_the_advice_after_a_nan_names_every_rate():
-    with pytest.raises(UserError, match="lower learning_rate and muon_lr and embedding_lr"):
+def test_the_advice_after_a_nan_names_the_key_that_scales_every_rate():
+    with pytest.raises(UserError, match="lower lr_multiplier"):
         train("optimizer=muon muon_lr=1e38 embedding_lr=0.1")
 
 
@@ -216,7 +219,7 @@ def test_editing_the_recipe_for_the_next_experiment_leaves_an_earlier_run_alone(
     call(evaluate, "out_dir=first")
     capsys.readouterr()
     train("init_from=resume out_dir=first max_iters=6")
-    assert re.search("config.yaml (now has|cannot be read).*keeps its own settings", capsys.readouterr().out)
+    assert re.search("config.yaml (has changed|cannot be read).*keeps its own settings", capsys.readouterr().out)
     assert_same_run("whole", "first")
 
 
@@ -233,19 +236,86 @@ def test_a_recipe_for_another_run_is_not_followed_wherever_it_lies():
     torch.testing.assert_close(weights("first"), weights("whole"), atol=0, rtol=0)
 
 
-def test_a_recipe_that_asks_for_the_resume_applies_but_never_undoes_an_argument(capsys):
-    train("learning_rate=0.02 max_tokens=1152")
-    edit("config.yaml", "learning_rate: 1e-2", "learning_rate: 0.5\n  weight_decay: 0.1\n  init_from: resume")
-    edit("config.yaml", "max_iters: 6", "max_iters: 9")
-    train()
-    shown = capsys.readouterr().out
-    assert "training.weight_decay: 0.0 -> 0.1" in shown and "learning_rate=0.5, training.max_iters=9; the run" in shown
-    stored = json.loads(Path("runs/default/run.json").read_text())["settings"]
-    assert (stored["training.learning_rate"], stored["training.max_tokens"]) == (0.02, 1152)
-    edit("config.yaml", "n_layer: 2", "n_layer: 3")
-    edit("config.yaml", "weight_decay: 0.1", "weight_decay: 0.2")
-    train()  # it now describes another model, so none of its edits is meant for this one
+def stored(key, run="default"):
+    return getattr(make_config(read_record(Path("runs", run))["settings"]), key)
+
+
+@pytest.mark.parametrize("recipe", ["config.yaml", "mine.yaml"])
+def test_an_edit_to_the_runs_recipe_applies_once_and_is_printed(recipe, capsys):
+    Path(recipe).write_text(CONFIG)
+    train(f"{recipe} max_iters=9 out_dir=whole")
+    train(f"{recipe} max_iters=3")
+    train("init_from=resume")
     assert "->" not in capsys.readouterr().out
+    edit(recipe, "max_iters: 6", "max_iters: 9")
+    train("init_from=resume")
+    assert re.findall(".* -> .*", capsys.readouterr().out) == ["training.max_iters: 3 -> 9"]
+    assert_same_run("whole", "default")
+    train("init_from=resume max_iters=10")
+    train("init_from=resume")
+    assert stored("max_iters") == 10
+
+
+def test_a_recipe_may_ask_for_the_resume_and_an_argument_beats_its_edit():
+    train("learning_rate=0.02 max_tokens=1152")
+    edit("config.yaml", "learning_rate: 1e-2", "learning_rate: 0.03\n  weight_decay: 0.1\n  init_from: resume")
+    edit("config.yaml", "max_iters: 6", "max_iters: 5")
+    train("weight_decay=0.2")
+    assert [stored(key) for key in ("learning_rate", "weight_decay", "max_tokens")] == [0.03, 0.2, None]
+    assert metrics()[-1]["iter"] == 5
+
+
+@pytest.mark.parametrize(
+    ("added", "key"),
+    [
+        ("", "warmup_iters"),
+        ("optimizer: lion\n  beta1: 0.5", "beta1"),
+        ("depth", "learning_rate"),
+        ("depth", "max_iters"),
+    ],
+)
+def test_a_key_that_is_removed_from_the_recipe_becomes_what_a_new_run_would_have(added, key, capsys):
+    text = CONFIG.replace("n_layer: 2", "depth: 1\n  ngram_rows: 8") if added == "depth" else f"{CONFIG}  {added}\n"
+    Path("config.yaml").write_text(text)
+    train()
+    before = stored(key)
+    Path("config.yaml").write_text(re.sub(f"  {key}: .*\n", "", text))
+    train("init_from=resume max_minutes=1e-9")
+    train("out_dir=new max_minutes=1e-9")
+    assert read_record(Path("runs/default"))["last_step"] == read_record(Path("runs/new"))["last_step"]
+    assert before != stored(key) == stored(key, "new") and " -> " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("change", [("n_layer: 2", "n_layer: 3"), ("  n_layer: 2\n", ""), ("byte", "char")])
+def test_an_edit_that_the_weights_depend_on_is_refused(change):
+    train("max_iters=3")
+    before = contents("runs")
+    edit("config.yaml", *change)
+    with pytest.raises(UserError, match="cannot change from .* in a resume; undo that"):
+        train("init_from=resume max_iters=4")
+    assert contents("runs") == before
+
+
+def test_a_copied_project_follows_its_own_recipe_and_leaves_the_original_alone(workspace, monkeypatch):
+    Path("first").mkdir()
+    write_workspace(Path("first"))
+    monkeypatch.chdir("first")
+    train()
+    edit("config.yaml", "warmup_iters: 2", "warmup_iters: 1")
+    for source, copy, budget in [("first", "second", 7), ("second", "third", 8)]:
+        before = contents(workspace / source)
+        monkeypatch.chdir(shutil.copytree(workspace / source, workspace / copy))
+        Path("config.yaml").write_text(CONFIG.replace("max_iters: 6", f"max_iters: {budget}"))
+        train("init_from=resume")
+        assert (metrics()[-1]["iter"], stored("warmup_iters"), stored("train")) == (budget, 2, ["text.txt"])
+        assert contents(workspace / source) == before
+
+
+def test_the_shipped_recipe_does_not_stand_in_for_one_that_is_gone():
+    train("max_iters=3")
+    Path("config.yaml").unlink()
+    train("init_from=resume max_iters=4")
+    assert (metrics()[-1]["iter"], stored("learning_rate")) == (4, 0.01)
 
 
 # ---- reading a run that trains on
@@ -254,9 +324,11 @@ def test_a_recipe_that_asks_for_the_resume_applies_but_never_undoes_an_argument(
 def test_an_opened_checkpoint_outlasts_its_rotation():
     train("out_dir=live max_iters=3")
     expected, source = weights("live"), open_source("live", "runs")
-    with open_run(["init_from=live", "lora_rank=2", "max_iters=1"], OBJECTIVES) as run:
-        shutil.rmtree("runs/live/checkpoints")
-        train_script.train(run)
+    launch = read_launch(["init_from=live", "lora_rank=2", "max_iters=1"])
+    launch.record["arguments"] = []
+    shutil.rmtree("runs/live/checkpoints")
+    with ExitStack() as on_exit:
+        train_script.train(launch, on_exit)
     torch.testing.assert_close({name: read() for name, read in source.weights.items()}, expected, atol=0, rtol=0)
     torch.testing.assert_close(weights("default/base"), expected, atol=0, rtol=0)
 
@@ -339,27 +411,27 @@ def test_every_file_has_the_usual_permissions(monkeypatch):
         assert stat.S_IMODE(path.stat().st_mode) == (0o775 if path.is_dir() else 0o664), path
 
 
-@pytest.mark.parametrize("number", locks.NO_FLOCK)
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 def test_without_flock_a_run_trains_and_still_keeps_others_out(number, monkeypatch):
     def no_flock(*_):
         raise OSError(number, os.strerror(number))
 
     monkeypatch.setenv("TRAINLET_CACHE", "cache")
     monkeypatch.setattr("fcntl.flock", no_flock)
-    monkeypatch.setattr(locks, "LEASE_SECONDS", 1.0)
-    monkeypatch.setattr("engine.run.PATIENCE", 0.5)
+    monkeypatch.setattr(utils, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr("checkpoint.PATIENCE", 0.5)
     train("max_iters=3")
-    with locks.locked(Path("runs/default/.lock")):
+    with utils.locked(Path("runs/default/.lock")):
         lease = Path("runs/default/.lock.lease").read_bytes()
         with pytest.raises(UserError, match="another process"):
             train("init_from=resume")
     Path("runs/default/.lock.lease").write_bytes(lease)  # as a node that died leaves it
     train("init_from=resume max_iters=6")
-    assert metrics()[-1]["iter"] == 6 and not Path("runs/default", overwriting.REPLACED).exists()
+    assert metrics()[-1]["iter"] == 6 and not Path("runs/default", reuse.REPLACED).exists()
 
 
 def test_two_writers_with_one_process_id_do_not_share_a_scratch_file():
-    with atomic.replacing(Path("file")) as first, atomic.replacing(Path("file")) as second:
+    with utils.replacing(Path("file")) as first, utils.replacing(Path("file")) as second:
         first.write_text("first")
         second.write_text("second")
     assert Path("file").read_text() == "first"

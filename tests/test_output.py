@@ -9,7 +9,6 @@ import pytest
 
 import sample
 from engine import plot
-from objectives import closing_sample
 from tools import evaluate
 
 from helpers import call, metrics, steps, train
@@ -31,7 +30,7 @@ def test_every_command_escapes_what_the_terminal_must_not_get(encoding, monkeypa
 
 
 def test_a_sample_that_fails_costs_nothing_else(monkeypatch, capsys):
-    monkeypatch.setattr(closing_sample, "stream_text", None)
+    monkeypatch.setattr("train.Task.sample", None)
     train("sample_tokens=5")
     shown = capsys.readouterr()
     assert "closing sample failed" in shown.err and "resume:" in shown.out and steps() == [3, 6]
@@ -46,6 +45,6 @@ def test_a_torn_line_of_metrics_is_dropped_and_no_other():
 
 
 def test_a_long_run_is_drawn_from_evenly_spaced_points_and_its_last(monkeypatch):
-    monkeypatch.setattr(plot, "MOST_POINTS", 10)
+    monkeypatch.setattr(plot, "MOST_POINTS", 12)
     Path("m.jsonl").write_text("".join(json.dumps({"iter": step, "lr": -step}) + "\n" for step in range(100)))
-    assert plot.curves(Path("m.jsonl"), "iter") == {"lr": [(step, -step) for step in [*range(0, 100, 16), 99]]}
+    assert plot.curves(Path("m.jsonl"), "iter") == {"lr": [(step, -step) for step in [*range(0, 99, 9), 99]]}

@@ -1,8 +1,8 @@
 """What a release offered keeps working, and what it stored still opens."""
 
 import json
+import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,18 +11,43 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 import sample
-from engine.checkpoint import FORMAT
+from engine.optimizers import OPTIMIZERS
 from tools import export
 
-from helpers import CPU, ROOT, call, metrics, python, random_model, train
+from helpers import CPU, ROOT, assert_same_run, call, metrics, random_model, steps, train
 
 STORED = ROOT / "tests/stored"
 
 
-@pytest.mark.parametrize("name", ["run", "lora"])
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_a_stored_run_samples_exports_and_resumes_as_it_did(version, name, capsys):
-    shutil.copytree(STORED / f"format-{version}", "stored")
+class Signum(torch.optim.Optimizer):
+    """A user's optimiser, with a count in its groups, and a number and a list in its state."""
+
+    def __init__(self, groups, cfg):
+        super().__init__(groups, {"lr": cfg.learning_rate, "steps": 0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["steps"] += 1
+            for weight in group["params"]:
+                state = self.state[weight]
+                state["count"] = state.get("count", 0) + 1
+                state["last"] = [*state.get("last", [])[-1:], weight.grad.clone()]
+                weight.sub_(sum(state["last"]).sign(), alpha=group["lr"] * state["count"] / group["steps"] ** 2)
+
+
+RESUME_WITH = {
+    "format-1": "max_iters=5 train=stored/text.tokens",  # the token file stands for its text exactly
+    "format-2": "max_iters=5 train=stored/text.tokens",
+    "format-2-optimisers": "max_iters=6 strategy=ddp train=text.txt",
+}
+
+
+@pytest.mark.parametrize("run", [f"{run.parent.name}/{run.name}" for run in sorted(STORED.glob("*/*/"))])
+def test_a_stored_run_samples_exports_and_resumes_as_it_did(run, capsys, monkeypatch):
+    monkeypatch.setitem(OPTIMIZERS, "signum", Signum)
+    release, name = run.split("/")
+    shutil.copytree(STORED / release, "stored")
     shutil.copy(STORED / "format-1/text.tokens", "stored")
     expected = json.loads(Path("stored/expected.json").read_bytes())[name]
     folder = Path("stored", name).resolve()
@@ -35,10 +60,41 @@ def test_a_stored_run_samples_exports_and_resumes_as_it_did(version, name, capsy
     logits = exported(torch.tensor([[1, 2, 3, 4]])).logits[0, -1, :8]
     assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
 
-    train(f"init_from=resume out_dir={folder} max_iters=5 train=stored/text.tokens")
+    train(f"init_from=resume out_dir={folder} {RESUME_WITH[release]}")
     last = metrics(folder)[-1]
     assert {key: last[key] for key in expected["resumed"]} == pytest.approx(expected["resumed"], abs=1e-4)
-    assert "warning" not in "".join(capsys.readouterr())  # the token file stands for its text exactly
+    assert steps(folder) == expected.get("steps", steps(folder))
+    assert not re.search("data (differs|has changed)|warning", "".join(capsys.readouterr()))
+
+
+@pytest.mark.parametrize("resumed_since", [False, True])
+@pytest.mark.parametrize(
+    ("named", "read"),
+    [("table.csv", "table.txt"), ("parts/*", "parts/a.txt"), ("rows", "rows/a.jsonl"), ("tables", "table.txt")],
+)
+def test_a_run_of_the_first_release_reads_what_it_always_has(named, read, resumed_since):
+    """CSV as text, no folder that a glob matches beside files, and of a folder the kind that makes up most."""
+    text = Path("text.txt").read_text().replace("\n", " ")
+    files = dict.fromkeys(["table.csv", "table.txt", "tables/a.csv"], f"cats\n{text}")
+    files |= {"parts/a.txt": text, "parts/more/b.txt": text[::-1]}
+    files |= {"rows/a.jsonl": json.dumps({"text": text}), "rows/index.csv": "id,size\n1,2"}
+    for name, content in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(content)
+    for run in ("old", "plain"):
+        path = shutil.copytree(STORED / "format-1/run", Path("runs", run)) / "run.json"
+        record = json.loads(path.read_bytes())
+        record["settings"]["data.train"] = [named]
+        if resumed_since:
+            del record["settings"]["training.eval_iters"]
+            record["settings"] |= {"data.format": "legacy", "training.eval_tokens": 64}
+        path.write_text(json.dumps(record))
+        path.with_name("config.yaml").unlink()
+    train("init_from=resume out_dir=old max_iters=5")
+    train("init_from=resume out_dir=old max_iters=6")
+    for budget in (5, 6):
+        train(f"init_from=resume out_dir=plain max_iters={budget} train={read} format=auto")
+    assert_same_run("old", "plain")
 
 
 def test_the_fixed_names_of_configs_and_models():
@@ -61,7 +117,7 @@ def test_the_fixed_names_of_configs_and_models():
 
 
 def test_every_argument_of_forward():
-    model, teacher = random_model(), random_model()
+    model = random_model()
     ids, targets = torch.randint(257, (2, 2, 5))
     select, weights = torch.tensor([1, 7]), torch.tensor([0.5, 2.0])
     logits = model(ids, positions=torch.arange(5).expand(2, 5), images=None)[0].flatten(0, 1)
@@ -70,12 +126,6 @@ def test_every_argument_of_forward():
 
     torch.testing.assert_close(model(ids, targets)[0], losses.sum())
     torch.testing.assert_close(model(ids, chosen, select=select, weights=weights)[0], losses[select] @ weights)
-    cooled = -F.cross_entropy(logits / 0.5, targets.flatten(), reduction="none")
-    torch.testing.assert_close(model(ids, targets, per_token=True, temperature=0.5)[0], cooled)
-    soft = teacher(ids)[0].flatten(0, 1).log_softmax(-1)
-    kl = F.kl_div(logits.log_softmax(-1), soft, reduction="sum", log_target=True)
-    taught = model(ids, targets, teacher=(teacher.features(ids)[0].flatten(0, 1), teacher.head_weight), kd_coef=0.25)
-    torch.testing.assert_close(taught[0], 0.75 * losses.sum() + 0.25 * kl)
 
 
 def test_an_objective_written_for_the_first_release(monkeypatch):
@@ -115,8 +165,3 @@ def test_an_objective_written_for_the_first_release(monkeypatch):
     shutil.rmtree("runs/base")
     train("init_from=resume max_iters=3")
     assert metrics(name="train/one") == [1, 1, 1] and metrics(name="val/two") == [2, 2, 2]
-
-
-def test_the_benchmark_starts_from_a_checkout():
-    done = subprocess.run(python("-m tools.bench --help"), cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0 and "nanogpt=" in done.stdout

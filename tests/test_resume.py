@@ -10,13 +10,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import checkpoint
 import sample
-from engine import checkpoint, saving
-from trainer_config import TrainerConfig
+from optim import Strategy
+from resume import find_checkpoint
+from trainer_config import TrainingConfig
 from utils import UserError
 
 from chaos import chaos
-from helpers import assert_same_run, call, finish, metrics, spawn, steps, train, wait_for, weights
+from helpers import CPU, assert_same_run, call, finish, metrics, random_model, spawn, steps, train, wait_for, weights
 
 
 def test_a_run_stopped_twice_across_an_epoch_equals_an_unbroken_one():
@@ -60,11 +62,8 @@ def test_a_fresh_start_overwrites_only_when_told_and_only_once_it_can_start():
 
 
 def small_saver(settings, background):
-    model = torch.nn.RMSNorm(2)
-    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.GradScaler(enabled=False)
-    return saving.Saver(
-        Path("runs/default"), TrainerConfig(training=settings), model, optimizer, scaler, [], background
-    )
+    strategy = Strategy(random_model().requires_grad_(), TrainingConfig(**settings), CPU)
+    return checkpoint.Saver(Path("runs/default"), strategy, [], background)
 
 
 @pytest.mark.parametrize(
@@ -77,20 +76,22 @@ def test_rotation_keeps_the_best_and_other_peoples_files(settings, kept):
     saver = small_saver(settings, background=False)
     for state.step in range(1, 7):
         state.val_losses += [(state.step, state.step)] * (state.step % 2 == 0)
+        state.evaluations = [step for step, _ in state.val_losses]
         saver.save(state)
     assert steps() == kept and (run / "checkpoints/step-mine").exists()
 
 
 def test_a_background_save_does_not_wait_for_the_disk_and_holds_its_own_copy(monkeypatch):
-    disk, save_file = threading.Event(), saving.save_tensors
-    monkeypatch.setattr(saving, "save_tensors", lambda *args: disk.wait(60) and save_file(*args))
+    disk, save_file = threading.Event(), checkpoint.save_tensors
+    monkeypatch.setattr(checkpoint, "save_tensors", lambda *args: disk.wait(60) and save_file(*args))
     saver = small_saver({}, background=True)
+    weight = saver.strategy.model.norm.weight.data.fill_(1)
     saver.save(checkpoint.State(step=1))
-    saver.model.weight.data += 1
+    weight += 1
     assert steps() == []
     disk.set()
     saver.wait()
-    assert checkpoint.find_checkpoint(Path("runs/default")).tensors("model")["weight"].tolist() == [1, 1]
+    assert find_checkpoint(Path("runs/default")).saved["norm.weight"].eq(1).all()
 
 
 @pytest.mark.parametrize("file", ["model-0.safetensors", "optim-0.safetensors", "manifest.json"])
@@ -114,7 +115,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_no_debris(monkeypatch):
 
     train("max_iters=3")
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left.*resume"):
-        patch.setattr(saving, "save_tensors", fill)
+        patch.setattr(checkpoint, "save_tensors", fill)
         train("init_from=resume max_iters=6")
     assert [path.name for path in Path("runs/default/checkpoints").iterdir()] == ["step-00000003"]
     train("init_from=resume")
@@ -239,7 +240,7 @@ def test_wandb_keeps_its_run_id_and_its_failure_stops_nothing(monkeypatch, capsy
     train("wandb_log=true max_iters=3")
     train("init_from=resume max_iters=6")
     assert calls[:2] == calls[2:] and calls[1] == "iter" and calls[0][1] == "allow"
-    assert capsys.readouterr().out.count("wandb failed") == 1 and steps()[-1] == 6
+    assert capsys.readouterr().err.count("wandb failed") == 1 and steps()[-1] == 6
 
 
 def test_wandb_without_a_login_logs_offline(monkeypatch, workspace):

@@ -1,20 +1,18 @@
 import random
+import re
 from pathlib import Path
 
 import pytest
 
-from engine.launch import open_run
-from engine.settings import flatten
-from objectives import OBJECTIVES
-from settings import FIELDS, make_config, merge, read_recipe
+from settings import FIELDS, make_config, merge, read_launch, read_recipe
 from trainer_config import TrainerConfig
 from utils import UserError
 
-from helpers import ROOT, finish, metrics, spawn, train
+from helpers import ROOT, metrics, train
 
 
 def config(*arguments):
-    return open_run(list(arguments), OBJECTIVES).config
+    return read_launch(list(arguments)).config
 
 
 def test_defaults_are_those_that_existing_files_rely_on():
@@ -44,7 +42,7 @@ def test_a_file_reads_the_same_however_it_was_saved():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("training:\n  layer_sharing: = False", "c.yaml: training.layer_sharing is '= False'"),
+        ("training:\n  layer_sharing: = False", "training.layer_sharing is '= False'"),
         ("training:\n  lerning_rate: 1", "did you mean training.learning_rate"),
         ("training:\n  n_layer: 1", "did you mean model.n_layer"),
         ("trainig:\n  seed: 1", "did you mean training"),
@@ -54,7 +52,7 @@ def test_a_file_reads_the_same_however_it_was_saved():
         ("training:\n  learning_rate: nan", "learning_rate"),
         ("training:\n  epochs: 1\n  max_iters: 5", "keep one"),
         ("model:\n  n_embd: 30", "multiple of n_head"),
-        ("data: &a\n  train: *a", "nested deeper"),
+        ("data: &a\n  train: *a", "line 1: .*recursive"),
         ("just some text", "must hold sections"),
     ],
 )
@@ -74,12 +72,14 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(text, message):
         ("objective=dpo train=null", "needs data.train"),
         ("objective=grpo group_size=4", "multiple of group_size"),
         ("vision_encoder=some/model", "needs objective=sft"),
-        ("--compile", "has no value"),
+        ("--compile", "--compile is neither .* nor key=value"),
         ("compile=maybe", "training.compile"),
+        ("max_itres=3", r"^unknown key max_itres; did you mean training.max_iters\?$"),
         ("device=gpu", "training.device"),
         ("muon_lr=0.1", "without optimizer=muon"),
+        ("few_shot=1", "without tasks"),
         ("beta=0.3", "without objective=dpo"),
-        ("offload=true", "needs strategy"),
+        ("offload=true", "without strategy=zero2"),
         ("strategy=zero3 optimizer=adafactor", "use zero1"),
         ("quantize=eetq", "8bit"),
         ("lora_rank=2", "needs a trained model"),
@@ -89,18 +89,14 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(text, message):
 )
 def test_a_bad_argument_is_refused_before_any_work(arguments, message):
     with pytest.raises(UserError, match=message):
-        config(*arguments.split())
+        train(arguments)
     assert not Path("runs").exists()
-
-
-def test_an_error_is_one_line_and_a_failing_exit():
-    assert finish(spawn("max_itres=3"), code=1) == "error: unknown key max_itres; did you mean training.max_iters?\n"
 
 
 def test_arguments_stay_text_and_reach_nested_keys():
     cfg = config("--wandb_run_name={a: __import__('os')}", "out_dir=007", "data.sources.a.train=x[1].txt", "n_layer=5")
     assert (cfg.training.wandb_run_name, cfg.training.out_dir) == ("{a: __import__('os')}", "007")
-    assert (cfg.data.sources["a"].train, cfg.model.n_layer) == (["x[1].txt"], 5)
+    assert (cfg.data.sources["a"]["train"], cfg.model.n_layer) == ("x[1].txt", 5)
 
 
 def test_a_key_given_twice_takes_its_last_value():
@@ -117,12 +113,11 @@ def test_objectives_that_compare_forward_passes_have_no_dropout_unless_it_is_set
 
 def test_help_has_every_key_and_bare_keys_are_unique(capsys):
     with pytest.raises(SystemExit):
-        config("--help")
+        train("--help")
     shown, bare = capsys.readouterr().out, [key.partition(".")[2] for key in FIELDS]
     assert len(set(bare)) == len(bare)
-    assert all(
-        f"  {name}=" in shown and field.description in shown for name, field in zip(bare, FIELDS.values(), strict=True)
-    )
+    for name in bare:
+        assert re.search(rf"^  {name}=\S* +\w", shown, re.M), name
 
 
 def test_the_dial_beats_the_file_and_yields_to_keys_beside_it():
@@ -181,7 +176,7 @@ def test_a_table_on_repeated_text_is_noted(budget, noted, capsys):
 )
 def test_every_shipped_recipe_is_valid(recipe):
     settings = merge(read_recipe(recipe), {"data.train": "x"})
-    assert flatten(make_config(settings))["training.out_dir"] == settings["training.out_dir"]
+    assert make_config(settings).out_dir == settings["training.out_dir"]
 
 
 @pytest.mark.parametrize(("budget", "expected"), [("max_tokens=1000", 3), ("epochs=1", 6), ("max_minutes=1e-9", 1)])

@@ -70,7 +70,7 @@ def test_a_sweep_survives_a_failure_and_an_interruption_and_redoes_only_what_is_
     assert Path("runs/group/learning_rate-0.01/launches.jsonl").read_text().count("\n") == 1
     train(shlex.join(shlex.split(first.replace("1e30", "0.02").replace("group/", ""))[2:]))
     assert_same_run("learning_rate-0.02", "group/learning_rate-0.02")
-    with pytest.raises(UserError, match="holds a run with max_iters=150"):
+    with pytest.raises(UserError, match="holds a run with training.max_iters=150"):
         call(sweep, grid.replace("150", "160"))
 
 
@@ -94,7 +94,7 @@ def test_a_bad_sweep_gets_one_line_before_any_run():
     }.items():
         with pytest.raises(UserError, match=cause) as error:
             call(sweep, arguments)
-        assert len(error.value.args) == 1, error.value
+        assert "\n" not in str(error.value), error.value
     assert set(Path("runs").rglob("*")) == before
 
 
@@ -131,11 +131,11 @@ def test_seeds_are_pooled_also_when_resumed_or_forked_and_other_code_is_named(ca
     capsys.readouterr()
     call(compare, "out_dir=long,cooled to=table.csv")
     assert [row["runs"] for row in table()] == ["2", "2"] and len(table()[0]) == 11 and not capsys.readouterr().err
-    monkeypatch.setattr("engine.run.code_marks", lambda: {"model.py": 0})
+    monkeypatch.setattr("engine.provenance.code_marks", lambda: {"model.py": 0})
     train("init_from=resume out_dir=long/2")
     call(compare, "out_dir=long")
     call(sample, "out_dir=long/2 max_new_tokens=1")
-    assert re.search("ran different code.*trained with another model.py", capsys.readouterr().err, re.S)
+    assert re.search("ran different code.*code has changed.*: model.py", capsys.readouterr().err, re.S)
 
 
 def test_a_scaling_law_is_fitted_over_depths(capsys):
