@@ -81,8 +81,8 @@ def checked(settings: Settings, recipe: Settings, arguments: Settings) -> Traine
     if needs_objectives(config):
         require("objectives:configure")(config, recipe, arguments)
     for key in filter(changed(config).__contains__, recipe | arguments):
-        if rule := re.match(r"(needs|for) ((\w+)(!?)=?(.*?)):", HELP.get(key.split(".")[1], "")):
-            strength, condition, other, negated, choices = rule.groups()
+        rules = re.findall(r"(?:^|(?<=: ))(needs|for) ((\w+)(!?)=?(.*?)):", HELP.get(key.split(".")[1], ""))
+        for strength, condition, other, negated, choices in rules:
             value = getattr(config, other)
             holds = (str(value).lower() in choices.split(" or ")) != bool(negated) if choices else value
             is_custom = other in ("optimizer", "lr_schedule") and value not in CHOICES[other]
@@ -112,10 +112,10 @@ def full_key(name: str) -> str:
     return name if dot and first in SECTIONS else f"{SECTION_OF.get(first, 'training')}.{name}"
 
 
-def split_arguments(argv: list[str]) -> tuple[list[str], dict[str, str]]:
+def split_arguments(argv: list[str], spell: Any = str) -> tuple[list[str], dict[str, str]]:
     """The arguments that are not `key=value`, and those that are."""
     pairs = [argument.removeprefix("--").split("=", 1) for argument in argv if "=" in argument]
-    return [argument for argument in argv if "=" not in argument], dict(pairs)
+    return [argument for argument in argv if "=" not in argument], {spell(name): text for name, text in pairs}
 
 
 def typed(name: str, text: str, field: Any) -> Any:
@@ -128,8 +128,8 @@ def typed(name: str, text: str, field: Any) -> Any:
 
 
 def read_arguments(argv: list[str]) -> tuple[list[str], Settings]:
-    named, pairs = split_arguments(argv)
-    return named, {full_key(name): typed(name, text, FIELDS.get(full_key(name))) for name, text in pairs.items()}
+    named, pairs = split_arguments(argv, full_key)
+    return named, {key: typed(key, text, FIELDS.get(key)) for key, text in pairs.items()}
 
 
 def find_recipe(name: str = "config.yaml", *others: str) -> Path:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-HELP = dict(re.findall(r"\n    (\w+): .*?  # (.*)", Path(__file__).read_text("utf-8")))
+HELP = dict(re.findall(r"\n    (\w+): .*?(?:\(\n.*?)?  # (.*)", Path(__file__).read_text("utf-8")))
 CHOICES = {  # the usual values of the keys that also take others
     "init_from": "scratch resume auto",
     "optimizer": "adamw muon lion sgd adafactor adagrad",
@@ -131,9 +131,9 @@ class TrainingConfig(Section):
     # schedule
     lr_schedule: str = "cosine"  # for decay_lr: shape of the learning rate after warm-up
     decay_lr: bool = True  # false: a constant rate, without warm-up
-    warmup_iters: Count = 200  # for decay_lr: steps of linear warm-up
-    initial_lr: Amount | None = None  # for decay_lr: rate of the first step; null: one step above zero
-    warmup_ratio: Weight | None = None  # for decay_lr: in place of warmup_iters, a share of the run
+    warmup_iters: Count = 200  # for decay_lr: for lr_schedule!=constant: steps of linear warm-up
+    initial_lr: Amount | None = None  # for decay_lr: for warmup_iters: the first step's rate; null: just above zero
+    warmup_ratio: Weight | None = None  # for decay_lr: for lr_schedule!=constant: warmup_iters as a share of the run
     lr_decay_iters: Size | None = 5000  # for decay_lr: step at which the rate reaches min_lr; null: the last
     min_lr: Amount = 4e-5  # for decay_lr: final learning rate; the other rates fall in proportion
     decay_fraction: Share = 0.2  # needs lr_schedule=warmup_stable_decay: share spent decaying
