@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 from pydantic import BaseModel
 from safetensors import SafetensorError
@@ -99,7 +98,11 @@ def stored_tensors(model: nn.Module, but_for: Any = ()) -> dict:
 
 
 def fingerprint(file: Path) -> list[int]:
-    return [file.stat().st_size, zlib.crc32(np.memmap(file, mode="r"))]  # type: ignore[arg-type]
+    crc = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            crc = zlib.crc32(block, crc)
+        return [stream.tell(), crc]
 
 
 def manifest_crc(manifest: dict) -> int:

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -17,8 +18,8 @@ import torch.distributed as dist
 import yaml
 from pydantic import ValidationError
 
-from trainer_config import CHOICES, HELP, SECTION_OF, SECTIONS, TrainerConfig, TrainingConfig
-from utils import HOME, UserError, printable, rank, say, warn
+from trainer_config import CHOICES, HELP, PRESETS, SECTION_OF, SECTIONS, TrainerConfig, TrainingConfig
+from utils import HOME, UserError, printable, rank, say, warn, world_size
 
 ROOMS = ("engine", "hf", "layers", "objectives")  # the folders that a copy of the core may lack
 KEYS = [f"{section}.{name}" for name, section in SECTION_OF.items()]
@@ -72,6 +73,13 @@ def name_list(names: Iterable[str]) -> str:
     return ", ".join(pattern if len(group) > 1 else group[0] for pattern, group in alike.items())
 
 
+def cannot_write(path: Path, error: OSError) -> Exception:
+    """Name the file in the error of a full disk, which names none."""
+    if error.filename and path.name not in str(error.filename):
+        return error
+    return UserError(f"cannot write {path} ({error.strerror or error}); make room or allow it, and run this again")
+
+
 # ---- settings
 
 
@@ -116,6 +124,31 @@ def bad_keys(failure: ValidationError, kind: Any) -> UserError:
         else:
             lines[key] = f"{key} is {str(error['input'])[:60]!r}, but {reason[0].lower()}{reason[1:]}"
     return UserError("\n".join(lines.values()))
+
+
+def check_effect(config: TrainerConfig, given: list[str], arguments: dict) -> None:
+    """Refuse or note each of the `given` keys whose help names a condition that does not hold."""
+    if "model.arch" in given and config.arch not in PRESETS:  # a stored model may outlive its preset
+        raise UserError(f"model.arch is {config.arch!r}, but should be one of {', '.join(PRESETS)}")
+    for key in given:
+        if rule := re.match(r"(needs|for) ((\w+)(!?)=?(.*?)):", HELP.get(key.split(".")[1], "")):
+            strength, condition, other, negated, choices = rule.groups()
+            value = world_size() if other == "ranks" else getattr(config, other)
+            holds = (str(value).lower() in choices.split(" or ")) != bool(negated) if choices else value
+            is_custom = other in ("optimizer", "lr_schedule") and value not in CHOICES[other].split()  # it may read any
+            if holds or is_custom:
+                continue
+            if strength == "needs" and key in arguments:
+                raise UserError(f"{key} does nothing without {condition}; set that, or drop it")
+            say(f"note: {key} does nothing without {condition}")
+
+
+def note_flat_rate(cfg: TrainingConfig) -> None:
+    """With decay_lr=false or lr_schedule=constant."""
+    unread = {"warmup_iters", "warmup_ratio", "initial_lr", "lr_decay_iters", "min_lr", "lr_schedule"}
+    for key, value in cfg.model_dump(include=unread, exclude_defaults=True).items():
+        if value not in (None, "constant"):
+            say(f"note: training.{key} does nothing without a rate that changes, as decay_lr and lr_schedule say")
 
 
 def help_of(name: str, field: Any) -> str:

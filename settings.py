@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from checkpoint import RUN_FORMAT, run_folder
-from trainer_config import CHOICES, HELP, PRESETS, SECTION_OF, SECTIONS, TrainerConfig, dialled_shape, dialled_training
-from utils import HOME, UserError, load_config, parse_yaml, require, say
+from trainer_config import HELP, PRESETS, SECTION_OF, SECTIONS, TrainerConfig, dialled_shape, dialled_training
+from utils import HOME, UserError, load_config, parse_yaml, require
 
 Settings = dict[str, Any]  # "section.key" -> value
 FIELDS = {f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()}
@@ -76,20 +76,11 @@ def first_launch(folder: Path, record: dict, recipe: Settings, arguments: Settin
 def checked(settings: Settings, recipe: Settings, arguments: Settings) -> TrainerConfig:
     """The config of these settings. Of those in the recipe and the arguments, each must take effect."""
     config = make_config(settings)
-    if "model.arch" in recipe | arguments and config.arch not in PRESETS:
-        raise UserError(f"model.arch is {config.arch!r}, but should be one of {', '.join(PRESETS)}")
+    given = [key for key in recipe | arguments if key in changed(config)]
     if needs_objectives(config):
         require("objectives:configure")(config, recipe, arguments)
-    for key in filter(changed(config).__contains__, recipe | arguments):
-        rules = re.findall(r"(?:^|(?<=: ))(needs|for) ((\w+)(!?)=?(.*?)):", HELP.get(key.split(".")[1], ""))
-        for strength, condition, other, negated, choices in rules:
-            value = getattr(config, other)
-            holds = (str(value).lower() in choices.split(" or ")) != bool(negated) if choices else value
-            is_custom = other in ("optimizer", "lr_schedule") and value not in CHOICES[other]
-            if not (holds or is_custom):
-                if strength == "needs" and key in arguments:
-                    raise UserError(f"{key} does nothing without {condition}; set that, or drop it")
-                say(f"note: {key} does nothing without {condition}")
+    if config.arch not in PRESETS or any(re.match("needs |for ", HELP.get(key.split(".")[1], "")) for key in given):
+        require("errors:check_effect")(config, given, arguments)
     return config
 
 

@@ -34,7 +34,7 @@ from model import Model
 from optim import Strategy
 from settings import DEFAULTS, Launch, changed, merge, needs_objectives, nest, read_launch
 from trainer_config import Architecture, TrainingConfig
-from utils import autocast, gather, optional, rank, require, say, seed_from, sum_over_ranks, world_size
+from utils import autocast, command, gather, optional, rank, require, say, seed_from, sum_over_ranks, world_size
 
 COMPILE_PAYS_AFTER = 6e13  # FLOPs in a run, or ten minutes on a CPU; compiling takes about a minute
 
@@ -81,11 +81,10 @@ class Task:
     def score(self, rows: list) -> dict:
         """The sums of some validation rows. Bits per byte compares across tokenizers."""
         batch = self.collate(rows)
-        n_bytes = torch.from_numpy(self.tokenizer.byte_lengths)[batch.inputs["targets"]] * batch.inputs.get(
-            "weights", 1
-        )
+        lengths = torch.from_numpy(self.tokenizer.byte_lengths)[batch.inputs["targets"]]
+        n_bytes = (lengths * batch.inputs.get("weights", 1)).sum()
         loss, _ = self.model(**batch.to(self.device).inputs)
-        return {"loss": (loss, batch.count), "bpb": (loss / math.log(2), n_bytes.sum())}
+        return {"loss": (loss, batch.count), "bpb": (loss / math.log(2), n_bytes)}
 
     def row_count(self, rows: Any) -> int:
         """How many of them an evaluation sees."""
@@ -220,6 +219,7 @@ def plan(task: Task, state: State) -> tuple[TrainingConfig, int]:
     if cfg.warmup_ratio is not None:
         cfg.warmup_iters = math.ceil(cfg.warmup_ratio * cfg.max_iters)
     if cfg.lr_schedule == "constant" or not cfg.decay_lr:
+        require("errors:note_flat_rate")(task.config.training)
         cfg.warmup_iters, cfg.min_lr, cfg.lr_schedule = 0, cfg.learning_rate, "cosine"
     cfg.lr_decay_iters, cfg.dtype = cfg.lr_decay_iters or cfg.max_iters, task.dtype  # type: ignore[assignment]
     if cfg.lr_schedule not in ("cosine", "warmup_stable_decay"):
@@ -389,13 +389,11 @@ def catch_signals() -> Iterator[list[int]]:
 def say_what_next(launch: Launch, state: State, more: str, scores: bool) -> None:
     config = launch.config
     where = shlex.quote(f"out_dir={config.out_dir if config.pretrained_models == 'runs' else launch.folder.resolve()}")
-    start = require("ddp:train_command")() if world_size() > 1 else utils.command("train")
+    start = require("ddp:train_command")() if world_size() > 1 else command("train")
+    if "early_stopping" in more:
+        say(f"stopped early: no evaluation has beaten that of step {state.best_step}")
     say(f"saved step {state.step} in {launch.folder}")
-    say(
-        f"score:   {utils.command('evaluate')} {where} score=FILE"
-        if scores
-        else f"sample:  {utils.command('sample')} {where}"
-    )
+    say(f"score:   {command('evaluate')} {where} score=FILE" if scores else f"sample:  {command('sample')} {where}")
     say(f"resume:  {start} init_from=resume {where} {more}".strip())
 
 

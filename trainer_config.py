@@ -129,13 +129,13 @@ class TrainingConfig(Section):
     beta2: Rate = 0.95  # needs optimizer=adamw or muon or lion: second-moment decay (lion: 0.98)
     grad_clip: Amount = 1.0  # largest gradient norm; 0: off
     # schedule
-    lr_schedule: str = "cosine"  # for decay_lr: shape of the learning rate after warm-up
+    lr_schedule: str = "cosine"  # shape of the learning rate after warm-up
     decay_lr: bool = True  # false: a constant rate, without warm-up
-    warmup_iters: Count = 200  # for decay_lr: for lr_schedule!=constant: steps of linear warm-up
-    initial_lr: Amount | None = None  # for decay_lr: for warmup_iters: the first step's rate; null: just above zero
-    warmup_ratio: Weight | None = None  # for decay_lr: for lr_schedule!=constant: warmup_iters as a share of the run
-    lr_decay_iters: Size | None = 5000  # for decay_lr: step at which the rate reaches min_lr; null: the last
-    min_lr: Amount = 4e-5  # for decay_lr: final learning rate; the other rates fall in proportion
+    warmup_iters: Count = 200  # steps of linear warm-up
+    initial_lr: Amount | None = None  # for warmup_iters: the first step's rate; null: just above zero
+    warmup_ratio: Weight | None = None  # warmup_iters as a share of the run
+    lr_decay_iters: Size | None = 5000  # step at which the rate reaches min_lr; null: the last
+    min_lr: Amount = 4e-5  # final learning rate; the other rates fall in proportion
     decay_fraction: Share = 0.2  # needs lr_schedule=warmup_stable_decay: share spent decaying
     restart_period: Size = 1000  # needs lr_schedule=cosine_with_restarts: steps in the first cycle
     restart_period_mul: float = Field(1.0, ge=1)  # needs lr_schedule=cosine_with_restarts: growth of each cycle
@@ -143,7 +143,7 @@ class TrainingConfig(Section):
     plateau_patience: Count = 2  # needs lr_schedule=reduce_lr_on_plateau: evaluations without gain allowed
     plateau_factor: float = Field(0.5, gt=0, lt=1)  # needs lr_schedule=reduce_lr_on_plateau: the rate's factor
     # system
-    backend: Literal["auto", "nccl", "gloo"] = "auto"  # how ranks talk; auto: nccl on CUDA, else gloo
+    backend: Literal["auto", "nccl", "gloo"] = "auto"  # for ranks!=1: how they talk; auto: nccl on CUDA, else gloo
     device: Device = "auto"  # where to train; also cuda:N
     dtype: Dtype = "auto"  # auto: bfloat16 where native, else float16 on CUDA, else float32
     compile: Literal["auto"] | bool = "auto"  # torch.compile; auto: for pretraining that is long enough
@@ -311,7 +311,7 @@ class ParallelConfig(Section):
     )
     offload: bool = False  # needs strategy=zero2 or zero3 or hybrid: keep the shards in host memory
     activation_checkpointing: bool = False  # recompute each block in the backward pass, to save memory
-    timeout: Positive = 600  # seconds to wait for another rank before giving up
+    timeout: Positive = 600  # for ranks!=1: seconds to wait for another before giving up
 
 
 class EvaluationConfig(Section):

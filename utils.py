@@ -231,14 +231,10 @@ def sync_to_disk(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Name the file in the error of a full disk, which names none."""
     try:
         yield
     except OSError as error:
-        if error.filename and path.name not in str(error.filename):
-            raise
-        cause = error.strerror or error
-        raise UserError(f"cannot write {path} ({cause}); make room or allow it, and run this again") from None
+        raise require("errors:cannot_write")(path, error) from None
 
 
 @contextmanager
