@@ -7,9 +7,11 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from data.files import cached, content_hash
+from data.files import cached, content_hash, explaining
 from data.formats import open_bytes
 from utils import UserError
+
+DAMAGED = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
 
 
 def check_arrays(archive: Path, names: list[str]) -> None:
@@ -22,7 +24,7 @@ def check_arrays(archive: Path, names: list[str]) -> None:
 def unpacked(archive: Path, cache: Path) -> Path:
     def unpack(to: Path) -> None:
         to.mkdir()
-        try:
+        with explaining(f"{archive} cannot be unpacked", "fetch it again, or unpack it yourself", DAMAGED):
             if archive.suffix.lower() in (".zip", ".npz"):
                 with zipfile.ZipFile(archive) as zipped:
                     check_arrays(archive, zipped.namelist())
@@ -32,7 +34,5 @@ def unpacked(archive: Path, cache: Path) -> Path:
                     tarred.extractall(to, filter="data")  # which refuses names and links that lead out of `to`
             if (to / archive.name).is_file():  # pandas names the file in a.csv.tar.gz so too
                 (to / archive.name).rename(to / re.sub(r"\.(tar(\.\w+)?|tgz|zip)$", "", archive.name))
-        except (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
-            raise UserError(f"{archive} cannot be unpacked ({error}); fetch it again, or unpack it yourself") from None
 
     return cached(cache / content_hash([archive], cache) / f"{archive.name}.unpacked", unpack)

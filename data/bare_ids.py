@@ -1,11 +1,10 @@
 """Token files that name no tokenizer: .npy arrays, and .bin files, which do not even say how wide their ids are."""
 
-import math
 from pathlib import Path
 
 import numpy as np
 
-from data.formats import compression, first_bytes, npy_header, refuse_unsupported
+from data.formats import compression, first_bytes, open_array, refuse_unsupported
 from utils import UserError
 
 WIDTHS = {"uint8": 1, "uint16": 2, "uint32": 4, "int32": 4, "int64": 8}
@@ -73,14 +72,12 @@ def bin_layout(path: Path, asked: str, vocab_size: int) -> Layout:
 
 def npy_layout(path: Path) -> Layout:
     """An array of several dimensions is read row after row."""
-    shape, by_columns, dtype, offset = npy_header(path)
-    if dtype.hasobject:
-        raise UserError(f"{path} is a NumPy array of pickled objects, which are never loaded; save it with dtype=str")
-    if dtype.kind not in "iu":
-        raise UserError(f"{path} is a NumPy array of {dtype}, neither token ids nor strings; leave it out")
-    if by_columns and len(shape) > 1:
+    array = open_array(path)
+    if array.dtype.kind not in "iu":
+        raise UserError(f"{path} is a NumPy array of {array.dtype}, neither token ids nor strings; leave it out")
+    if np.isfortran(array):
         raise UserError(f"{path} is stored column by column; save numpy.ascontiguousarray of it")
-    return offset, dtype.str.replace("i", "u"), math.prod(shape)
+    return array.offset, array.dtype.str.replace("i", "u"), array.size
 
 
 def check_range(path: Path, layout: Layout, vocab_size: int) -> None:

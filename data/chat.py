@@ -25,7 +25,7 @@ from utils import UserError
 SPLIT, HIDE = "\ufdd0", "\ufdd1"
 THINK_TAGS = ("<think>", "</think>")
 LONG = 16  # messages, beyond which a turn is rendered among its neighbours alone
-Options = dict[str, Any]  # the template's arguments, such as `tools`
+Options = dict  # the template's arguments, such as `tools`
 
 
 class Turn(NamedTuple):
@@ -92,11 +92,9 @@ class Chat:
         """Also at the content's edges, where what stands next to it could complete a name."""
         message = self.escaped(message, THINK_TAGS if message["role"] == "assistant" else ())
         core = message["content"].strip()
-        if core.startswith(self.ends) or core.endswith(self.starts):
-            before = SPLIT if core.startswith(self.ends) else ""
-            after = SPLIT if core.endswith(self.starts) else ""
-            safe = before + core + after
-            message["content"] = message["content"].replace(core, safe, 1)
+        before = SPLIT if core.startswith(self.ends) else ""
+        after = SPLIT if core.endswith(self.starts) else ""
+        message["content"] = message["content"].replace(core, before + core + after, 1)
         return message
 
     def render(self, messages: Messages, options: Options, prompt: bool = False) -> str:
@@ -135,7 +133,7 @@ class Chat:
         rest = whole[len(prompt) :] if whole.startswith(prompt) else self.realigned(before, said, options)
         stop = self.stop_after_call if "tool_calls" in message else self.stop
         answer, found, after = rest.partition(stop) if stop in rest else rest.partition(self.stop)
-        if found and words_of(message) and not all(word in answer for word in words_of(message)):
+        if found and not all(word in answer for word in words_of(message)):
             answer, found, after = rest.rpartition(found)  # the template ends each part of the turn with it
         return Turn(prompt, answer + (found or stop), after, message.get("weight", 1))
 
@@ -258,18 +256,16 @@ def words_of(message: Message) -> list[str]:
 def require_shown(messages: Messages, options: Options, prompt: str) -> None:
     """Some templates drop, without a word, what they have no place for."""
     others = [message for message in messages if message["role"] != "assistant"]
-    parts = {f"a {message['role']} message": words_of(message) for message in others if not shown(message, prompt)}
-    parts["its tools"] = [word for tool in options.get("tools", []) for word in longest_word(tool["function"]["name"])]
-    parts["its documents"] = [
-        word for document in options.get("documents", []) for word in longest_word(text_of(document))
-    ]
-    for what, words in parts.items():
-        if not all(word in prompt for word in words):
-            raise BadRow(f"the chat template leaves out {what}; set chat_template=FILE to one that writes it")
+    parts = [(f"a {message['role']} message", words_of(message)) for message in others]
+    parts += [("its tools", longest_word(tool["function"]["name"])) for tool in options.get("tools", [])]
+    parts += [("its documents", longest_word(text_of(document))) for document in options.get("documents", [])]
+    for what, words in parts:
+        require_words(words, prompt, what)
 
 
-def shown(message: Message, prompt: str) -> bool:
-    return all(word in prompt for word in words_of(message))
+def require_words(words: list[str], text: str, what: str, fix: str = "") -> None:
+    if not all(word in text for word in words):
+        raise BadRow(f"the chat template leaves out {what}; set {fix}chat_template=FILE to one that writes it")
 
 
 def text_of(document: Any) -> Any:
@@ -278,11 +274,7 @@ def text_of(document: Any) -> Any:
 
 def require_trained(message: Message, answer: str) -> None:
     inline = INLINE_THOUGHT.match(message["content"])
-    parts = {
-        "an answer's reasoning": longest_word(message.get("reasoning_content") or (inline and inline[1])),
-        "a tool call, or the text beside it" if "tool_calls" in message else "an answer": words_of(message),
-    }
-    for what, words in parts.items():
-        if not all(word in answer for word in words):
-            fix = "enable_thinking=true, or " if what.endswith("reasoning") else ""
-            raise BadRow(f"the chat template leaves out {what}; set {fix}chat_template=FILE to one that writes it")
+    thought = longest_word(message.get("reasoning_content") or (inline and inline[1]))
+    require_words(thought, answer, "an answer's reasoning", "enable_thinking=true, or ")
+    what = "a tool call, or the text beside it" if "tool_calls" in message else "an answer"
+    require_words(words_of(message), answer, what)

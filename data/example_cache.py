@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,14 +12,14 @@ from data.batch import Example
 from data.files import cached
 from utils import digest
 
-Item = tuple[list[Example], dict[str, Any]]  # one example or a pair, and what else an objective needs of the row
+Item = tuple[list[Example], dict]  # one example or a pair, and what else an objective needs of the row
 
 
 @dataclass
 class Converted:
     """The rows of some files, and what is to be said about them."""
 
-    items: list[tuple[int, Item | None]] = field(default_factory=list)  # each after a number drawn from its prompt
+    items: list[tuple[list, Item]] = field(default_factory=list)  # each after its row's key; see convert_files
     notes: Counter[str] = field(default_factory=Counter)
     fields: list[str] = field(default_factory=list)  # that some row has, and that were not read
     skipped: int = 0
@@ -28,10 +27,8 @@ class Converted:
 
 
 def save(converted: Converted, to: Path) -> None:
-    examples = [example for _, item in converted.items if item for example in item[0]]
-    rows = [
-        (draw, ([len(example.ids) for example in item[0]], item[1]) if item else None) for draw, item in converted.items
-    ]
+    examples = [example for _, (some, _) in converted.items for example in some]
+    rows = [(key, [len(example.ids) for example in some], about) for key, (some, about) in converted.items]
     index = json.dumps(vars(converted) | {"items": rows})
     ids = np.concatenate([np.zeros(0, np.int32), *(example.ids for example in examples)])
     weights = np.concatenate([np.zeros(0, np.float32), *(example.weights for example in examples)])
@@ -43,12 +40,12 @@ def load(path: Path) -> Converted:
     with np.load(path) as arrays:
         ids, weights, index = arrays["ids"], arrays["weights"], json.loads(arrays["index"].tobytes())
     converted, start = Converted(**index | {"items": [], "notes": Counter(index["notes"])}), 0
-    for draw, row in index["items"]:
+    for key, lengths, about in index["items"]:
         examples = []
-        for length in row[0] if row else ():
-            examples.append(Example(ids[start : start + length], weights[start : start + length]))
-            start += length
-        converted.items.append((draw, (examples, row[1]) if row else None))
+        for length in lengths:
+            part = slice(start, start := start + length)
+            examples.append(Example(ids[part], weights[part]))
+        converted.items.append((key, (examples, about)))
     return converted
 
 

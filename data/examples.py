@@ -5,15 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from data.batch import Example
 from data.chat import Chat
 from data.example_cache import Converted, Item, remembered
-from data.files import content_hash
+from data.files import content_hash, progress
 from data.messages import as_list
 from data.order import Dataset
 from data.readers import BadRow, Reader
@@ -65,7 +63,7 @@ class Converter:
         self.notes["truncated to block_size"] += any(len(example.ids) > length for example in examples)
         return [Example(example.ids[:length], example.weights[:length], example.images) for example in examples]
 
-    def options(self, row: Row) -> dict[str, Any]:
+    def options(self, row: Row) -> dict:
         options = template_options(row)
         for name in sorted(options.keys() - {"tools", "documents"}):
             self.notes[f"with {name}, which the chat template does not read"] += name not in self.chat.template.source
@@ -131,12 +129,15 @@ class Converter:
 
 
 def convert_files(files: list[Path], reader: Reader, converter: Converter, convert: Convert) -> Converted:
-    """The number before each item is drawn from its prompt, so every objective holds out the same rows of a file."""
-    items: list[tuple[int, Item | None]] = []
+    """An item's key starts with a number drawn from its prompt, so every objective holds out the same rows of a file.
+
+    A row that is dropped keeps its place, as an item without examples.
+    """
+    items: list[tuple[list, Item]] = []
     unread: dict[str, None] = {}
     converter.notes = Counter()
     rows = ((file, where, fields) for file in files for where, fields in reader.rows(file))
-    bar = tqdm(rows, f"reading {files[0].name}", unit=" rows", unit_scale=True, delay=1, leave=False, disable=None)
+    bar = progress(rows, f"reading {files[0].name}")
     for number, (file, where, fields) in enumerate(bar, 1):
         if bar.disable and number % ROWS_PER_REPORT == 0:
             say(f"reading {files[0].name}: {number:,} rows so far")
@@ -152,11 +153,8 @@ def convert_files(files: list[Path], reader: Reader, converter: Converter, conve
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         asked = next((message["content"] for message in prompt if message["role"] == "user"), "")
-        draw = seed_from(asked, images)
-        if not made:
-            items.append((draw, None))
-        for examples, about in made:
-            items.append((draw, (examples, about | {"where": where})))
+        for examples, about in made or [([], {})]:
+            items.append(([seed_from(asked, images), number], (examples, about | {"where": where})))
         if made:
             unread |= dict.fromkeys(row.unread())
     return Converted(items, converter.notes, list(unread), reader.skipped, reader.first_skipped)
@@ -192,17 +190,14 @@ def example_dataset(
                 os.path.relpath(file, os.path.commonpath([f.absolute() for f in source.val])) if source.val[1:] else ""
             )
             converted = read_files([file], source, converter, convert, cache_as)
-            held[label] += [item for _, item in converted.items if item]
+            held[label] += [item for _, item in converted.items if item[0]]
             counts += converted.notes
-        if not source.val and config.data.val_fraction:
-            order = sorted(range(len(items)), key=lambda index: items[index][0])
-            count = max(1, round(len(items) * config.data.val_fraction))
-            places = [(items[index][1] or ([], {}))[1].get("where") for index in order]
-            while count < len(order) and places[count] and places[count] == places[count - 1]:
-                count += 1  # a row's examples stay together
-            held[name] = Items(item for index in order[:count] if (item := items[index][1]))
-            items = [items[index] for index in (order[count:] if config.data.shuffle else sorted(order[count:]))]
-        kept = Items(item for _, item in items if item)
+        if items and not source.val and config.val_fraction:
+            order = sorted(items, key=lambda pair: pair[0])
+            last, _ = order[max(1, round(len(items) * config.val_fraction)) - 1]  # a row's examples stay together
+            held[name] = Items(item for key, item in order if key <= last and item[0])
+            items = [(key, item) for key, item in (order if config.shuffle else items) if key > last]
+        kept = Items(item for _, item in items if item[0])
         notes = "".join(f"; {count:,} {note}" for note, count in counts.items() if count)
         if not kept or not all(held.values()):
             raise UserError(

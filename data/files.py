@@ -1,14 +1,33 @@
-"""The cache, which holds what is made from data files, and the hashes that name things in it."""
+"""The cache of what is made from data files, the hashes that name things in it, and how such work is reported."""
 
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from data import default_text
 from data.formats import kind
-from utils import digest, locked, remove, replacing, write_atomically
+from utils import UserError, digest, locked, remove, replacing, write_atomically
+
+progress: Any = partial(tqdm, unit=" rows", unit_scale=True, delay=1, leave=False, disable=None)
+
+
+@contextmanager
+def explaining(problem: str, fix: str, kinds: Any = Exception) -> Iterator[None]:
+    """Makes one line of what a library raises. Most have no base class for their errors."""
+    try:
+        yield
+    except UserError:
+        raise
+    except kinds as error:
+        reason = " ".join(str(error).split())[:200]
+        raise UserError(f"{problem} ({reason}); {fix}") from None
 
 
 def cache_folder(setting: str | None) -> Path:

@@ -59,7 +59,7 @@ def kind(file: Path) -> str:
 def format_of(file: Path, asked: str = "auto") -> str:
     """`text`, `lines`, `tokens`, `archive` or one of TABLES. What is `asked` decides for all that is stored as text."""
     found = BY_SUFFIX.get(kind(file), "text")
-    if kind(file) == ".npy" and npy_header(file)[2].kind in "US":
+    if kind(file) == ".npy" and open_array(file).dtype.kind in "US":
         return "npy"
     if kind(file) == ".bin" and (asked != "auto" or is_text(first_bytes(file))):
         found = "text"
@@ -114,12 +114,9 @@ def refuse_unsupported(file: Path, head: bytes) -> None:
             raise UserError(f"{file} is {what}; {fix}, or leave it out")
 
 
-def npy_header(file: Path) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
-    """The array's shape, whether it lies column by column, its type, and where it starts."""
-    with file.open("rb") as stream:
-        try:
-            is_short = np.lib.format.read_magic(stream) == (1, 0)
-            read = np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0
-            return (*read(stream), stream.tell())
-        except ValueError:
-            raise UserError(f"{file} is no plain .npy file; unpack it, or write it again with numpy.save") from None
+def open_array(file: Path) -> np.memmap:
+    try:
+        return np.lib.format.open_memmap(file, "r")
+    except ValueError:
+        problem = "is no plain .npy file, is cut short, or holds pickled objects, which are never loaded"
+        raise UserError(f"{file} {problem}; write it again with numpy.save, as integers or with dtype=str") from None

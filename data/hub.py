@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from data.files import explaining
 from utils import UserError, require
 
 HUB_PATH = re.compile(
@@ -18,11 +19,8 @@ def snapshot(name: str, fix: str, repository: str, **options: Any) -> Path:
     """The repository's folder in the Hub's cache. `name` and `fix` go into the error."""
     if not sys.stderr.isatty():
         require("huggingface_hub.utils").disable_progress_bars()
-    try:
+    with explaining(f"cannot fetch {name} from the Hub", fix):
         return Path(require("huggingface_hub").snapshot_download(repository, **options))
-    except Exception as error:  # the client's errors share no base class
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"cannot fetch {name} from the Hub ({reason}); {fix}") from None
 
 
 def hub_dataset(name: str) -> str:
@@ -45,6 +43,15 @@ def hub_id(name: str) -> str:
     return "distilbert/distilgpt2" if name == "distilgpt2" else name
 
 
+def read_config(file: Path) -> dict:
+    """One of the JSON files in a model's folder."""
+    with explaining(f"{file} is damaged", "save the model again", ValueError):
+        config = json.loads(file.read_bytes())
+    if not isinstance(config, dict):
+        raise UserError(f"{file} holds no settings; save the model again")
+    return config
+
+
 def is_peft_folder(folder: Path) -> bool:
     return (folder / "adapter_config.json").exists() and not (folder / "config.json").exists()
 
@@ -52,14 +59,11 @@ def is_peft_folder(folder: Path) -> bool:
 def adapter_base(folder: Path) -> str:
     """The name of the model that an adapter of peft's is for."""
     file = folder / "adapter_config.json"
-    try:
-        config = json.loads(file.read_bytes())
-        name, revision = config["base_model_name_or_path"], config.get("revision")
-        base = Path(name).expanduser()
-    except ValueError as error:
-        raise UserError(f"{file} is damaged ({error}); save the adapter again") from None
-    except (KeyError, TypeError):
-        raise UserError(f"{file} names no model to go onto; set its base_model_name_or_path") from None
+    config = read_config(file)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not isinstance(name, str):
+        raise UserError(f"{file} names no model to go onto; set its base_model_name_or_path")
+    base = Path(name).expanduser()
     if is_peft_folder(base) or not (base.is_dir() or is_hub_id(hub_id(name))):
         raise UserError(f"{file} is for {name}, which is no model here; correct its base_model_name_or_path")
     return f"{name}@{revision}" if revision and not base.is_dir() else name

@@ -5,6 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from data.chars import END
+from data.files import explaining
+from data.hub import read_config
 from utils import UserError, require
 
 
@@ -12,15 +15,8 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
-def read_settings(*files: Path) -> dict[str, Any]:
-    """Of those files that exist."""
-    settings: dict[str, Any] = {}
-    for file in filter(Path.exists, files):
-        try:
-            settings |= json.loads(file.read_bytes())
-        except (ValueError, TypeError) as error:
-            raise UserError(f"{file} is damaged ({error}); save the model again") from None
-    return settings
+def read_settings(file: Path) -> dict:
+    return read_config(file) if file.exists() else {}
 
 
 def read_core(folder: Path) -> Any:
@@ -29,16 +25,13 @@ def read_core(folder: Path) -> Any:
         raise UserError(f"{folder} has no tokenizer.json; write one with transformers' tokenizer.save_pretrained")
     file = folder / "tokenizer.json"
     library = require("tokenizers" if file.exists() else "transformers")
-    try:
+    with explaining(f"cannot read the tokenizer in {folder}", "save it again"):
         if file.exists():
             return library.Tokenizer.from_file(str(file))
         return library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-    except Exception as error:  # the libraries' errors share no base class
-        reason = " ".join(str(error).split())[:200]
-        raise UserError(f"cannot read the tokenizer in {folder} ({reason}); save it again") from None
 
 
-def read_template(folder: Path, config: dict[str, Any]) -> str | None:
+def read_template(folder: Path, config: dict) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return (folder / "chat_template.jinja").read_text("utf-8")
     template = config.get("chat_template")
@@ -47,8 +40,8 @@ def read_template(folder: Path, config: dict[str, Any]) -> str | None:
     return template
 
 
-def hub_spec(folder: Path, usual_end: str) -> dict[str, Any]:
-    config = read_settings(folder / "special_tokens_map.json", folder / "tokenizer_config.json")
+def hub_spec(folder: Path) -> dict:
+    config = read_settings(folder / "special_tokens_map.json") | read_settings(folder / "tokenizer_config.json")
     names = {
         key: value["content"] if isinstance(value, dict) else value
         for key, value in config.items()
@@ -56,7 +49,7 @@ def hub_spec(folder: Path, usual_end: str) -> dict[str, Any]:
     }
     core = read_core(folder)
     core.no_padding()
-    end = names.get("eos_token") or names.get("sep_token") or usual_end
+    end = names.get("eos_token") or names.get("sep_token") or END
     core.add_special_tokens([end])
     framed, bare = core.encode("a").ids, core.encode("a", add_special_tokens=False).ids
     spec = {

@@ -36,7 +36,7 @@ def expand(ids: np.ndarray, image_id: int, patches: int) -> np.ndarray:
     return np.repeat(np.arange(len(ids)), np.where(ids == image_id, patches, 1))
 
 
-def attach_images(example: Example, names: list[Any], marks: int, file: Path, image_id: int, patches: int) -> Example:
+def attach_images(example: Example, names: list, marks: int, file: Path, image_id: int, patches: int) -> Example:
     """Paths are taken from the folder of the file that names them. Each image is decoded once now, to check it."""
     paths = [file.parent / str(name) for name in names]
     if marks != len(paths):

@@ -9,10 +9,8 @@ from typing import IO, Any
 from utils import UserError
 
 
-def json_lines(text: IO[str], file: Path, longest: int) -> Iterator[tuple[int, str, Any]]:
-    for number, line in enumerate(iter(lambda: text.readline(longest), ""), 1):
-        if len(line) == longest:
-            raise UserError(f"{file}, line {number} is over {longest:,} characters; put one row on each line")
+def json_lines(lines: Iterator[str]) -> Iterator[tuple[int, str, Any]]:
+    for number, line in enumerate(lines, 1):
         if line := line.lstrip("\ufeff").strip():  # files joined with cat keep their byte-order marks
             try:
                 yield number, line, json.loads(line)
@@ -53,7 +51,7 @@ def is_numbered(value: Any) -> bool:
     return isinstance(value, dict) and bool(value) and all(map(str.isdecimal, value))
 
 
-def rows_within(table: Any, wanted: list[str]) -> list[Any] | None:
+def rows_within(table: Any, wanted: list[str]) -> list | None:
     """If a file's only value is a whole table, its rows. The comments name pandas' `orient`."""
     if not isinstance(table, dict) or not table:
         return None

@@ -13,8 +13,6 @@ from utils import UserError, digest, warn
 
 # What `datasets` writes beside its rows. Its cache files hold the same rows again.
 BOOKKEEPING = re.compile(r"dataset_(infos?|dict)\.json|state\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
-
-
 PATH_KEYS = ("train", "val", "dev", "sources", "tasks", "prompts", "reward_fn")
 
 
@@ -125,7 +123,7 @@ def find_files(names: list[str], cache: Path, asked: str = "auto") -> list[Path]
     return list(dict.fromkeys(files))
 
 
-def moved_files(config: TrainerConfig, first_cwd: Path) -> dict[str, Any]:
+def moved_files(config: TrainerConfig, first_cwd: Path) -> dict:
     """Settings in which a relative path that leads nowhere from here is taken from where the run was first launched."""
 
     def found(value: Any) -> Any:
@@ -141,8 +139,5 @@ def moved_files(config: TrainerConfig, first_cwd: Path) -> dict[str, Any]:
             head = os.path.dirname(head)
         return str(first_cwd / value) if not Path(head).exists() and (first_cwd / head).exists() else value
 
-    return {
-        full_key(key): found(getattr(config, key))
-        for key in PATH_KEYS
-        if found(getattr(config, key)) != getattr(config, key)
-    }
+    given = {full_key(key): getattr(config, key) for key in PATH_KEYS}
+    return {key: found(value) for key, value in given.items() if found(value) != value}

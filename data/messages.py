@@ -9,10 +9,10 @@ import json
 import math
 from typing import Any
 
-from data.readers import UNREADABLE, BadRow
+from data.readers import BadRow, is_unreadable
 from data.tokenizer import IMAGE
 
-Message = dict[str, Any]
+Message = dict
 Messages = list[Message]
 
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
@@ -35,20 +35,26 @@ def from_json(value: Any, what: str) -> Any:
         raise BadRow(f"{what} is text that is not JSON (write it with json.dumps)") from None
 
 
-def as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list:
     return value if isinstance(value, list) else [value]
 
 
 def as_text(value: Any) -> str | None:
     if type(value) is int or (type(value) is float and math.isfinite(value)):
         return str(value)
-    return value if isinstance(value, str) and not UNREADABLE.search(value) else None
+    return value if isinstance(value, str) and not is_unreadable(value) else None
 
 
-def as_call(call: Any) -> dict[str, Any]:
-    inner = (call.get("function") or call) if isinstance(call, dict) else None
+def function_in(given: Any, what: str) -> dict:
+    """A tool and a call are each a function with a name, or hold one."""
+    inner = (given.get("function") or given) if isinstance(given, dict) else None
     if not isinstance(inner, dict) or not isinstance(inner.get("name"), str):
-        raise BadRow(f"a tool call needs a name, and {ascii(call)[:60]} lacks one")
+        raise BadRow(f"{what} needs a name, and {ascii(given)[:60]} lacks one")
+    return inner
+
+
+def as_call(call: Any) -> dict:
+    inner = function_in(call, "a tool call")
     given: Any = next((inner[key] for key in ARGUMENTS if inner.get(key)), {})
     arguments = from_json(given, f"the arguments of {inner['name'][:40]}")
     if not isinstance(arguments, dict):
@@ -57,13 +63,10 @@ def as_call(call: Any) -> dict[str, Any]:
     return {"type": "function", **own_id, "function": {"name": inner["name"], "arguments": arguments}}
 
 
-def as_tools(value: Any) -> list[dict[str, Any]]:
+def as_tools(value: Any) -> list[dict]:
     tools = []
     for tool in as_list(from_json(value, "tools")):
-        inner = (tool.get("function") or tool) if isinstance(tool, dict) else None
-        if not isinstance(inner, dict) or not isinstance(inner.get("name"), str):
-            raise BadRow(f"a tool needs a name, and {ascii(tool)[:60]} lacks one")
-        if inner is not tool:
+        if function_in(tool, "a tool") is not tool:
             tools.append(tool)
         else:
             described = {key.replace("input_schema", "parameters"): tool[key] for key in tool if key != "type"}
@@ -71,7 +74,7 @@ def as_tools(value: Any) -> list[dict[str, Any]]:
     return tools
 
 
-def read_parts(parts: list[dict[str, Any]]) -> tuple[Message, Messages]:
+def read_parts(parts: list[dict]) -> tuple[Message, Messages]:
     """What a list of content parts says, and the tool results among them, which are messages of their own."""
     said: Message = {"content": "", "reasoning_content": "", "tool_calls": []}
     results = []
@@ -101,7 +104,7 @@ def as_flag(value: Any, name: str) -> bool:
     return flag
 
 
-def read_weight(given: dict[str, Any]) -> float:
+def read_weight(given: dict) -> float:
     weight = given.get("weight")
     if weight is not None and (not isinstance(weight, int | float) or not 0 <= weight < math.inf):
         raise BadRow(f"a message's weight is a number from 0 up, and not {ascii(weight)[:40]}")
@@ -110,7 +113,7 @@ def read_weight(given: dict[str, Any]) -> float:
     return 1 if weight is None else weight
 
 
-def unread_keys(message: dict[str, Any]) -> list[str]:
+def unread_keys(message: dict) -> list[str]:
     """Of a message, its parts and its tool calls."""
     found = [key for key, value in message.items() if key.lower() not in MESSAGE_KEYS and value is not None]
     for name in ("content", "tool_calls"):
@@ -121,7 +124,7 @@ def unread_keys(message: dict[str, Any]) -> list[str]:
     return found
 
 
-def read_message(given: dict[str, Any]) -> Messages:
+def read_message(given: dict) -> Messages:
     given = {key.lower(): value for key, value in given.items()}
     speaker, content = given.get("role") or given.get("from"), given.get("content")
     content = given.get("value") if content is None else content

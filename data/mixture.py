@@ -15,8 +15,7 @@ class Mixture:
         shares = np.array(
             [source.share or len(data.train[name]) * source.weight for name, source in data.sources.items()]
         )
-        period = PERIOD if len(shares) > 1 else 1
-        quotas = np.round(shares / shares.sum() * period).clip(min=1).astype(int).tolist()
+        quotas = np.round(shares / shares.sum() * PERIOD).clip(min=1).astype(int).tolist()
         self.quotas = dict(zip(data.sources, quotas, strict=True))
         turns = [((turn + 0.5) / quota, source, turn) for source, quota in enumerate(quotas) for turn in range(quota)]
         names = list(data.sources)

@@ -40,6 +40,17 @@ def stray_nul(file: Path, line: int) -> UserError:
     return UserError(f"{file}, line {line} has a NUL byte, which no text has; remove it")
 
 
+def is_unreadable(text: str) -> bool:
+    return not text.isascii() and bool(UNREADABLE.search(text))
+
+
+def lines_of(text: IO[str], file: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW), ""), 1):
+        if len(line) == MAX_ROW:
+            raise UserError(f"{file}, line {number} is over {MAX_ROW:,} characters; split it, or set data.format=text")
+        yield line
+
+
 @dataclass
 class Reader:
     """Reads a file as text, rows or documents, and counts the rows that it skips."""
@@ -121,10 +132,11 @@ class Reader:
         """Each row of a table, after the words that say where it is. With `columns`, others may be left out."""
         format = self.format_of(file)
         if format in BINARY_TABLES:
-            from data.tables import binary_rows
+            from data.tables import arrow_rows, npy_rows
 
             refuse_unsupported(file, first_bytes(file))
-            for number, row in enumerate(binary_rows(file, format, columns), 1):
+            rows = npy_rows(file) if format == "npy" else arrow_rows(file, format, columns)
+            for number, row in enumerate(rows, 1):
                 yield f"{file}, row {number}", row
         elif format in ("json", "jsonl"):
             yield from self.json_rows(file, format, columns or [])
@@ -138,10 +150,8 @@ class Reader:
 
     def lines(self, file: Path) -> Iterator[tuple[str, str]]:
         with self.open(file) as text:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_ROW), ""), 1):
-                if len(line) == MAX_ROW:
-                    raise UserError(f"{file}, line {number} is over {MAX_ROW:,} characters; read it with format=text")
-                if not line.isascii() and UNREADABLE.search(line):
+            for number, line in enumerate(lines_of(text, file), 1):
+                if is_unreadable(line):
                     self.bad(f"{file}, line {number}", self.wrong_encoding())
                 elif line.strip():
                     yield f"{file}, line {number}", line.removesuffix("\n")
@@ -150,10 +160,10 @@ class Reader:
         from data.tables import separated_rows
 
         with self.open(file) as text:
-            for line, row in separated_rows(text, file, format, MAX_ROW):
+            for line, row in separated_rows(lines_of(text, file), file, format, MAX_ROW):
                 if isinstance(row, str):
                     self.bad(f"{file}, line {line}", row)
-                elif any(not cell.isascii() and UNREADABLE.search(cell) for cell in [*row, *row.values()]):
+                elif any(map(is_unreadable, [*row, *row.values()])):
                     self.bad(f"{file}, line {line}", self.wrong_encoding())
                 else:
                     yield f"{file}, line {line}", row
@@ -167,14 +177,14 @@ class Reader:
             raise UserError(f"{file} is one JSON array, not a row per line; rename it to end in .json")
         by_line = format == "jsonl" or re.fullmatch(r"\{.*\}\s*\n", head)  # as C4's .json files are
         with self.open(file) as text:
-            values = json_lines(text, file, MAX_ROW) if by_line else json_values(text, file, PIECE, MAX_ROW)
+            values = json_lines(lines_of(text, file)) if by_line else json_values(text, file, PIECE, MAX_ROW)
             first = list(itertools.islice(values, 2))
-            is_alone = format == "json" and len(first) == 1 and not UNREADABLE.search(first[0][1])
+            is_alone = format == "json" and len(first) == 1 and not is_unreadable(first[0][1])
             if is_alone and (table := rows_within(first[0][2], wanted)) is not None:
                 yield from ((f"{file}, row {number}", row) for number, row in enumerate(table, 1))
                 return
             for line, source, row in itertools.chain(first, values):
-                if not source.isascii() and UNREADABLE.search(source):
+                if is_unreadable(source):
                     self.bad(f"{file}, line {line}", self.wrong_encoding())
                 elif isinstance(row, json.JSONDecodeError):
                     self.bad(f"{file}, line {line}", f"not JSON ({row.msg}, column {row.colno})")
@@ -184,11 +194,10 @@ class Reader:
     def documents(self, file: Path, field: str) -> Iterator[tuple[str, str | None]]:
         """Where each piece of text is, and the piece; None ends a document. A text file is one document."""
         if self.format_of(file) == "text":
-            started = False
+            piece = None
             for piece in self.pieces(file):
-                started = True
                 yield str(file), piece
-            if started:
+            if piece is not None:
                 yield str(file), None
             return
         for where, row in self.rows(file, [field]):
@@ -198,7 +207,7 @@ class Reader:
             if isinstance(row, dict) and field not in row:
                 fields = ", ".join(str(name)[:30] for name in list(row)[:8])
                 self.bad(where, f"no field {field}, only {fields} (data.text_field chooses one)")
-            elif not isinstance(text, str) or (not text.isascii() and UNREADABLE.search(text)):
+            elif not isinstance(text, str) or is_unreadable(text):
                 self.bad(where, f"{field} is {ascii(text)[:40]}, which is not text")
             elif text:
                 yield where, text

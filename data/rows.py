@@ -34,13 +34,13 @@ class Row:
         if name is None:
             return None
         self.read.add(name)
-        value = self.fields[self.names[name]]
+        value = self.peek(name)
         if name in LIST_FIELDS and isinstance(value, str) and LIST_AS_TEXT.match(value):
             return from_json(value, name)
         return value
 
     def peek(self, name: str) -> Any:
-        return self.fields[self.names[name]] if name in self.names else None
+        return self.fields.get(self.names.get(name))
 
     def unread(self) -> list[str]:
         """Fields, and keys of messages, that hold something and were not read."""
@@ -54,7 +54,7 @@ class Row:
         return ", ".join(self.fields)
 
 
-def template_options(row: Row) -> dict[str, Any]:
+def template_options(row: Row) -> dict:
     """What a chat template takes besides the messages."""
     options = from_json(row.get("chat_template_kwargs", "template_args") or {}, "chat_template_kwargs")
     if not isinstance(options, dict) or options.keys() & {"messages", "add_generation_prompt"}:
@@ -113,7 +113,7 @@ def as_label(answer: Any, choices: dict[str, str]) -> Any:
     return list(choices)[place]
 
 
-def read_answers(row: Row) -> list[Any]:
+def read_answers(row: Row) -> list:
     """The reference answers, of which any is right."""
     answer = row.get("answer", "answers", "answerkey")
     if "answers" in row.read and isinstance(answer, str) and answer.lstrip().startswith(('["', '{"')):

@@ -131,10 +131,9 @@ class DataSource:
         elif found == "text" and self.format == "auto":
             with self.reader().open(file) as text:
                 head = text.read(1 << 12)
-            names = re.split(r"[,;\t|]", head.partition("\n")[0].replace('"', ""))
             if re.match(r'\s*(\[\s*)?\{\s*"[^"]+"\s*:', head):
                 return "it is read as plain text, but looks like JSON; set data.format to jsonl, json or text"
-            if self.text_field in names:
+            if re.match(rf'(.*[,;\t|])?"?{re.escape(self.text_field)}"?[,;\t|\n]', head):
                 return "it is read as plain text, but starts as a table does; set data.format to csv or text"
             if kind(file) in (".bin", ".tokens"):
                 return "it holds text, not token ids, and is read as text"

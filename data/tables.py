@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
-
+from data.files import explaining
+from data.formats import open_array
 from utils import UserError, require
 
 SEPARATORS = ",;\t|"
@@ -25,10 +25,11 @@ def separator_of(header: str, file: Path) -> str:
     return counts[0][0] if counts else NO_SEPARATOR
 
 
-def separated_rows(text: IO[str], file: Path, format: str, longest: int) -> Iterator[tuple[int, dict[str, str] | str]]:
+def separated_rows(
+    lines: Iterator[str], file: Path, format: str, longest: int
+) -> Iterator[tuple[int, dict[str, str] | str]]:
     """Each row's first line, and the row or what is wrong with it. The first row names the columns."""
     csv.field_size_limit(longest)
-    lines = iter(lambda: text.readline(longest), "")
     skipped, header = next(((number, line) for number, line in enumerate(lines) if line.strip()), (0, ""))
     separator = separator_of(header, file) if format == "csv" or "\t" not in header else "\t"
     if re.fullmatch(r"sep=.\n", header):  # Excel's hint
@@ -85,23 +86,15 @@ def arrow_batches(file: Path, format: str, columns: list[str] | None) -> Iterato
                 yield (batch.select(columns) if known else batch).slice(start, ROWS_AT_ONCE)
 
 
-def binary_rows(file: Path, format: str, columns: list[str] | None) -> Iterator[Any]:
-    if format == "npy":
-        yield from npy_rows(file)
-        return
-    try:
+def arrow_rows(file: Path, format: str, columns: list[str] | None) -> Iterator[Any]:
+    kinds = require("pyarrow").ArrowException, OSError
+    with explaining(f"{file} is no sound {format.title()} file", "fetch or write it again", kinds):
         for batch in arrow_batches(file, format, columns):
             yield from batch.to_pylist()
-    except (require("pyarrow").ArrowException, OSError) as error:
-        reason = str(error).partition("\n")[0]
-        raise UserError(f"{file} is no sound {format.title()} file ({reason}); fetch or write it again") from None
 
 
 def npy_rows(file: Path) -> Iterator[str]:
-    try:
-        array = np.load(file, mmap_mode="r")
-    except ValueError:
-        raise UserError(f"{file} is a NumPy array that is cut short or pickled; save it again, as strings") from None
+    array = open_array(file)
     if array.dtype.kind not in "US":
         raise UserError(f"{file} is a NumPy array of {array.dtype}; if those are token ids, rename it to end in .npy")
     for text in array.flat:

@@ -45,7 +45,7 @@ def convert_rows(file: Path, rows: list[tuple[str, Any]], convert: Callable[[Any
     return items
 
 
-def text_of(row: dict[str, Any], name: str) -> str:
+def text_of(row: dict, name: str) -> str:
     if not isinstance(row.get(name), str) or not row[name]:
         raise BadRow(f"{name} must be text")
     return row[name]
@@ -82,14 +82,14 @@ class QuestionReader:
         weights = np.repeat([0.0, 1.0], [len(before), len(after)])
         return Example(ids[-self.context - 1 :], weights[-self.context - 1 :])
 
-    def best_ending(self, row: dict[str, Any], group: str) -> Question:
+    def best_ending(self, row: dict, group: str) -> Question:
         label, endings = str(row.get("label")), row["endings"]
         if not (isinstance(endings, list) and label.isdecimal() and int(label) < len(endings)):
             raise BadRow("label must number one of the endings; HellaSwag's test split has none, so use its val split")
         options = [self.option(text_of(row, "ctx"), f" {ending}") for ending in endings]
         return Question(group, options, int(label), per_token=True)
 
-    def single_choice(self, row: dict[str, Any], group: str) -> Question | None:
+    def single_choice(self, row: dict, group: str) -> Question | None:
         choices = row.get("choices")
         if isinstance(choices, dict):  # as in ARC
             choices = choices.get("text", "")

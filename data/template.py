@@ -80,10 +80,10 @@ class Template:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.source: str = tokenizer.spec.get("chat_template") or DEFAULT_TEMPLATE
         self.compiled = compile_template(self.source)
-        self.given: dict[str, Any] = {"eos_token": tokenizer.end_token, "bos_token": tokenizer.spec.get("begin") or ""}
+        self.given: dict = {"eos_token": tokenizer.end_token, "bos_token": tokenizer.spec.get("begin") or ""}
         self.wants_parts = QUESTION not in self.trial([ASKED, SAID]) and QUESTION in self.trial([in_parts(ASKED)])
 
-    def raw(self, messages: Messages, options: dict[str, Any], prompt: bool = False) -> str:
+    def raw(self, messages: Messages, options: dict, prompt: bool = False) -> str:
         """Of messages that are in the template's own form."""
         variables = {"tools": None, "documents": None} | self.given | options
         try:
@@ -131,7 +131,7 @@ class Template:
             message["tool_calls"] = list(map(with_text_arguments, message["tool_calls"]))
         return self.shaped(message)
 
-    def render(self, messages: Messages, options: dict[str, Any], prompt: bool = False) -> str:
+    def render(self, messages: Messages, options: dict, prompt: bool = False) -> str:
         return self.raw(list(map(self.adapted, messages)), options, prompt)
 
 
@@ -139,6 +139,6 @@ def in_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
-def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+def with_text_arguments(call: dict) -> dict:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": arguments}}

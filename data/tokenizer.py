@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ GPT2_SIZE = 50257
 LONGEST_RUN = 1 << 17  # of white space, that tiktoken is given at once
 MARKS_START = re.compile(r'"Prepend"|"prepend_scheme": "(first|always)"|"add_prefix_space": true')
 NO_EFFECT_ON_IDS = ("chat_template", "generation_config", "sentencepiece")  # keys of a spec
-Spec = dict[str, Any]
+Spec = dict
 
 
 class Letters(Chars):
@@ -62,31 +62,28 @@ class HuggingFace:
     """Any tokenizer.json, run by the tokenizers library."""
 
     def __init__(self, spec: Spec) -> None:
-        self.core = require("tokenizers").Tokenizer.from_str(json.dumps(spec["tokenizer"]))
-        self.core.no_padding()
-        self.core.no_truncation()
-        self.core.encode_special_tokens = True  # that is: encode their names as ordinary text
+        self.saved, self.variant = spec["tokenizer"], lru_cache(self.make_core)
+        self.core = self.variant(False, ())
         self.size = max(self.core.get_vocab().values()) + 1
         self.specials = {
             token.content: id for id, token in self.core.get_added_tokens_decoder().items() if token.special
         }
-        self.byte_level = "ByteLevel" in json.dumps(spec["tokenizer"].get("decoder"))
-        steps = json.dumps([spec["tokenizer"].get(step) for step in ("normalizer", "pre_tokenizer")])
+        self.byte_level = "ByteLevel" in json.dumps(self.saved.get("decoder"))
+        steps = json.dumps([self.saved.get(step) for step in ("normalizer", "pre_tokenizer")])
         self.marks_start = bool(MARKS_START.search(steps))
-        self.saved = spec["tokenizer"]
-        self.cores: dict[tuple[bool, tuple[str, ...]], Any] = {(False, ()): self.core}
 
-    def encode(self, text: str, specials: bool = False, added: tuple[str, ...] = ()) -> np.ndarray:
+    def make_core(self, specials: bool, added: tuple) -> Any:
+        library = require("tokenizers")
+        core = library.Tokenizer.from_str(json.dumps(self.saved))
+        core.no_padding()
+        core.no_truncation()
+        core.encode_special_tokens = not specials  # that is: encode their names as ordinary text
+        core.add_tokens([library.AddedToken(name, normalized=False) for name in added])
+        return core
+
+    def encode(self, text: str, specials: bool = False, added: tuple = ()) -> np.ndarray:
         """In one piece, as what it makes of a text may depend on the token before."""
-        if (specials, added) not in self.cores:
-            library = require("tokenizers")
-            core = library.Tokenizer.from_str(json.dumps(self.saved))
-            core.no_padding()
-            core.no_truncation()
-            core.encode_special_tokens = not specials
-            core.add_tokens([library.AddedToken(name, normalized=False) for name in added])
-            self.cores[specials, added] = core
-        core = self.cores[specials, added]
+        core = self.variant(specials, added)
         ids = np.array(core.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
         theirs = ids.copy()
         for index, name in enumerate(added):  # it numbers them otherwise if its vocabulary has gaps, or has them
@@ -104,7 +101,7 @@ class HuggingFace:
         return b"?" if re.fullmatch("<0x..>", name) else name.replace("▁", " ").removeprefix("##").encode()
 
 
-KINDS: dict[str, Any] = {"char": Letters, "byte": Letters, "tiktoken": Tiktoken, "huggingface": HuggingFace}
+KINDS: dict = {"char": Letters, "byte": Letters, "tiktoken": Tiktoken, "huggingface": HuggingFace}
 
 
 class Tokenizer:
@@ -113,17 +110,14 @@ class Tokenizer:
     def __init__(self, spec: Spec) -> None:
         self.spec, self.base = spec, KINDS[spec["kind"]](spec)
         self.end_token: str = spec.get("end", END)
-        self.end_id: int = self.base.specials[self.end_token]
+        self.specials: dict[str, int] = self.base.specials
+        self.end_id = self.specials[self.end_token]
         self.start_ids: list[int] = spec.get("start_ids", [])  # what the model expects before a document
         self.size: int = self.base.size + len(self.added)
 
     @property
     def added(self) -> dict[str, int]:
         return {token: self.base.size + index for index, token in enumerate(self.spec.get("added", []))}
-
-    @property
-    def specials(self) -> dict[str, int]:
-        return self.base.specials
 
     @property
     def named_tokens(self) -> dict[str, int]:
@@ -260,4 +254,4 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
     if is_peft_folder(folder) and not has_tokenizer(folder):
         return read_tokenizer(hub_folder(adapter_base(folder), weights=False))
-    return Tokenizer(hub_spec(folder, END))
+    return Tokenizer(hub_spec(folder))

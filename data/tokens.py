@@ -15,9 +15,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
-from data.files import content_hash
+from data.files import content_hash, progress
 from data.formats import format_of
 from data.readers import PIECE, Reader
 from data.sources import DataSource
@@ -163,15 +162,7 @@ def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: 
     if done:
         say(f"going on with {files[0]} after {count:,} tokens")
     pending: deque[Future[np.ndarray]] = deque()
-    bar = tqdm(
-        desc=f"tokenizing {files[0].name}",
-        initial=count,
-        unit=" tokens",
-        unit_scale=True,
-        delay=1,
-        leave=False,
-        disable=None,
-    )
+    bar = progress(desc=f"tokenizing {files[0].name}", initial=count, unit=" tokens")
     with part.open("r+b" if done else "wb") as out, ThreadPoolExecutor(workers) as pool, bar:
         out.seek(HEADER + count * np.dtype(dtype).itemsize)
         for job in itertools.chain(itertools.islice(jobs(files, reader, source.text_field), done, None), [None]):

@@ -15,9 +15,10 @@ from data.readers import Reader
 from data.sources import DataSource
 from data.tokenizer import GPT2_MODELS, IMAGE, Spec, Tokenizer, load_tokenizer, read_tokenizer
 from data.tokens import own_tokenizer
-from trainer_config import DataConfig, TrainerConfig
+from trainer_config import TrainerConfig
 from utils import digest, require, say
 
+CHOOSE_TEMPLATE = "data.template:choose_template"  # only conversations need it
 BPE_SAMPLE = 100_000_000  # characters that a BPE is trained on, at most
 LONG_RUN = re.compile(r"(\S{256}|\s{256})")  # training takes time in the square of a word's length, so these are cut
 
@@ -67,12 +68,6 @@ def bpe_spec(sources: list[DataSource], chat: bool, size: int) -> Spec:
     return {"kind": "huggingface", "tokenizer": json.loads(core.to_str())}
 
 
-def chat_template(data: DataConfig, tokenizer: Tokenizer | None) -> str:
-    from data.template import choose_template
-
-    return choose_template(data, tokenizer)
-
-
 def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) -> Tokenizer:
     data, cache = config.data, cache_folder(config.outputs.cache_dir)
     name = data.tokenizer
@@ -85,7 +80,7 @@ def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) 
         run = Path(config.outputs.pretrained_models, name)
         names_a_run = name != "byte" and not name.startswith("gpt2") and (run / "run.json").exists()
         return read_tokenizer(run) if names_a_run else load_tokenizer(name, cache)
-    template = chat_template(data, None) + string.printable if chat else ""  # what a template or a user may write
+    template = require(CHOOSE_TEMPLATE)(data, None) + string.printable if chat else ""  # all that a chat may write
     for file in find_files(config.evaluation.tasks + config.evaluation.prompts, cache):
         reader = Reader(data.encoding)
         judged = strings([row for _, row in reader.rows(file)]) if format_of(file) in TABLES else reader.pieces(file)
@@ -118,5 +113,5 @@ def run_tokenizer(config: TrainerConfig, sources: dict[str, DataSource], start: 
     if config.model.vision_encoder:
         tokenizer.add([IMAGE])
     if chat:
-        tokenizer.spec["chat_template"] = chat_template(config.data, tokenizer)
+        tokenizer.spec["chat_template"] = require(CHOOSE_TEMPLATE)(config.data, tokenizer)
     return tokenizer

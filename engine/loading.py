@@ -17,7 +17,7 @@ def as_text(value: Any) -> str:
 class Writer:
     """A model and its tokenizer. It runs in float32 unless told otherwise, so that `model(ids)` needs no autocast."""
 
-    def __init__(self, name: str, options: dict[str, Any]) -> None:
+    def __init__(self, name: str, options: dict) -> None:
         texts = {key: as_text(value) for key, value in options.items() if value is not None}
         given = validate(DeviceOptions, {"dtype": "float32"} | texts)
         self.name = name

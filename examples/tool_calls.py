@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-VALUES: dict[str, list[Any]] = {  # a quarter of each list is held out
+VALUES: dict[str, list] = {  # a quarter of each list is held out
     "city": [
         "Oslo",
         "Lima",
@@ -152,13 +152,13 @@ def parameters(name: str) -> list[str]:
     return re.findall(r"{(\w+)}", (TOOLS | NEW_TOOLS)[name][1])
 
 
-def schema(name: str) -> dict[str, Any]:
+def schema(name: str) -> dict:
     types = {key: {"type": "integer" if isinstance(VALUES[key][0], int) else "string"} for key in parameters(name)}
     about = {"name": name, "description": (TOOLS | NEW_TOOLS)[name][0]}
     return {"type": "function", "function": about | {"parameters": {"type": "object", "properties": types}}}
 
 
-def make_row(rng: random.Random, part: str) -> dict[str, Any]:
+def make_row(rng: random.Random, part: str) -> dict:
     """One request, with the tool that it needs and two others."""
     tools, is_held_out = NEW_TOOLS if part == "new_tools" else TOOLS, part in HELD_OUT
     offered = rng.sample(sorted(tools), 3)

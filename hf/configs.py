@@ -1,8 +1,6 @@
 """A Hugging Face config.json as an Architecture, for the families that model.py has."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -42,7 +40,7 @@ FAMILY_KEYS = {
     "qwen3_moe": EXPERT_KEYS | {"n_hidden": "moe_intermediate_size"},
 }
 # The values for which model.py computes what transformers does.
-SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
+SUPPORTED_VALUES: dict[str, tuple] = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu"),
     "hidden_act": ("silu",),
     "scale_attn_weights": (True,),
@@ -60,24 +58,14 @@ SUPPORTED_ROPE = {
     "attention_factor": None,
     "mscale": None,
 }
-Config = dict[str, Any]
+Config = dict
 
 
 class Unsupported(Exception):
     """What a model has and model.py does not."""
 
 
-def read_config(file: Path) -> Config:
-    try:
-        config = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{file} is incomplete ({error}); save the model again") from None
-    if not isinstance(config, dict):
-        raise UserError(f"{file} holds no settings; save the model again")
-    return config
-
-
-def read_rope(config: Config) -> dict[str, Any]:
+def read_rope(config: Config) -> dict:
     rope = {"rope_theta": config.get("rope_theta", 10000.0)}
     rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
     kind, context = rope.get("rope_type", rope.get("type", "default")), config["max_position_embeddings"]
@@ -89,7 +77,7 @@ def read_rope(config: Config) -> dict[str, Any]:
     return {"rope_theta": rope["rope_theta"], "rope_scaling": None if kind == "default" else scaling}
 
 
-def decoder_switches(config: Config) -> dict[str, Any]:
+def decoder_switches(config: Config) -> dict:
     kind = config.get("model_type")
     if kind not in ("gpt2", *LLAMA_FAMILY):
         raise Unsupported(f"the {kind} family")

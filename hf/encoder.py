@@ -1,14 +1,13 @@
 """A pretrained image encoder from transformers: what it is, and its weights."""
 
 import json
-from typing import Any
 
-from data.hub import hub_folder
+from data.hub import hub_folder, read_config
 from resume import Weights
 from utils import UserError, require
 
 
-def describe_encoder(name: str, image_size: int) -> dict[str, Any]:
+def describe_encoder(name: str, image_size: int) -> dict:
     """For `Architecture.vision`: its config, and how its input is normalised."""
     folder = hub_folder(name)
     whole = require("transformers").AutoConfig.from_pretrained(folder)
@@ -21,7 +20,7 @@ def describe_encoder(name: str, image_size: int) -> dict[str, Any]:
         raise UserError(f"image_size={image_size} must be a multiple of {name}'s patch size, {config['patch_size']}")
     for key in ("_name_or_path", "id2label", "label2id"):
         config.pop(key, None)
-    processing = json.loads((folder / "preprocessor_config.json").read_bytes())
+    processing = read_config(folder / "preprocessor_config.json")
     return {"config": config, "mean": processing["image_mean"], "std": processing["image_std"]}
 
 

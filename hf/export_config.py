@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from data.tokenizer import Tokenizer
 
@@ -12,15 +11,15 @@ WITH_TWO_ROPES = ("gemma3_text", "gemma3n_text", "olmo3")
 
 
 @contextmanager
-def edited(file: Path) -> Iterator[dict[str, Any]]:
+def edited(file: Path) -> Iterator[dict]:
     values = json.loads(file.read_bytes()) if file.exists() else {}
     yield values
     file.write_text(json.dumps(values, indent=2) + "\n")
 
 
-def old_rope_keys(kind: str, parameters: dict[str, Any]) -> dict[str, Any]:
+def old_rope_keys(kind: str, parameters: dict) -> dict:
     """`rope_parameters` as version 4 spells them for this kind of model."""
-    keys: dict[str, Any] = {}
+    keys: dict = {}
     if kind == "modernbert-decoder":
         return {
             "global_rope_theta": parameters["full_attention"]["rope_theta"],
@@ -43,7 +42,7 @@ def old_rope_keys(kind: str, parameters: dict[str, Any]) -> dict[str, Any]:
     return keys | {"rope_scaling": scaling if is_scaled else None}
 
 
-def add_old_spellings(config: dict[str, Any]) -> None:
+def add_old_spellings(config: dict) -> None:
     """Version 4 takes no notice of the keys that 5 has renamed, and would use its own defaults without a word."""
     if "text_config" in config:
         add_old_spellings(config["text_config"])
@@ -55,7 +54,7 @@ def add_old_spellings(config: dict[str, Any]) -> None:
         config |= old_rope_keys(config["model_type"], config["rope_parameters"])
 
 
-def finish_configs(folder: Path, tokenizer: Tokenizer, token_ids: dict[str, Any], generates: bool) -> None:
+def finish_configs(folder: Path, tokenizer: Tokenizer, token_ids: dict, generates: bool) -> None:
     """The base model's generation config is kept, with the tokens that this model stops on."""
     if (folder / "config.json").exists():
         with edited(folder / "config.json") as config:

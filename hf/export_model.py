@@ -68,7 +68,7 @@ def copy_code(file: Path, folder: Path, ending: str = "") -> None:
             )
 
 
-def save_with_code(model: Model, token_ids: dict[str, Any], folder: Path, dtype: torch.dtype) -> None:
+def save_with_code(model: Model, token_ids: dict, folder: Path, dtype: torch.dtype) -> None:
     """model.py and layers/ travel as they are, so the export follows any edit to them. They need only torch."""
     arch, auto = model.arch, auto_class(model.arch)
     entry, *others = model_files()
@@ -123,7 +123,7 @@ def make_scorer(causal_lm: Any, config: Any, folder: Path) -> None:
 
 
 @torch.no_grad()
-def save_family(model: TransformersModel, token_ids: dict[str, Any], folder: Path, dtype: torch.dtype) -> None:
+def save_family(model: TransformersModel, token_ids: dict, folder: Path, dtype: torch.dtype) -> None:
     """A model that ran on transformers' modules, checked by loading it again."""
     arch, causal_lm = model.arch, model.causal_lm
     for weight in model.parameters():  # so that what is compared is what is saved

@@ -25,7 +25,7 @@ def read_directly(kind: Any) -> set[str]:
     return names | {"out_proj"} if "Mamba" in kind.__name__ else names  # as its fused kernel does
 
 
-def adaptable(module: nn.Module) -> dict[str, Any]:
+def adaptable(module: nn.Module) -> dict:
     """By name: in model.py the linear layers that end in _proj, and in other families all but the routers."""
     found = {}
     for name, layer in module.named_modules():
@@ -53,7 +53,7 @@ def lora_forward(layer: Any, x: Tensor) -> Tensor:
     return torch.addmm(base.flatten(0, -2), low, update, alpha=layer.scaling["default"]).view(base.shape)
 
 
-def inject(block: nn.Module, targets: dict[str, Any], cfg: AdapterConfig) -> None:
+def inject(block: nn.Module, targets: dict, cfg: AdapterConfig) -> None:
     peft = require("peft")
     narrowest = min(min(layer.weight.shape) for layer in targets.values())
     if cfg.pissa and cfg.lora_rank > narrowest:

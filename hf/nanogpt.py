@@ -5,7 +5,6 @@ import pickle
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -34,7 +33,7 @@ def find_ckpt(name: str) -> Path | None:
     return path.resolve() if path.is_file() else None
 
 
-def read_ckpt(file: Path) -> dict[str, Any]:
+def read_ckpt(file: Path) -> dict:
     try:
         saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError, ValueError, OSError):
@@ -44,7 +43,7 @@ def read_ckpt(file: Path) -> dict[str, Any]:
     return saved
 
 
-def find_tokenizer(file: Path, saved: dict[str, Any]) -> Tokenizer:
+def find_tokenizer(file: Path, saved: dict) -> Tokenizer:
     """GPT-2's, or the characters in the meta.pkl of the data set that it was trained on."""
     size = saved["model_args"]["vocab_size"]
     if GPT2_SIZE <= size < GPT2_SIZE + 128:

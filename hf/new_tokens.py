@@ -77,7 +77,7 @@ def tokens_to_train(start: TrainedModel, tokenizer: Tokenizer, config: TrainerCo
 class TokenRows(nn.Module):
     """For each table, what is added to the rows of `ids`."""
 
-    def __init__(self, ids: list[int], tables: dict[str, Any]) -> None:
+    def __init__(self, ids: list[int], tables: dict) -> None:
         super().__init__()
         self.tables = tables  # the modules, whose `weight` FSDP swaps
         self.lora_rows = nn.ParameterDict()
@@ -112,7 +112,7 @@ class AddRows(TorchFunctionMode):
 
 
 def add_token_rows(model: Model, saved: Weights) -> None:
-    tables: dict[str, Any] = {"embed_tokens": model.embed_tokens}
+    tables: dict = {"embed_tokens": model.embed_tokens}
     if model.head_weight is not model.embed_tokens.weight:
         tables["lm_head"] = model.lm_head
     rows = model.new_tokens = TokenRows(model.arch.new_tokens, tables)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from data.hub import read_config
 from engine.trained import TrainedModel
 from errors import name_list
-from hf.configs import Unsupported, read_architecture, read_config
-from hf.pretrained import own_weights, read_weights
+from hf.configs import Unsupported, read_architecture
+from hf.pretrained import read_weights
 from hf.transformers_model import TransformersModel
 from hf.transformers_source import describe_model, explained, load_whole, read_lazily
 from resume import Tensors
@@ -83,7 +84,7 @@ def open_adapter(name: str, folder: Path, base: TrainedModel) -> TrainedModel:
     model = merged_model(folder, base, scores)
     state = model.state_dict()
     if (base.folder / "modeling_trainlet.py").exists():
-        weights = read_lazily(lambda: state, {ours: f"model.{ours}" for ours in own_weights(state)})
+        weights = read_lazily(lambda: state, {key.removeprefix("model."): key for key in state})
         return TrainedModel(name, folder, base.arch, weights, weights, base=base)
     head = model.get_output_embeddings()
     if head is not None and not head.weight.equal(model.get_input_embeddings().weight):  # the adapter may untie them

@@ -1,6 +1,5 @@
 """Opening a Hugging Face model folder, with its weights under model.py's names."""
 
-import json
 import re
 from collections.abc import Container, Mapping
 from functools import partial
@@ -9,10 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from data.hub import read_config
 from engine.build import blank_model
 from engine.trained import TrainedModel
 from errors import name_list
-from hf.configs import Unsupported, read_architecture, read_config
+from hf.configs import Unsupported, read_architecture
 from resume import Tensors, Weights
 from trainer_config import Architecture
 from utils import UserError, warn
@@ -71,7 +71,7 @@ def our_part(name: str, theirs: str, tensor: Tensor) -> Tensor:
 def stored_tensors(folder: Path) -> Tensors:
     """The folder may hold them in one file or in shards."""
     index = folder / "model.safetensors.index.json"
-    files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    files = set(read_config(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
     if missing := [file for file in files if not (folder / file).exists()]:
         raise UserError(f"{folder} lacks {missing[0]}; trainlet reads safetensors, which save_pretrained writes")
     return Tensors([folder / file for file in sorted(files)])
@@ -100,11 +100,6 @@ def read_weights(tensors: Mapping[str, Tensor], arch: Architecture, folder: Path
     return weights
 
 
-def own_weights(tensors: Mapping[str, Tensor]) -> Weights:
-    """Of an export that carries its model.py."""
-    return {key.removeprefix("model."): partial(tensors.__getitem__, key) for key in tensors}
-
-
 def open_pretrained(name: str, folder: Path) -> TrainedModel:
     if not (folder / "config.json").exists():
         raise UserError(f"{name} holds neither run.json nor config.json; name a run folder or a model folder")
@@ -118,8 +113,8 @@ def open_pretrained(name: str, folder: Path) -> TrainedModel:
 
         return open_other_family(name, folder, config.get("model_type"), str(lack))
     tensors: Mapping[str, Tensor] = stored_tensors(folder)
-    if (folder / "modeling_trainlet.py").exists():
-        weights = own_weights(tensors)
+    if (folder / "modeling_trainlet.py").exists():  # an export that carries its model.py
+        weights: Weights = {key.removeprefix("model."): partial(tensors.__getitem__, key) for key in tensors}
     elif arch.vision:  # transformers stores an encoder's weights under other names than it gives them
         from hf.transformers_source import load_whole
 

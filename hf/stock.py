@@ -47,7 +47,7 @@ def auto_class(arch: Architecture, is_stock: bool = False) -> str:
     return "AutoModelForSequenceClassification" if arch.reward_head else "AutoModelForCausalLM"
 
 
-def stock_config(arch: Architecture, kind: str) -> dict[str, Any]:
+def stock_config(arch: Architecture, kind: str) -> dict:
     values = dict(arch, n_kv_head=arch.kv_heads, head_dim=arch.head_width, n_hidden=arch.mlp_width)
     config = {theirs: values[ours] for ours, theirs in FAMILY_KEYS.get(kind, LLAMA_KEYS).items()}
     if arch.reward_head:
@@ -64,7 +64,7 @@ def stock_config(arch: Architecture, kind: str) -> dict[str, Any]:
             rope |= {"low_freq_factor": scaling.low_freq_factor, "high_freq_factor": scaling.high_freq_factor}
         if scaling.type == "dynamic":  # transformers starts stretching at this length
             config["max_position_embeddings"] = scaling.original_length
-    extras: dict[str, dict[str, Any]] = {
+    extras: dict[str, dict] = {
         "llama": {"attention_bias": arch.bias or arch.qkv_bias, "mlp_bias": arch.bias},
         "qwen3": {"attention_bias": arch.qkv_bias},
         "mixtral": {"num_local_experts": arch.n_expert},
@@ -73,7 +73,7 @@ def stock_config(arch: Architecture, kind: str) -> dict[str, Any]:
     return config | extras.get(kind, {})
 
 
-def stock_model(model: Model, tokenizer: Tokenizer, token_ids: dict[str, Any], length: int) -> Any:
+def stock_model(model: Model, tokenizer: Tokenizer, token_ids: dict, length: int) -> Any:
     """The transformers model that equals `model` over `length` tokens.
 
     None if no class has this architecture. If one should have, and does not, `Differs` is raised.

@@ -163,7 +163,7 @@ class TransformersModel(Model):
         return torch.cat(states)[torch.cat(places).argsort()].unflatten(0, ids.shape)
 
     def features(
-        self, ids: Tensor, positions: Tensor | None = None, cache: list[Any] | None = None, images: Any = None
+        self, ids: Tensor, positions: Tensor | None = None, cache: list | None = None, images: Any = None
     ) -> tuple[Tensor, list[Tensor]]:
         if cache is not None:
             return self.decoder.next_states(self, ids, positions, cache[0]), []

@@ -1,8 +1,7 @@
 """Opening a model folder through transformers, which knows each family's config and how its weights are stored."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from data.files import explaining
 from engine.trained import TrainedModel
 from errors import name_list
 from hf.pretrained import stored_tensors
@@ -30,17 +30,10 @@ def quiet_transformers() -> None:
     logging.set_verbosity_error()
 
 
-@contextmanager
-def explained(what: str, fix: str = "save it again, or upgrade transformers") -> Iterator[None]:
-    """Makes one line of whatever transformers raises."""
+def explained(what: str, fix: str = "save it again, or upgrade transformers") -> Any:
+    """For a `with`, in which whatever transformers raises becomes one line."""
     quiet_transformers()
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # its errors share no base class
-        reason = " ".join(str(error).split())[:200]
-        raise UserError(f"transformers cannot load {what} ({reason}); {fix}") from None
+    return explaining(f"transformers cannot load {what}", fix)
 
 
 def is_causal(config: Any) -> bool:
@@ -64,7 +57,7 @@ def describe_model(config: Any, name: str, lack: str) -> Architecture:
         context = (
             getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or UNLIMITED_CONTEXT
         )
-        known: dict[str, Any] = {"vocab_size": text.vocab_size, "block_size": context, "positions": "learned"}
+        known: dict = {"vocab_size": text.vocab_size, "block_size": context, "positions": "learned"}
         known["reward_head"] = "SequenceClassification" in str(config.architectures)
         about = {"config": json.loads(json.dumps(config.to_dict())), "lack": lack}
         about["config"].pop("_name_or_path", None)

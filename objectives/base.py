@@ -35,7 +35,7 @@ class Objective(Task, ABC):
 
     reads: ClassVar[Literal["text", "conversations", "either"]] = "conversations"
     section: ClassVar[str | None] = None  # the one of SECTIONS that it reads
-    defaults: ClassVar[dict[str, Any]] = {}  # by "section.key", in place of trainer_config.py's
+    defaults: ClassVar[dict] = {}  # by "section.key", in place of trainer_config.py's
     weighs_tokens: ClassVar[bool] = True  # whether mask_prompt and critical_tokens reach its loss
     sees_images: ClassVar[bool] = False
     reward_head: ClassVar[bool] = False  # whether its model ends in one score, in place of logits
@@ -66,7 +66,7 @@ class Objective(Task, ABC):
 
             self.judge = Judge(config.evaluation, self.tokenizer, config.block_size, config.encoding)
         self.data = self.load_data()
-        self.seen: list[dict[str, Any]] = []  # what `score` has noted of this evaluation's validation rows
+        self.seen: list[dict] = []  # what `score` has noted of this evaluation's validation rows
 
     @classmethod
     def data_kind(cls, config: TrainerConfig) -> str:
@@ -104,7 +104,7 @@ class Objective(Task, ABC):
     def load_data(self) -> Dataset: ...
 
     @abstractmethod
-    def collate(self, rows: list[Any]) -> Batch:
+    def collate(self, rows: list) -> Batch:
         """A micro-batch of these rows, of which there may be none."""
 
     @abstractmethod
@@ -144,7 +144,7 @@ class Objective(Task, ABC):
         auxiliary, more_sums = auxiliary_loss(routings, batch, self.arch.experts_per_token)
         return loss + self.arch.aux_loss_coef * auxiliary, sums | more_sums
 
-    def score(self, rows: list[Any]) -> Sums:
+    def score(self, rows: list) -> Sums:
         """The validation sums of some rows."""
         return self.loss(self.model, self.collate(rows).to(self.device))[1]
 
@@ -169,7 +169,7 @@ class Objective(Task, ABC):
                 self.write_rows("generations", step, self.judge.complete_prompts(model) if rank() == 0 else [])
         return results
 
-    def write_rows(self, subfolder: str, step: int, rows: list[dict[str, Any]]) -> None:
+    def write_rows(self, subfolder: str, step: int, rows: list[dict]) -> None:
         """What an evaluation produced, as JSON Lines."""
         if rows and rank() == 0 and not self.config.eval_only:
             with optional(f"saving the {subfolder} of step {step}"):

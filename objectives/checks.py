@@ -1,7 +1,5 @@
 """What a model that is pretrained, adapted or made of experts asks of the config, and the shape that follows."""
 
-from typing import Any
-
 from engine.trained import TrainedModel
 from trainer_config import TrainerConfig
 from utils import UserError, say, warn
@@ -23,11 +21,11 @@ def check_adapter(config: TrainerConfig) -> None:
         warn("train_modules leaves all other weights random for good; init_from=RUN_OR_HUB_ID gives trained ones")
 
 
-def new_architecture(config: TrainerConfig, start: TrainedModel | None, vocab_size: int) -> dict[str, Any]:
+def new_architecture(config: TrainerConfig, start: TrainedModel | None, vocab_size: int) -> dict:
     """What a new run's Architecture has besides the config's own values."""
     if 0 < config.n_expert < config.experts_per_token:
         raise UserError("experts_per_token is above n_expert; lower it")
-    values: dict[str, Any] = {"vocab_size": vocab_size}
+    values: dict = {"vocab_size": vocab_size}
     context = start.arch.block_size if start else config.block_size
     if start:
         values = start.arch.model_dump(include={"transformers", "vision"})

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +22,7 @@ from sample import Sampling, complete
 from trainer_config import TrainerConfig
 from utils import UserError, gather, say, seed_from, warn
 
-Completion = dict[str, Any]  # plain values, so that a rollout can be saved with the loop's state
+Completion = dict  # plain values, so that a rollout can be saved with the loop's state
 PATIENCE = 3  # rollouts in a row with nothing to learn from, before the run says so
 
 
@@ -70,7 +69,7 @@ class Grpo(Objective):
         if self.config.grpo.kl_weight:
             self.reference = reference_model(model, self.base, self.config, self.device, self.dtype)
 
-    def completions(self, model: Model, rows: list[Any], seeds: list[int], temperature: float) -> list[Completion]:
+    def completions(self, model: Model, rows: list, seeds: list[int], temperature: float) -> list[Completion]:
         if not rows:
             return []
         cfg, prompts = self.config.grpo, [examples[0].ids.tolist() for examples, _ in rows]
@@ -90,8 +89,10 @@ class Grpo(Objective):
         completions = []
         for index, values in enumerate(zip(*judged, strict=True)):
             total = sum(weight * (value or 0.0) for weight, value in zip(weights, values, strict=True))
-            completion = {"prompt": prompts[index], "tokens": tokens[index], "logprobs": old[index]}
-            completion |= {
+            completion = {
+                "prompt": prompts[index],
+                "tokens": tokens[index],
+                "logprobs": old[index],
                 "text": texts[index],
                 "reward": total,
                 "rewards": dict(zip(self.rewards, values, strict=True)),
@@ -99,16 +100,20 @@ class Grpo(Objective):
             completions.append(completion)
         return completions
 
-    def tallies(self, completions: list[Completion]) -> dict[str, tuple[float, float]]:
+    def tallies(self, completions: list[Completion]) -> dict:
         """Sums to log. Each of several rewards is a mean over the completions that it judged."""
-        cut_off = sum(completion["tokens"][-1] not in self.stop_ids for completion in completions)
-        sums: dict[str, tuple[float, float]] = {"cut_off": (cut_off, len(completions))}
+        totals = {
+            "reward": sum(completion["reward"] for completion in completions),
+            "length": sum(len(completion["tokens"]) for completion in completions),
+            "cut_off": sum(completion["tokens"][-1] not in self.stop_ids for completion in completions),
+        }
+        sums = {name: (total, len(completions)) for name, total in totals.items()}
         for name in self.rewards if len(self.rewards) > 1 else ():
             values = [completion.get("rewards", {}).get(name) for completion in completions]
             sums[f"reward/{name}"] = (sum(filter(None, values)), len(values) - values.count(None))
         return sums
 
-    def watch_variance(self, kept: dict[str, Any]) -> None:
+    def watch_variance(self, kept: dict) -> None:
         completions = kept["rollout"]
         unused = kept.setdefault("unused_rewards", dict.fromkeys(self.rewards, 0))  # rollouts before its first verdict
         for name in [name for name in unused if name in self.rewards]:
@@ -160,7 +165,7 @@ class Grpo(Objective):
         parts = my_share(range(cfg.rows_per_step), cfg.batch_size)
         return self.shaped([self.collate([kept["rollout"][index] for index in part]) for part in parts])
 
-    def collate(self, rows: list[Any]) -> Batch:
+    def collate(self, rows: list) -> Batch:
         """Each completion counts once, however long it is: its tokens weigh 1 / length."""
         examples = [
             Example(
@@ -173,10 +178,9 @@ class Grpo(Objective):
         batch.count = len(rows)
         batch.extra["old"] = torch.tensor([value for row in rows for value in row["logprobs"]] or [0.0])
         batch.extra["advantage"] = torch.tensor([row["advantage"] for row in rows for _ in row["tokens"]] or [0.0])
-        batch.extra["reward"] = torch.tensor([row["reward"] for row in rows])
         flat = sum(row.get("flat", not row["advantage"]) for row in rows)
-        for name, pair in (self.tallies(rows) | {"no_variance": (flat, len(rows))}).items():
-            batch.extra[f"log {name}"] = torch.tensor(pair, dtype=torch.float32)
+        sums = self.tallies(rows) | {"no_variance": (flat, len(rows))}
+        batch.extra["sums"] = {name: torch.tensor(pair, dtype=torch.float32).unbind() for name, pair in sums.items()}
         return batch
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
@@ -184,11 +188,7 @@ class Grpo(Objective):
         new, routings = logprobs(model, batch, cfg.temperature)
         ratio = (new - batch.extra["old"]).exp()
         losses = -torch.minimum(ratio * advantage, ratio.clamp(1 - cfg.clip_eps, 1 + cfg.clip_eps) * advantage)
-        sums: Sums = {
-            "reward": (batch.extra["reward"].sum(), batch.count),
-            "length": ((weights > 0).sum(), batch.count),
-        }
-        sums |= {name[4:]: (pair[0], pair[1]) for name, pair in batch.extra.items() if name.startswith("log ")}
+        sums = dict(batch.extra["sums"])
         if self.reference:
             with torch.no_grad():
                 reference = logprobs(self.reference, batch, cfg.temperature)[0]
@@ -196,16 +196,15 @@ class Grpo(Objective):
             losses, sums["kl"] = losses + cfg.kl_weight * kl, ((kl.detach() * weights).sum(), batch.count)
         return self.balanced((losses * weights).sum(), routings, batch, sums)
 
-    def score(self, rows: list[Any]) -> Sums:
+    def score(self, rows: list) -> Sums:
         """Greedy completions. The loss is minus their reward, so the best checkpoint is the most rewarded."""
         completions = self.completions(self.sampler, rows, [0] * len(rows), temperature=0)
         self.seen += [
             {"prompt": self.tokenizer.decode(c["prompt"]), "completion": c["text"], "reward": c["reward"]}
             for c in completions
         ]
-        reward, length = sum(c["reward"] for c in completions), sum(len(c["tokens"]) for c in completions)
-        sums: Sums = {"loss": (-reward, len(rows)), "reward": (reward, len(rows)), "length": (length, len(rows))}
-        return sums | self.tallies(completions)
+        sums = self.tallies(completions)
+        return {"loss": (-sums["reward"][0], len(rows))} | sums
 
     def evaluate(self, step: int) -> dict[str, float]:
         self.sampler = unsharded(self.model, self.config, self.device, self.dtype)

@@ -1,7 +1,5 @@
 """Judging a model beyond its loss: how likely it finds given text, and what it writes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -49,7 +47,7 @@ class Judge:
 
     def score_tasks(self, model: Model) -> dict[str, float]:
         """Accuracy per group, over all ranks, and the mean of several groups."""
-        many, device = [], next(model.parameters()).device
+        many, device = [], model.head_weight.device
         for part in filter(None, my_share(range(len(self.questions)), QUESTIONS_PER_BATCH)):
             questions = [self.questions[index] for index in part]
             sizes = [len(question.options) for question in questions]
@@ -65,10 +63,10 @@ class Judge:
         groups = [value for name, value in scores.items() if name.endswith("/accuracy")]
         return scores | ({"task/mean_accuracy": sum(groups) / len(groups)} if len(groups) > 1 else {})
 
-    def complete_prompts(self, model: Model) -> list[dict[str, Any]]:
+    def complete_prompts(self, model: Model) -> list[dict]:
         """With fixed seeds, so that what changes from one evaluation to the next is the model."""
         cfg, rows = self.cfg, []
-        sampling: dict[str, Any] = {
+        sampling: dict = {
             "temperature": cfg.generation_temperature,
             "top_k": cfg.generation_top_k,
             "top_p": cfg.generation_top_p,

@@ -1,7 +1,6 @@
 """Next-token prediction: pretraining on text, and SFT on conversations."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -37,7 +36,7 @@ class LanguageModel(Objective):
         cache_as = "" if self.arch.vision else "conversations"  # images are checked at every launch
         return example_dataset(self.config, self.sources, converter, converter.conversation, cache_as)
 
-    def collate(self, rows: list[Any]) -> Batch:
+    def collate(self, rows: list) -> Batch:
         if not self.chat:
             batch = text_batch(rows)
             if self.config.mask_documents:
@@ -55,7 +54,7 @@ class LanguageModel(Objective):
         loss, routings = model(**batch.inputs)
         return self.balanced(loss, routings, batch, {})
 
-    def score(self, rows: list[Any]) -> Sums:
+    def score(self, rows: list) -> Sums:
         """Plain cross-entropy, for a student too, so that runs compare. Bits per byte compares across tokenizers."""
         batch = self.collate(rows)
         lengths = self.tokenizer.byte_lengths[batch.inputs["targets"].numpy()]

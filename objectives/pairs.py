@@ -1,7 +1,6 @@
 """Pairs of a chosen and a rejected answer, which DPO and reward models learn from."""
 
 from functools import partial
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,19 +17,17 @@ class Pairs(Objective):
 
     defaults = {"training.dropout": 0.0}  # it compares forward passes, which dropout would blur
     weighs_tokens = False
-    reads_last_token: ClassVar[bool] = False  # if not, that is only a target, and needs no position
 
     def load_data(self) -> Dataset:
         converter = Converter(self.config, self.tokenizer)
-        block_size = self.config.training.block_size
-        longest = block_size if self.reads_last_token else block_size + 1
+        longest = self.config.block_size + (not self.reward_head)  # only a scorer reads the last token
         convert = partial(converter.pair, length=longest)
         return example_dataset(self.config, self.sources, converter, convert, cache_as=f"pairs of {longest}")
 
     def prepare(self, example: Example) -> Example:
         return example
 
-    def collate(self, rows: list[Any]) -> Batch:
+    def collate(self, rows: list) -> Batch:
         """Examples alternate: chosen, rejected, chosen, ..."""
         examples = [self.prepare(example) for pair, _ in rows for example in pair]
         batch = collate(examples, self.pack_to)

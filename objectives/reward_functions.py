@@ -8,7 +8,6 @@ import runpy
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,17 +22,17 @@ from objectives.reward_model import score_examples
 from utils import UserError
 
 # From completions, and what data/examples.py knows of each one's prompt, to a number each, or None for no judgement.
-RewardFunction = Callable[[list[str], list[dict[str, Any]]], Sequence[float | None]]
+RewardFunction = Callable[[list[str], list[dict]], Sequence[float | None]]
 
 
-def answer_reward(completions: list[str], rows: list[dict[str, Any]]) -> list[float | None]:
+def answer_reward(completions: list[str], rows: list[dict]) -> list[float | None]:
     return [
         float(any(matches(begun(about) + text, answer) for answer in about["answers"])) if about["answers"] else None
         for text, about in zip(completions, rows, strict=True)
     ]
 
 
-def begun(about: dict[str, Any]) -> str:
+def begun(about: dict) -> str:
     """The start of the answer, if the prompt ends in one."""
     return about["messages"][-1]["content"] if about["messages"][-1]["role"] == "assistant" else ""
 
@@ -57,7 +56,7 @@ class UserReward:
     def takes(self, field: str) -> bool:
         return field != self.first and (self.takes_all or field.lower() in self.spellings)
 
-    def judge(self, completion: str, about: dict[str, Any]) -> float | None:
+    def judge(self, completion: str, about: dict) -> float | None:
         given = {"prompt": unanswered(about["messages"])[-1]["content"]} | about["row"]
         fields = {self.spellings.get(key.lower(), key): value for key, value in given.items() if self.takes(key)}
         try:
@@ -73,7 +72,7 @@ class UserReward:
             raise UserError(f"{about['where']}: {self.name} returned {value!r}; return one finite number, or None")
         return float(value)
 
-    def __call__(self, completions: list[str], rows: list[dict[str, Any]]) -> list[float | None]:
+    def __call__(self, completions: list[str], rows: list[dict]) -> list[float | None]:
         return list(map(self.judge, completions, rows))
 
 
@@ -108,7 +107,7 @@ def load_reward(
         raise UserError(f"reward_fn={name} is no reward model; train one with objective=reward")
     model, chat = load_model(source, device, dtype), Chat(model_tokenizer(source.name, source.folder))
 
-    def reward(texts: list[str], rows: list[dict[str, Any]]) -> list[float]:
+    def reward(texts: list[str], rows: list[dict]) -> list[float]:
         examples = []
         for text, about in zip(texts, rows, strict=True):
             talk = [*unanswered(about["messages"]), {"role": "assistant", "content": begun(about) + text}]

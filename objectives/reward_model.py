@@ -1,7 +1,6 @@
 """Reward models: one score for a whole conversation, trained to rank the chosen answer first."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +29,7 @@ def scores(model: nn.Module, batch: Batch) -> tuple[Tensor, list[Tensor]]:
 
 
 def score_examples(model: Model, examples: list[Example]) -> list[float]:
-    context, device = model.arch.block_size, next(model.parameters()).device
+    context, device = model.arch.block_size, model.head_weight.device
     if (longest := max(len(example.ids) for example in examples)) > context:
         if model.arch.positions == "learned":
             raise UserError(f"a text of {longest} tokens exceeds the reward model's {context} positions; shorten it")
@@ -44,17 +43,16 @@ class Reward(Pairs):
 
     section = "reward"
     reward_head = True
-    reads_last_token = True
 
     def attach(self, model: Model) -> None:
         super().attach(model)
-        start = self.run.start
-        head_is_new = not self.launch.origin and not (start and start.arch.reward_head)
-        if self.config.reward.downscale_weight and head_is_new and model.score is not None:
-            with torch.no_grad():
-                model.score.weight.mul_(0.1)
-        elif self.config.reward.downscale_weight and not self.launch.origin:
+        if not self.config.downscale_weight or self.launch.origin:
+            return
+        if self.run.start and self.run.start.arch.reward_head:
             say("note: reward.downscale_weight does nothing, as the starting model has its score head already")
+        else:
+            with torch.no_grad():
+                model.get_parameter("score.weight").mul_(0.1)
 
     def prepare(self, example: Example) -> Example:
         return last_token(example)
@@ -64,7 +62,7 @@ class Reward(Pairs):
         self.margins = values[0::2] - values[1::2]
         return self.balanced(-F.logsigmoid(self.margins).sum(), routings, batch, pair_sums(self.margins))
 
-    def score(self, rows: list[Any]) -> Sums:
+    def score(self, rows: list) -> Sums:
         sums = super().score(rows)
         self.seen += [
             {"row": about["where"], "margin": margin}

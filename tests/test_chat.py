@@ -1,3 +1,4 @@
+import json
 import random
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from data.examples import show_example
 from data.files import cache_folder
 from data.rows import Row, read_conversation, read_pair
 from data.tokenizer import Tokenizer, load_tokenizer
-from engine.launch import open_run
-from objectives import OBJECTIVES
+from objectives import make_task
+from settings import read_launch
 from utils import UserError
 
 from helpers import CPU, train, write_rows
@@ -65,6 +66,14 @@ def test_a_models_own_template_gives_the_ids_of_transformers_and_trains_each_ans
     assert tokenizer.decode(example.ids[example.weights > 0].tolist()) == "A<|im_end|>Yes, é.<|im_end|>"
 
 
+def test_a_json_array_on_one_line_is_split_as_its_lines_are():
+    rows = list(map(json.loads, Path("rows.jsonl").read_text().splitlines()))
+    Path("rows.json").write_text(json.dumps(rows))
+    for name in ("rows.jsonl", "rows.json"):
+        data = make_task(read_launch(["objective=sft", f"train={name}", "val_fraction=0.1"]), CPU, "float32").data
+        assert (len(data.train[""]), len(data.val[""])) == (36, 4)
+
+
 def test_pairs_with_one_prompt_are_held_out_together():
     rows = [
         {
@@ -74,7 +83,7 @@ def test_pairs_with_one_prompt_are_held_out_together():
         for n in range(200)
     ]
     write_rows("p.jsonl", rows)
-    data = OBJECTIVES["reward"](open_run(["objective=reward", "train=p.jsonl"], OBJECTIVES), CPU, "float32").data
+    data = make_task(read_launch(["objective=reward", "train=p.jsonl"]), CPU, "float32").data
     trained, held = ({pair[1].ids.tobytes() for pair, _ in split[""]} for split in (data.train, data.val))
     assert len(held) == 5 and not held & trained
 

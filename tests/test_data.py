@@ -15,19 +15,20 @@ import pyarrow.parquet
 import pytest
 import transformers
 
-from data import readers, text_batch, tokens
+from data import load_text, readers, tokens
+from data.chars import Chars
 from data.files import cache_folder
 from data.formats import zstd
 from data.order import shuffled
 from data.sources import data_sources
-from data.text import text_dataset
+from data.text import load_files
 from data.tokenizer import Tokenizer, load_tokenizer
-from data.vocabulary import run_tokenizer
-from settings import make_config
+from objectives import make_task
+from settings import make_config, read_launch
 from tools import prepare
 from utils import UserError
 
-from helpers import assert_same_run, call, metrics, train, words, write_rows
+from helpers import CPU, assert_same_run, call, metrics, train, words, write_rows
 
 BYTES = Tokenizer({"kind": "byte"})
 DOCUMENTS = ["First one.\nTwo lines.", "второй, 第三 \u2028 🙂", 'a "quoted" ] <|endoftext|> {x}']
@@ -40,15 +41,14 @@ def read(name, tokenizer=BYTES, **settings):
     )
     source = data_sources(config)[""]
     stream = tokens.open_stream(source.train, source, tokenizer)
-    return stream.read(0, len(stream)).tolist()
+    return stream[:].tolist()
 
 
 def dataset(block_size=8, **settings):
     config = make_config(
         {"training.block_size": block_size, "data.tokenizer": "byte"} | {f"data.{k}": v for k, v in settings.items()}
     )
-    sources = data_sources(config)
-    return text_dataset(config, sources, run_tokenizer(config, sources, None, resumed=False, chat=False))
+    return load_text(config, None)[1]
 
 
 def test_every_format_gives_the_same_tokens_however_it_is_saved(monkeypatch):
@@ -76,6 +76,89 @@ def test_every_format_gives_the_same_tokens_however_it_is_saved(monkeypatch):
         Path(f"folder/{index}.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     Path("folder/.git/x").write_bytes(b"\0")
     assert read("folder") == read("folder/*.txt") == EXPECTED
+
+
+def outcome(load, config, capsys):
+    """The tokenizer's class; and all that a run can tell of its data, or else why it is refused."""
+    try:
+        tokenizer, data = load(config, None)
+    except UserError as error:
+        return None, [str(error), capsys.readouterr()]
+    rows = [data.row(number).tolist() for number in range(2 * len(data.train[""]))]
+    val = [[part.get(index, 0).tolist() for index in range(len(part))] for part in data.val.values()]
+    words = tokenizer.spec, tokenizer.fingerprint, tokenizer.size, tokenizer.end_id, tokenizer.byte_lengths.tolist()
+    marks = data.fingerprint, data.val_fingerprint, data.rows_per_epoch, data.tokens_per_row
+    return type(tokenizer), [words, marks, rows, val, tokenizer.decode(rows[0]), capsys.readouterr()]
+
+
+def test_a_text_in_memory_trains_as_it_does_from_a_token_file(capsys):
+    parts = [
+        "a",
+        "cat ",
+        "\n",
+        "\r\n",
+        "\r",
+        "\t",
+        "é",
+        "中",
+        "🙂",
+        "\u2028",
+        "\x85",
+        "\x1a",
+        "\ufeff",
+        "<|endoftext|>",
+    ]
+    starts = ["\ufeff", "\ufeff\ufeff", "\r", "\ufffd", "{", "[", '"', "text", "id,", ";", "\0"]
+    rng, kinds = random.Random(0), Counter()
+    for trial in range(200):
+        start = rng.choices(starts, k=rng.choice([0, 0, 1, 3]))
+        text = "".join(start + rng.choices(parts, k=rng.choice([0, 1, 2, 5, 20, 60, 200])))
+        Path(f"{trial}.txt").write_bytes(text.encode(rng.choice(["utf-8", "utf-8-sig"])))
+        config = make_config({
+            "data.train": f"{trial}.txt",
+            "data.tokenizer": rng.choice(["char", "byte"]),
+            "data.val_fraction": rng.choice([0, 0.1, 0.5]),
+            "training.block_size": rng.choice([1, 8]),
+        })  # fmt: skip
+        kind, found = outcome(load_text, config, capsys)
+        assert found == outcome(load_files, config, capsys)[1], ascii(text)
+        kinds[kind] += 1
+    assert kinds[Chars] > 80 and kinds[Tokenizer] > 5 and kinds[None] > 20
+    default = make_config({"training.block_size": 4096})
+    assert outcome(load_text, default, capsys) == (Chars, outcome(load_files, default, capsys)[1])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"text": "some words"}\n' * 9, "looks like JSON"),
+        (b'\xef\xbb\xbf[\r\n {"text": "some words"}]' * 9, "looks like JSON"),
+        (b'id;"text"\r\n' + b"1;some words\r\n" * 9, "starts as a table does"),
+        (b"text\r" + b"some words\r" * 9, "starts as a table does"),
+        (b"%PDF-1.4\n1 0 obj\n" * 9, "is a PDF"),
+        (rb"{\rtf1\ansi some words}" * 9, "is an RTF document"),
+        (b"version https://git-lfs.github.com/spec/v1\n" * 3, "git lfs pull"),
+        (pickle.dumps(DOCUMENTS), "never unpickled"),
+        (gzip.compress(b"id,text\n" * 9), "starts as a table does"),
+        (b"PK\3\4" + bytes(99), "rename it to end in .zip"),
+        (b"PAR1\x15\x04" + bytes(99), "no sound Parquet file"),
+        ("中文".encode("utf-16") * 99, "data.encoding"),
+        (b"\xef\xbb\xbf", "holds no text"),
+    ],
+    ids=range(13),
+)
+def test_a_small_file_that_is_no_plain_text_is_named_for_what_it_is(content, message, capsys):
+    Path("a.txt").write_bytes(content)
+    _, found = outcome(load_text, make_config({"data.train": "a.txt", "training.block_size": 8}), capsys)
+    assert message in str(found)
+
+
+def test_a_run_with_the_characters_and_added_tokens_of_another_resumes_exactly():
+    train("tokenizer=char add_tokens=cat out_dir=base max_iters=1")
+    train("tokenizer=base out_dir=whole")
+    train("tokenizer=base max_iters=3")
+    train("init_from=resume max_iters=6")
+    assert_same_run("whole", "default")
 
 
 def test_a_url_is_fetched_once():
@@ -222,9 +305,12 @@ def test_nanogpt_and_llmc_files_train_as_they_are_and_no_pickle_runs():
         header = np.array([20240520, 1, 50] + [0] * 253, np.int32)
         Path(f"web/{name}.bin").write_bytes(header.tobytes() + np.arange(first, first + 50, dtype=np.uint16).tobytes())
     data = dataset(train="web", tokenizer="char")  # which cannot be: they are GPT-2's
-    assert data.train[""].stream.read(0, 999).tolist() == list(range(100))
+    assert data.train[""].read(0, 999).tolist() == list(range(100))
+    ids = np.arange(100_000, dtype=np.uint16) % 200
+    ids[50_000] = 258  # where no look at launch finds it
+    ids.tofile("stray.bin")
     with pytest.raises(UserError, match="hold id 258"):
-        text_batch([data.val[""].get(0, 0)], BYTES, False)
+        dataset(train="stray.bin").train[""].read(49_999, 8)
     train("out_dir=base max_iters=1")
     for name, message in (("nano", "characters of its meta.pkl"), ("web", "holds gpt2 tokens")):
         with pytest.raises(UserError, match=message):
@@ -288,7 +374,10 @@ def test_length_policies_and_document_masks():
     assert rows("windows", 5) == {"abcdefghi", "ijklmnopq", "qrst$", "XY$", "Z12"}
     drawn = rows("random", 600) - {"XY$", "Z12"}
     assert drawn == {"abcdefghijklmnopqrst$"[start : start + 9] for start in range(13)}
-    batch = text_batch([np.array([1, 256, 2, 3, 256, 256, 4, 5])], BYTES, mask_documents=True)
+    task = make_task(
+        read_launch(["train=d.jsonl", "val=d.jsonl", "block_size=8", "mask_documents=true"]), CPU, "float32"
+    )
+    batch = task.collate([np.array([1, 256, 2, 3, 256, 256, 4, 5])])
     assert batch.inputs["positions"].tolist() == [[0, 1, 0, 1, 2, 0, 0]]
     train("train=d.jsonl val=d.jsonl block_size=8 long_documents=windows mask_documents=true")
     assert metrics()[-1]["val/loss"] < metrics()[0]["val/loss"]

@@ -23,7 +23,7 @@ from model import Model
 from sample import Sampling, complete
 from tools import evaluate, export
 from trainer_config import Architecture
-from utils import UserError
+from utils import UserError, autocast
 
 from helpers import CPU, call, metrics, train, weights
 from stock_models import SHAPE, save_stock
@@ -229,6 +229,23 @@ def test_a_hub_model_has_the_loss_of_transformers(name, capsys):
     ]
     expected = transformers.AutoModelForCausalLM.from_pretrained(hub, dtype=torch.float32)(ids, labels=ids).loss.item()
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_logits_near_minus_100_as_a_trained_gpt2_has_lose_nothing_in_bfloat16(capsys):
+    theirs = save_stock("gpt2", vocab_size=257, n_embd=32, n_layer=1, n_head=4, n_positions=64)
+    theirs.transformer.wte.weight.data[:, 0] = 1
+    theirs.transformer.ln_f.bias.data[0] = -100
+    theirs.save_pretrained("hub", max_shard_size="40KB")
+    results = {}
+    for dtype in ("float32", "bfloat16"):
+        train(f"init_from=hub dtype={dtype} max_iters=1 out_dir={dtype}")
+        capsys.readouterr()
+        call(evaluate, f"init_from=hub data=text.txt max_tokens=8 dtype={dtype}")
+        losses = [json.loads(capsys.readouterr().out)["loss"], *metrics(dtype, "train/loss")]
+        with autocast(CPU, dtype):
+            _, (logprobs,) = complete(load_model(open_source("hub"), CPU, dtype), [[1, 2]], Sampling(1, 257, 0), [0])
+        results[dtype] = [*losses, metrics(dtype, "val/loss")[0], *logprobs]
+    assert results["bfloat16"] == pytest.approx(results["float32"], abs=0.005)
 
 
 def test_a_longer_context_with_rope_scaling_trains_and_exports():

@@ -10,13 +10,11 @@ import torch.nn.functional as F
 import transformers
 import trl
 
-import objectives
 from checkpoint import State
-from engine.build import build_model
-from engine.launch import open_run
-from model import Model
+from objectives import make_task
 from objectives.answers import matches
 from objectives.judge import logprobs
+from settings import read_launch
 from tools import evaluate, export
 from utils import UserError
 
@@ -37,12 +35,10 @@ def base(workspace):
 
 
 def set_up(arguments):
-    run = open_run([*arguments.split(), "batch_size=6", "gradient_accumulation_steps=1"], objectives.OBJECTIVES)
-    objective = objectives.OBJECTIVES[run.config.training.objective](run, CPU, "float32")
-    model = Model(objective.arch, blank=True)
-    build_model(model, run.config, run.start, None, CPU, "float32")
-    objective.attach(model)
-    return objective, model
+    launch = read_launch([*arguments.split(), "batch_size=6", "gradient_accumulation_steps=1"])
+    objective = make_task(launch, CPU, "float32")
+    objective.make_model(None)
+    return objective, objective.model
 
 
 def twin(model, kind=transformers.AutoModelForCausalLM, run="base"):

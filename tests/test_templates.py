@@ -18,9 +18,9 @@ from data.readers import BadRow
 from data.rows import Row, read_conversation, template_options
 from data.template import PLAIN_TEMPLATE
 from data.tokenizer import Tokenizer, load_tokenizer
-from engine.launch import open_run
 from hf.export_tokenizer import convert_tokenizer
-from objectives import OBJECTIVES
+from objectives import make_task
+from settings import read_launch
 from utils import UserError
 
 from helpers import CPU, train, write_rows
@@ -176,7 +176,7 @@ def test_a_template_may_use_added_tokens_and_takes_arguments_from_the_run_or_the
     thinks = f"{own} template_args.enable_thinking=true"
     assert "Think. <user>" in first_row(thinks, row, capsys).out
     assert plain in first_row(thinks, row | {"chat_template_kwargs": {"enable_thinking": False}}, capsys).out
-    objective = OBJECTIVES["sft"](open_run(f"objective=sft train=one.jsonl {own}".split(), OBJECTIVES), CPU, "float32")
+    objective = make_task(read_launch(f"objective=sft train=one.jsonl {own}".split()), CPU, "float32")
     assert objective.data.row(0)[0][0].ids.tolist().count(objective.tokenizer.added["<stop>"]) == 2
     with pytest.raises(UserError, match="has enable_thought, which the chat template does not read"):
         first_row(f"{own} template_args.enable_thought=true", row, capsys)
@@ -225,8 +225,8 @@ def test_a_runs_rows_have_the_ids_that_its_exported_tokenizer_gives(name, senten
     tokenizers_for(TEMPLATES[name], sentencepiece)[1].save_pretrained("hub")
     talk, options = [user("Rye?"), assistant("Seven.")], {"enable_thinking": False}
     write_rows("one.jsonl", [{"messages": talk, "chat_template_kwargs": options}] * 3)
-    run = open_run(["objective=sft", "train=one.jsonl", "tokenizer=./hub", "block_size=512"], OBJECTIVES)
-    objective = OBJECTIVES["sft"](run, CPU, "float32")
+    run = read_launch(["objective=sft", "train=one.jsonl", "tokenizer=./hub", "block_size=512"])
+    objective = make_task(run, CPU, "float32")
     chat, exported = Chat(objective.tokenizer), convert_tokenizer(objective.tokenizer, objective.arch)
     ((context, answer),) = answers_with_their_contexts(objective.data.row(0)[0])
     expected = exported.apply_chat_template(talk[:1], add_generation_prompt=True, return_dict=False, **options)

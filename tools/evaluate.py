@@ -10,7 +10,6 @@ import json
 import math
 import sys
 from contextlib import redirect_stdout
-from typing import Any
 
 import torch
 
@@ -91,7 +90,7 @@ def own_validation(source: TrainedModel, model: Model, device: torch.device, dty
     return results | ({"val/perplexity": math.exp(results["val/loss"])} if "val/bpb" in results else {})
 
 
-def emit(row: dict[str, Any]) -> None:
+def emit(row: dict) -> None:
     line = json.dumps(row, ensure_ascii=False)
     print(line if printable(line) == line else json.dumps(row), flush=True)
 

@@ -88,7 +88,7 @@ def outdated_files(to: Path) -> list[Path]:
     return files
 
 
-def find_stock(model: Model, tokenizer: Tokenizer, ids: dict[str, Any], length: int, options: Options) -> Any:
+def find_stock(model: Model, tokenizer: Tokenizer, ids: dict, length: int, options: Options) -> Any:
     """The model as one of transformers' own classes, or None."""
     try:
         return stock_model(model, tokenizer, ids, length)

@@ -11,9 +11,8 @@ import json
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 
-from data.files import cache_folder, clear_temporary, content_hash
+from data.files import cache_folder, clear_temporary, content_hash, progress
 from data.formats import zstd
 from data.readers import Reader
 from data.tokens import open_stream
@@ -43,7 +42,7 @@ def shard(options: ShardOptions) -> None:
     to.mkdir(parents=True, exist_ok=True)
     write_atomically(mark, origin)
     clear_temporary(to, of="shard-.*")
-    rows = tqdm((row for _, row in reader.rows(file)), unit=" rows", unit_scale=True, disable=None)
+    rows = progress(row for _, row in reader.rows(file))
     count = 0
     for index, group in itertools.groupby(enumerate(rows), lambda pair: pair[0] // options.rows):
         path, count = to / f"shard-{index:05d}.jsonl.zst", index + 1

@@ -10,11 +10,11 @@ gpu-profile and gpu-recipe. A peer with several settings runs once in each, and 
 
 import tempfile
 from pathlib import Path
-from pydoc_data.topics import topics
 from unittest.mock import patch
 
 import torch
 
+from data.files import cache_folder, default_corpus
 from options import parse_options
 from tools.bench import nanochat_race, pretraining, text, tuning
 from tools.bench.options import Options
@@ -66,13 +66,9 @@ def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
     usual = ["recipe", *CPU_CASES] if options.nanogpt else list(CPU_CASES)
     options.cases = options.cases or (["nanochat"] if options.nanochat else usual)
+    options.text = options.text or default_corpus(cache_folder(None))
     check_options(options)
     say(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {native_dtype('cpu')} on the CPU")
     with tempfile.TemporaryDirectory() as scratch, patch("tempfile.tempdir", scratch):
-        if not options.text:
-            # Topics repeat one another's paragraphs, which would leak into the validation split.
-            paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
-            options.text = Path(scratch, "python-reference.txt")
-            options.text.write_text("\n\n".join(paragraphs), "utf-8")
         for case in options.cases:
             CASES[case](options)

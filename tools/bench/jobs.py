@@ -13,7 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from time import perf_counter
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -25,7 +24,8 @@ from tools.bench.race import as_arguments, native_dtype
 from tools.bench.reward import letters
 
 Result = dict[str, float]
-GPT2, THE, END_OF_TEXT = "openai-community/gpt2", 464, 50256
+GPT2 = "openai-community/gpt2"
+THE = 464  # its id for the prompt "The"
 
 
 def read_ids(file: str) -> Tensor:
@@ -63,28 +63,18 @@ def nanochat(checkout: str, file: str, **settings: Any) -> Result:
 
 def record_rows(file: str, **settings: Any) -> Result:
     """Save what a run with these settings trains on, in its order, all that it validates on, and its shape."""
-    import train
-    from model import Model
+    from settings import read_launch
+    from train import Task
 
-    batches, shape = [], {}
-    val: list[Tensor] = []
-    forward = Model.forward
-
-    def recording(model: Model, ids: Tensor, targets: Tensor, *_: Any, **__: Any) -> Any:
-        shape.update(model.arch.model_dump(include={"vocab_size", "n_layer", "n_head", "n_embd"}))
-        if model.training:
-            batches.append(torch.cat([ids[:, :1], targets], 1))
-        else:
-            if not val:
-                val.append(ids[0, :1])
-            val.append(targets[targets >= 0])  # without padding
-        first = ids[:, :1].contiguous()
-        return forward(model, first, first)  # one token of each row is enough to keep the run going
-
-    cheap = {"ngram": 1, "optimizer": "adamw", "compile": False, "device": "cpu", "sample_tokens": 0, "plot": False}
-    with patch.object(Model, "forward", recording):
-        train.main(["configs/gpu.yaml", *as_arguments(settings | cheap)])
-    torch.save({"batches": torch.stack(batches).int(), "val": torch.cat(val), "shape": shape}, file)
+    task = Task(read_launch(["configs/gpu.yaml", *as_arguments(settings)]), torch.device("cpu"), "float32")
+    steps, val = task.config.max_iters, task.data.val[""]
+    rows = np.stack(list(map(task.data.row, range(steps * task.config.batch_size))))
+    saved = {
+        "batches": torch.tensor(rows).int().unflatten(0, (steps, -1)),
+        "val": torch.tensor(val.read(0, len(val.span))).long(),
+        "shape": task.arch.model_dump(include={"vocab_size", "n_layer", "n_head", "n_embd"}),
+    }
+    torch.save(saved, file)
     return {}
 
 
@@ -108,7 +98,7 @@ def profile(**settings: Any) -> Result:
     return {}
 
 
-def trainer_arguments(settings: dict[str, Any]) -> dict[str, Any]:
+def trainer_arguments(settings: dict) -> dict:
     return {
         "per_device_train_batch_size": settings["batch_size"],
         "max_steps": settings["max_iters"],
@@ -152,7 +142,7 @@ def trainer(out_dir: str, dataset: str, **settings: Any) -> Result:
     return {"seconds": np.median(time_steps(Trainer(GPT2LMHeadModel(config), arguments, train_dataset=rows)))}
 
 
-def trl(method: str, ours: dict[str, Any], out_dir: str, attention: str = "sdpa", **theirs: Any) -> Result:
+def trl(method: str, ours: dict, out_dir: str, attention: str = "sdpa", **theirs: Any) -> Result:
     """The mean step of trl's SFT, DPO or GRPO with LoRA, after two of warm-up."""
     from datasets import Dataset
     from peft import LoraConfig
@@ -173,33 +163,23 @@ def trl(method: str, ours: dict[str, Any], out_dir: str, attention: str = "sdpa"
     return {"seconds": time_steps(trainer)[1:].mean()}
 
 
-def our_sample(tokens: int, device: str, dtype: str) -> Result:
-    """sample.py, timed from its second token, so that loading is left out."""
-    import sample
-    from model import Model
-
-    marks = []
-    logits = Model.logits
-
-    def endless(model: Model, hidden: Tensor) -> Tensor:
-        marks.append(perf_counter())
-        scores = logits(model, hidden)
-        scores[..., END_OF_TEXT] = -torch.inf
-        return scores
-
-    with patch.object(Model, "logits", endless):
-        sample.main(
-            f"init_from=gpt2 prompt=The top_k=200 max_new_tokens={tokens} device={device} dtype={dtype}".split()
-        )
-    return {"seconds": tokens * np.diff(marks[1:]).mean()}
-
-
 @torch.inference_mode()
 def time_sample(write: Callable[[int], object], tokens: int) -> Result:
     write(2)
     start = perf_counter()
     write(tokens)  # each token is read on the host, so a GPU has finished too
     return {"seconds": perf_counter() - start}
+
+
+def our_sample(tokens: int, device: str, dtype: str) -> Result:
+    from options import DeviceOptions
+    from sample import Sampling, complete
+    from utils import autocast
+
+    options = DeviceOptions.model_validate({"init_from": "gpt2", "device": device, "dtype": dtype})
+    model, tokenizer, place, _ = options.load()
+    with autocast(place, dtype):
+        return time_sample(lambda n: complete(model, [[THE]], Sampling(n, tokenizer.size, 0.8, 200), [0]), tokens)
 
 
 def transformers_sample(tokens: int, device: str, dtype: str) -> Result:
@@ -220,7 +200,7 @@ def our_tokenize(file: str, cache: str) -> Result:
     """From the text file to a token file on disk."""
     from tools import prepare
 
-    arguments = ["configs/gpt2.yaml", f"cache_dir={cache}"]
+    arguments = ["configs/gpt2.yaml", f"cache_dir={cache}", "block_size=8"]
     prepare.main([*arguments, "train=README.md"])  # fetches the vocabulary
     start = perf_counter()
     prepare.main([*arguments, f"train={file}"])
@@ -229,14 +209,10 @@ def our_tokenize(file: str, cache: str) -> Result:
 
 def bare_tokenize(file: str) -> Result:
     """tiktoken is handed the text in memory, in pieces."""
-    from huggingface_hub import hf_hub_download
-    from tiktoken import Encoding, load
-    from tiktoken_ext.openai_public import r50k_pat_str
+    from data.files import cache_folder
+    from data.tokenizer import load_tokenizer
 
-    ranks = load.data_gym_to_mergeable_bpe_ranks(
-        hf_hub_download(GPT2, "merges.txt"), hf_hub_download(GPT2, "vocab.json")
-    )
-    encoding = Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+    encoding = load_tokenizer("gpt2", cache_folder(None)).base.core
     with open(file, encoding="utf-8") as stream:
         pieces = list(iter(lambda: stream.read(1 << 18), ""))
     start = perf_counter()

@@ -7,7 +7,6 @@ import math
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from tools.bench.nanochat_peer import WARM_UP, training_time
 from tools.bench.options import Options
@@ -16,7 +15,7 @@ from utils import UserError, say
 
 CONTEXT, ROWS = 256, 16
 SCALES = [0.5, 1.0, 2.0]  # of the peer's rates; the best at the first seed counts
-SIDES: dict[str, Any] = {"trainlet": {}, "trainlet, ngram=1": {"ngram": 1}}
+SIDES: dict = {"trainlet": {}, "trainlet, ngram=1": {"ngram": 1}}
 SLOPE = 0.3  # a guess at how far the loss falls when a run is e times as long
 CLOSE_ENOUGH, TRIES = 0.015, 5
 
@@ -49,7 +48,7 @@ def shortest_run(run: Callable[[int], Trial], target: float, steps: int, most: i
     return trials[max(trials)]
 
 
-def dial_settings(options: Options) -> dict[str, Any]:
+def dial_settings(options: Options) -> dict:
     """What differs from configs/gpu.yaml. The loss is taken once, on all of the validation text."""
     settings = {"depth": options.depth, "tokenizer": "bpe", "bpe_vocab_size": 1024 * options.depth}
     settings |= {"block_size": CONTEXT, "batch_size": ROWS, "gradient_accumulation_steps": 1}
@@ -60,7 +59,7 @@ def dial_settings(options: Options) -> dict[str, Any]:
     return settings
 
 
-def our_run(name: str, settings: dict[str, Any], steps: int) -> Trial:
+def our_run(name: str, settings: dict, steps: int) -> Trial:
     trial, metrics = train("gpu", max_iters=steps, **settings)
     trial.seconds = training_time([0, *(row["seconds"] for row in metrics)])
     parameters = re.findall(r"([\d,]+) parameters", trial.output)[0].replace(",", "")
@@ -71,7 +70,7 @@ def our_run(name: str, settings: dict[str, Any], steps: int) -> Trial:
 
 def best_peer_run(options: Options, steps: int, seed: int, scales: list[float]) -> Trial:
     file = fresh() / "rows.pt"
-    job("record_rows", file=file, out_dir=fresh(), max_iters=steps, seed=seed, **dial_settings(options))
+    job("record_rows", file=file, max_iters=steps, seed=seed, **dial_settings(options))
     peer = partial(job, "nanochat", checkout=options.nanochat, file=file, seed=seed, device=options.device)
     trials = []
     for scale in scales:

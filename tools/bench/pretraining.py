@@ -16,7 +16,7 @@ from tools.bench.options import Options
 from tools.bench.race import TIMED, Sides, Trial, as_arguments, compare, fresh, job, native_dtype, prepare, run, train
 from utils import say
 
-Settings = dict[str, Any]
+Settings = dict
 
 # From nanoGPT's README and its config/train_shakespeare_char.py.
 CHARS: Settings = {"learning_rate": 1e-3, "min_lr": 1e-4, "beta2": 0.99, "warmup_iters": 100}
@@ -99,7 +99,8 @@ def our_speed(options: Options, **settings: Any) -> Trial:
 
 
 def peer_speed(options: Options, **settings: Any) -> Trial:
-    settings = ON_A_CPU | settings | {"dataset": token_files(prepare("gpt2", train=options.text))}
+    ids = prepare("gpt2", train=options.text, block_size=settings["block_size"])
+    settings = ON_A_CPU | settings | {"dataset": token_files(ids)}
     with TemporaryDirectory() as out_dir:
         if options.nanogpt:
             settings["max_iters"] -= 1  # it counts from 0

@@ -19,7 +19,7 @@ import torch
 from utils import HOME, UserError, say
 
 # For runs that are only timed.
-TIMED: dict[str, Any] = {"log_interval": 1, "eval_at_start": False, "eval_tokens": 1}
+TIMED: dict = {"log_interval": 1, "eval_at_start": False, "eval_tokens": 1}
 
 
 @dataclass
@@ -44,7 +44,7 @@ def fresh() -> Path:
     return Path(tempfile.mkdtemp())
 
 
-def as_arguments(settings: dict[str, Any]) -> list[str]:
+def as_arguments(settings: dict) -> list[str]:
     return [f"{name}={value}" for name, value in settings.items()]
 
 

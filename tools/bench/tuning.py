@@ -25,7 +25,7 @@ def read_pairs(options: Options) -> Rows:
     return pairs
 
 
-def against_trl(options: Options, recipe: str, rows: Rows, tries: dict[str, Any], **settings: Any) -> None:
+def against_trl(options: Options, recipe: str, rows: Rows, tries: dict, **settings: Any) -> None:
     """`tries` are trl's settings, of which the best counts. The first two steps warm up."""
     file = fresh() / "rows.json"
     file.write_text(json.dumps(rows))
