@@ -238,10 +238,7 @@ def main(argv: list[str]) -> None:
         while (line := ask()) is not None:
             asked = [*messages, {"role": "user", "content": line if len(messages) > 1 else opening(line)}]
             try:
-                messages = [
-                    *asked,
-                    {"role": "assistant", "content": write(template.prompt(asked), options.seed)},
-                ]
+                messages = [*asked, {"role": "assistant", "content": write(template.prompt(asked), options.seed)}]
             except UserError as error:  # one odd message should not end the conversation
                 print(printable(f"error: {error}"), file=sys.stderr)
         return

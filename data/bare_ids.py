@@ -17,15 +17,11 @@ Layout = tuple[int, str, int]  # where the ids start, their type, and how many t
 def sample(path: Path, offset: int) -> bytes:
     """Pieces from the start to the end, each from a multiple of 8 bytes."""
     size = path.stat().st_size - offset
-    with path.open("rb") as stream:
-        if size <= SAMPLES * SAMPLE_BYTES:
-            stream.seek(offset)
-            return stream.read()
-        pieces = []
-        for index in range(SAMPLES):
-            stream.seek(offset + (size - SAMPLE_BYTES) * index // (SAMPLES - 1) // 8 * 8)
-            pieces.append(stream.read(SAMPLE_BYTES))
-    return b"".join(pieces)
+    data = np.memmap(path, mode="r", offset=offset) if size else np.zeros(0)
+    if size <= SAMPLES * SAMPLE_BYTES:
+        return data.tobytes()
+    starts = np.linspace(0, size - SAMPLE_BYTES, SAMPLES, dtype=int) // 8 * 8
+    return data[starts[:, None] + np.arange(SAMPLE_BYTES)].tobytes()
 
 
 def looks_like_bytes(data: bytes) -> bool:

@@ -163,8 +163,8 @@ def convert_files(files: list[Path], reader: Reader, converter: Converter, conve
 def read_files(files: list[Path], source: DataSource, converter: Converter, convert: Convert, name: str) -> Converted:
     read = partial(convert_files, files, source.reader(), converter, convert)
     if name:
-        data, block_size = converter.config.data, converter.config.training.block_size
-        settings = [name, block_size, data.mask_prompt, data.critical_tokens, data.critical_alpha]
+        config = converter.config
+        settings = [name, config.block_size, config.mask_prompt, config.critical_tokens, config.critical_alpha]
         content = [list(map(str, files)), content_hash(files, source.cache), source.reading(files)]
         converted = remembered(read, source.cache, [settings, content, converter.tokenizer.dumps()])
     else:

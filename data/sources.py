@@ -13,7 +13,7 @@ from data.formats import BINARY_TABLES, TABLES, format_of, kind
 from data.listing import find_files, holds_visibly
 from data.readers import Reader
 from settings import validate
-from trainer_config import DataConfig, Files, Format, Positive, Section, TokenDtype, TrainerConfig
+from trainer_config import Files, Format, Positive, Section, TokenDtype, TrainerConfig
 from utils import UserError, say, warn
 
 FILES_LOOKED_AT = 20
@@ -165,19 +165,18 @@ def data_sources(config: TrainerConfig, is_new: bool = False) -> dict[str, DataS
 
 def idle_reading_keys(config: TrainerConfig, parts: dict, sources: dict[str, DataSource]) -> Iterator[tuple[str, str]]:
     """The keys that are set and that none of the files needs, each with what would."""
-    scopes: list[tuple[str, DataConfig | SourceConfig, list[DataSource]]] = [
-        ("data", config.data, list(sources.values()))
-    ]
+    scopes: list = [("data", config.data, list(sources.values()))]
     scopes += [(f"data.sources.{name}", given, [sources[name]]) for name, given in parts.items()]
     for scope, given, covered in scopes:
         files = [(file, source) for source in covered for file in source.train + source.val]
         formats = {format_of(file, source.format) for file, source in files}
         one_text = formats == {"text"} and all(len(source.train) == 1 for source in covered)
-        needs = {
+        as_text = (formats - {"tokens", *BINARY_TABLES}, "files that are stored as text")
+        needs: dict = {
             "text_field": (formats & set(TABLES) - {"npy"}, "a table, such as JSON Lines, CSV or Parquet"),
             "skip_bad_rows": (formats & set(TABLES), "a table, such as JSON Lines, CSV or Parquet"),
-            "encoding": (formats - {"tokens", *BINARY_TABLES}, "files that are stored as text"),
-            "format": (formats - {"tokens", *BINARY_TABLES}, "files that are stored as text"),
+            "encoding": as_text,
+            "format": as_text,
             "token_dtype": (
                 "tokens" in formats and any(kind(file) == ".bin" for file, _ in files),
                 "ids in .bin files",
@@ -187,6 +186,5 @@ def idle_reading_keys(config: TrainerConfig, parts: dict, sources: dict[str, Dat
             "val_fraction": (not all(s.val and s.found_val for s in covered), "data that brings no validation split"),
         }
         for key, (works, need) in needs.items():
-            field = type(given).model_fields.get(key)
-            if field and not works and getattr(given, key) != field.default:
+            if not works and key in given.model_dump(exclude_defaults=True):
                 yield f"{scope}.{key}", need

@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +20,6 @@ from data.tokenizer import Tokenizer
 from trainer_config import EvaluationConfig
 from utils import UserError
 
-T = TypeVar("T")
-
 
 @dataclass
 class Question:
@@ -33,15 +31,15 @@ class Question:
     per_token: bool = False  # also rank the options by their mean log-probability
 
 
-def convert_rows(file: Path, rows: list[tuple[str, Any]], convert: Callable[[Any], T]) -> list[T]:
-    if not rows:
-        raise UserError(f"{file} holds no rows; give it some")
+def convert_rows(file: Path, rows: Iterator, convert: Callable) -> list:
     items = []
     for where, row in rows:
         try:
             items.append(convert(row))
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
+    if not items:
+        raise UserError(f"{file} holds no rows; give it some")
     return items
 
 
@@ -60,7 +58,7 @@ class QuestionReader:
 
     def read(self, file: Path, encoding: str) -> list[Question]:
         name = file.name.partition(".")[0]
-        questions = convert_rows(file, list(Reader(encoding).rows(file)), lambda row: self.question(row, name))
+        questions = convert_rows(file, Reader(encoding).rows(file), lambda row: self.question(row, name))
         return [question for question in questions if question]
 
     def question(self, row: Any, name: str) -> Question | None:
@@ -141,6 +139,6 @@ def read_prompts(names: list[str], tokenizer: Tokenizer, encoding: str) -> list[
     prompts = []
     for file in named_files(names):
         reader = Reader(encoding)
-        rows = list(reader.rows(file) if format_of(file) in TABLES else reader.lines(file))
+        rows = reader.rows(file) if format_of(file) in TABLES else reader.lines(file)
         prompts += convert_rows(file, rows, convert)
     return prompts

@@ -11,7 +11,7 @@ import pickletools
 import zlib
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -135,7 +135,7 @@ def jobs(files: list[Path], reader: Reader, field: str) -> Iterator[Job]:
 
 
 def encode(job: Job, first: bool, tokenizer: Tokenizer, dtype: str) -> np.ndarray:
-    parts: list[np.ndarray | list[int]] = [tokenizer.start_ids if first else []]
+    parts: list = [tokenizer.start_ids if first else []]
     at_start = first  # of a document
     for where, text in job:
         try:
@@ -157,14 +157,15 @@ def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: 
     """Encode on every core, with a few pieces in memory. After an interruption, go on from the last mark."""
     part, mark = path.with_suffix(".part"), path.with_suffix(".mark")
     dtype, reader = "<u2" if tokenizer.size <= 1 << 16 else "<u4", source.reader()
-    done, count, crc = progress_so_far(part, mark, np.dtype(dtype).itemsize)
+    width = np.dtype(dtype).itemsize
+    done, count, crc = progress_so_far(part, mark, width)
     workers = usable_cores()
     if done:
         say(f"going on with {files[0]} after {count:,} tokens")
-    pending: deque[Future[np.ndarray]] = deque()
+    pending: deque = deque()
     bar = progress(desc=f"tokenizing {files[0].name}", initial=count, unit=" tokens")
     with part.open("r+b" if done else "wb") as out, ThreadPoolExecutor(workers) as pool, bar:
-        out.seek(HEADER + count * np.dtype(dtype).itemsize)
+        out.seek(HEADER + count * width)
         for job in itertools.chain(itertools.islice(jobs(files, reader, source.text_field), done, None), [None]):
             if job is not None:
                 pending.append(pool.submit(encode, job, done + len(pending) == 0, tokenizer, dtype))
@@ -180,13 +181,16 @@ def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: 
         count -= len(tokenizer.start_ids)  # no document follows the last
         if count <= 0:
             raise UserError(f"{files[0]} holds no text{f' ({reader.first_skipped})' * bool(reader.skipped)}; give some")
-        header = {"format": FORMAT, "dtype": dtype, "tokens": count, "tokenizer": tokenizer.fingerprint}
-        header |= {
+        header = {
+            "format": FORMAT,
+            "dtype": dtype,
+            "tokens": count,
+            "tokenizer": tokenizer.fingerprint,
             "origin": path.stem,
             "skipped": reader.skipped,
             "first_skipped": reader.first_skipped.encode("ascii", "replace").decode()[:400],
         }
-        out.truncate(HEADER + count * np.dtype(dtype).itemsize)
+        out.truncate(HEADER + count * width)
         out.seek(0)
         out.write((MAGIC + json.dumps(header).encode()).ljust(HEADER))
         out.flush()

@@ -43,7 +43,8 @@ class Dpo(Pairs):
         gain = policy - reference
         margins = cfg.beta * (gain[0::2] - gain[1::2])
         if cfg.ipo:
-            losses = ((gain / lengths)[0::2] - (gain / lengths)[1::2] - 1 / (2 * cfg.beta)) ** 2
+            per_token = gain / lengths
+            losses = (per_token[0::2] - per_token[1::2] - 1 / (2 * cfg.beta)) ** 2
         else:
             losses = -(1 - cfg.label_smoothing) * F.logsigmoid(margins) - cfg.label_smoothing * F.logsigmoid(-margins)
         losses = losses - cfg.nll_loss_coef * (policy / lengths)[0::2]

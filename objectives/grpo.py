@@ -146,10 +146,9 @@ class Grpo(Objective):
         rewards = np.array([completion["reward"] for completion in completions]).reshape(-1, group)
         advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)
         flat = np.repeat(np.ptp(rewards, axis=1) == 0, group)
-        return [
-            completion | {"advantage": float(advantages.flat[index]), "flat": bool(flat[index])}
-            for index, completion in enumerate(completions)
-        ]
+        for index, completion in enumerate(completions):
+            completion |= {"advantage": float(advantages.flat[index]), "flat": bool(flat[index])}
+        return completions
 
     def next_step(self, state: State) -> list[Batch]:
         cfg, kept = self.config.training, state.objective

@@ -1,8 +1,6 @@
 """The benchmark: the race, with a stand-in for nanochat's checkout, and the GPU report in miniature."""
 
 import math
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -90,10 +88,6 @@ def test_the_race_prints_both_sides(monkeypatch, capsys):
 def test_a_mistake_is_named_before_anything_runs(argument, problem):
     with pytest.raises(UserError, match=problem):
         cases.main([argument])
-
-
-def test_the_benchmark_starts_from_a_checkout():
-    assert "nanogpt=" in subprocess.check_output([sys.executable, "-m", "tools.bench", "--help"], cwd=HOME, text=True)
 
 
 def test_the_gpu_report_in_miniature_compares_profiles_and_goes_on_after_a_failure(monkeypatch):

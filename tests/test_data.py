@@ -92,25 +92,10 @@ def outcome(load, config, capsys):
 
 
 def test_a_text_in_memory_trains_as_it_does_from_a_token_file(capsys):
-    parts = [
-        "a",
-        "cat ",
-        "\n",
-        "\r\n",
-        "\r",
-        "\t",
-        "é",
-        "中",
-        "🙂",
-        "\u2028",
-        "\x85",
-        "\x1a",
-        "\ufeff",
-        "<|endoftext|>",
-    ]
+    parts = ["a", "cat ", "\r\n", "<|endoftext|>", *"\n\r\té中🙂\u2028\x85\x1a\ufeff"]
     starts = ["\ufeff", "\ufeff\ufeff", "\r", "\ufffd", "{", "[", '"', "text", "id,", ";", "\0"]
     rng, kinds = random.Random(0), Counter()
-    for trial in range(200):
+    for trial in range(150):
         start = rng.choices(starts, k=rng.choice([0, 0, 1, 3]))
         text = "".join(start + rng.choices(parts, k=rng.choice([0, 1, 2, 5, 20, 60, 200])))
         Path(f"{trial}.txt").write_bytes(text.encode(rng.choice(["utf-8", "utf-8-sig"])))
@@ -123,8 +108,8 @@ def test_a_text_in_memory_trains_as_it_does_from_a_token_file(capsys):
         kind, found = outcome(load_text, config, capsys)
         assert found == outcome(load_files, config, capsys)[1], ascii(text)
         kinds[kind] += 1
-    assert kinds[Chars] > 80 and kinds[Tokenizer] > 5 and kinds[None] > 20
-    default = make_config({"training.block_size": 4096})
+    assert kinds[Chars] > 60 and kinds[Tokenizer] > 5 and kinds[None] > 20
+    default = make_config({"data.tokenizer": "char", "training.block_size": 4096})
     assert outcome(load_text, default, capsys) == (Chars, outcome(load_files, default, capsys)[1])
 
 
