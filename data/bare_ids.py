@@ -1,11 +1,10 @@
 """Token files that name no tokenizer: .npy arrays, and .bin files, which do not even say how wide their ids are."""
 
-import math
 from pathlib import Path
 
 import numpy as np
 
-from data.formats import compression, first_bytes, npy_header, refuse_unsupported
+from data.formats import compression, first_bytes, open_array, refuse_unsupported
 from utils import UserError
 
 WIDTHS = {"uint8": 1, "uint16": 2, "uint32": 4, "int32": 4, "int64": 8}
@@ -18,15 +17,11 @@ Layout = tuple[int, str, int]  # where the ids start, their type, and how many t
 def sample(path: Path, offset: int) -> bytes:
     """Pieces from the start to the end, each from a multiple of 8 bytes."""
     size = path.stat().st_size - offset
-    with path.open("rb") as stream:
-        if size <= SAMPLES * SAMPLE_BYTES:
-            stream.seek(offset)
-            return stream.read()
-        pieces = []
-        for index in range(SAMPLES):
-            stream.seek(offset + (size - SAMPLE_BYTES) * index // (SAMPLES - 1) // 8 * 8)
-            pieces.append(stream.read(SAMPLE_BYTES))
-    return b"".join(pieces)
+    data = np.memmap(path, mode="r", offset=offset) if size else np.zeros(0)
+    if size <= SAMPLES * SAMPLE_BYTES:
+        return data.tobytes()
+    starts = np.linspace(0, size - SAMPLE_BYTES, SAMPLES, dtype=int) // 8 * 8
+    return data[starts[:, None] + np.arange(SAMPLE_BYTES)].tobytes()
 
 
 def looks_like_bytes(data: bytes) -> bool:
@@ -73,14 +68,12 @@ def bin_layout(path: Path, asked: str, vocab_size: int) -> Layout:
 
 def npy_layout(path: Path) -> Layout:
     """An array of several dimensions is read row after row."""
-    shape, by_columns, dtype, offset = npy_header(path)
-    if dtype.hasobject:
-        raise UserError(f"{path} is a NumPy array of pickled objects, which are never loaded; save it with dtype=str")
-    if dtype.kind not in "iu":
-        raise UserError(f"{path} is a NumPy array of {dtype}, neither token ids nor strings; leave it out")
-    if by_columns and len(shape) > 1:
+    array = open_array(path)
+    if array.dtype.kind not in "iu":
+        raise UserError(f"{path} is a NumPy array of {array.dtype}, neither token ids nor strings; leave it out")
+    if np.isfortran(array):
         raise UserError(f"{path} is stored column by column; save numpy.ascontiguousarray of it")
-    return offset, dtype.str.replace("i", "u"), math.prod(shape)
+    return array.offset, array.dtype.str.replace("i", "u"), array.size
 
 
 def check_range(path: Path, layout: Layout, vocab_size: int) -> None:
