@@ -16,6 +16,7 @@ from checkpoint import stored_tensors
 from engine.sharding import is_sharded, make_mesh, shard, whole
 from engine.trained import BY_TOKEN, TrainedModel, lora_scale, trains_whole_decoder
 from errors import name_list, refuse_random_buffers
+from layers.trust import trusted
 from model import Model
 from resume import Checkpoint, Weights, differences, fitted, is_adapter, note_other_code, plain_name, require_same_names
 from trainer_config import Architecture, TrainerConfig
@@ -131,6 +132,7 @@ def build_model(
     dtype: str,
 ) -> Model:
     """A model that is ready to train, from a checkpoint, the model that the run starts from, or scratch."""
+    trusted.clear()  # of what an earlier run in this process has checked
     weights = dict(start.starting_weights(config.adapter)) if start else {}
     if checkpoint:
         weights = checkpoint.weights(weights)

@@ -17,13 +17,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+import model as model_file
 from engine import build
-from engine.memory import memory_needed
-from engine.settings import read_overrides
+from engine.dry_run import memory_needed
 from engine.sharding import make_mesh
-from layers import head
-from model import Model
-from settings import make_config, split_arguments
+from settings import make_config, read_arguments
 from trainer_config import Architecture
 from utils import autocast
 
@@ -40,16 +38,15 @@ class Tracker(MemTracker):
 
 
 def rehearse(arguments):
-    config = make_config(read_overrides(split_arguments(f"{LLAMA_7B} {arguments}".split())[1]))
+    config = make_config(read_arguments(f"{LLAMA_7B} {arguments}".split())[1])
     config.gradient_accumulation_steps = 8
     arch = Architecture(**config.model.model_dump(), vocab_size=32000, block_size=config.block_size)
     device = torch.device("cpu")
     mesh = make_mesh(config.parallel, device)
     build.make_mesh = lambda *_: mesh  # which needs real values
     with FakeTensorMode(allow_non_fake_inputs=True):
-        model = Model(arch, blank=True)
-        forecast = memory_needed(model, config, "bfloat16")
-        build.build_model(model, config, None, None, device, "bfloat16")
+        forecast = memory_needed(build.blank_model(arch), config, "bfloat16")
+        model = build.build_model(arch, config, None, None, device, "bfloat16")
         ids, tracker = torch.zeros(config.batch_size, config.block_size, dtype=torch.long), Tracker()
         tracker.track_external(model)
         with tracker:
@@ -64,6 +61,6 @@ def rehearse(arguments):
 
 if __name__ == "__main__":
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
-    head.CPU_CHUNK = head.GPU_CHUNK
+    model_file.CPU_CHUNK = model_file.GPU_CHUNK
     for job in sys.argv[1:]:
         print(json.dumps(rehearse(job)))

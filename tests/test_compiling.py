@@ -1,25 +1,30 @@
 """What the compiler makes of a run: few graphs, none broken, and none made again after the first step."""
 
-from types import MethodType
+from types import SimpleNamespace
 
+import peft  # noqa: F401 (what it imports calls torch.compile, which tests here replace)
 import pytest
 import torch
-import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
-from engine import compiling, fusion
-from engine.build import recomputed_forward
+import model as model_file
+import speedups
+from checkpoint import State
+from engine.build import blank_model
 from engine.kernel_checks import check_grouped
-from engine.launch import open_run
-from engine.plan import count_steps, in_steps
-from layers import head
 from layers.trust import trusted
-from model import Model
-from objectives import OBJECTIVES
-from trainer_config import Architecture
+from settings import read_launch
+from train import COMPILE_PAYS_AFTER, architecture, plan
 
 from helpers import OBJECTIVES as STARTS
 from helpers import ROOT, assert_same_run, random_model, train, train_script
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    yield
+    torch.compiler.reset()
+    torch._dynamo.config.suppress_errors = False
 
 
 @pytest.fixture
@@ -35,8 +40,7 @@ def graphs(monkeypatch):
         torch, "compile", lambda function, **options: compile_(function, **options | {"backend": backend})
     )
     monkeypatch.setattr(train_script, "update", lambda *given: begun.append(1) or update(*given))
-    monkeypatch.setattr(compiling, "missing_tool", lambda device: None)
-    monkeypatch.setattr(head, "kernels", dict(head.kernels))
+    monkeypatch.setattr(speedups, "missing_tool", lambda device: None)
 
     def run(arguments, may_break=False):
         torch.compiler.reset()
@@ -46,8 +50,7 @@ def graphs(monkeypatch):
         assert may_break or not counters["graph_break"]
         return made
 
-    yield run
-    torch.compiler.reset()
+    return run
 
 
 @pytest.mark.parametrize(
@@ -72,11 +75,21 @@ def test_documents_one_by_one_compile_once_for_any_number_of_them(graphs):
     assert set(made) == {1}
 
 
-def test_on_a_gpu_the_embedding_and_the_last_norm_are_compiled_too(graphs):
-    made, model = graphs("max_iters=0"), random_model()
-    compiling.compile_the_rest(model, torch.device("cuda"), "float32", joins_documents=False)
-    model(torch.zeros(1, 4, dtype=torch.long))
-    assert len(made) == 2
+def test_a_head_in_chunks_compiles_for_a_whole_chunk_and_for_the_rest(graphs, monkeypatch):
+    train("out_dir=eager")
+    monkeypatch.setattr(model_file, "CPU_CHUNK", 1)
+    assert graphs("") == [1, 1, 1]
+    assert_same_run("eager", "default", 1e-4)
+
+
+def test_falling_back_is_said_once(capfd, monkeypatch):
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=lambda *_: 1 / 0))
+    monkeypatch.setattr(speedups, "missing_tool", lambda device: None)
+    monkeypatch.setattr(train_script, "COMPILE_PAYS_AFTER", 1)
+    train("max_iters=1")
+    (line,) = capfd.readouterr().err.splitlines()
+    assert "runs eagerly" in line and "division by zero" in line
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo", "reward"])
@@ -91,7 +104,8 @@ def test_conversations_compile_in_a_few_lengths_and_train_alike(name, graphs):
 def test_grouped_experts_compile_to_one_graph(graphs, monkeypatch):
     settings = "n_expert=4 n_hidden=32 bias=true dtype=bfloat16 optimizer=sgd max_iters=3"
     train(f"{settings} out_dir=eager")
-    monkeypatch.setattr(train_script, "choose_kernels", lambda model, *given: check_grouped(model, *given[1:3]))
+    speed_up = speedups.speed_up
+    monkeypatch.setattr(speedups, "speed_up", lambda task, *rest: check_grouped(task) and speed_up(task, *rest))
     assert graphs(settings) == [1, 1]
     assert_same_run("eager", "default", 0.01)
 
@@ -109,34 +123,18 @@ def test_flex_attention_compiles_once_for_any_documents():
     assert made == [1]
 
 
-@pytest.mark.parametrize("recomputed", [False, True])
-def test_products_of_one_input_are_merged_and_give_the_same_gradients(recomputed, monkeypatch):
-    model, ids, products = random_model(n_kv_head=2, qkv_bias=True).requires_grad_(), torch.randint(257, (2, 9)), []
-
-    def count(graph, inputs):
-        parts = [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
-        products.append(sum(node.target is F.linear for part in parts for node in part.graph.nodes))
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    monkeypatch.setattr(fusion, "generate_code", count)
-    expected = torch.autograd.grad(model(ids, ids)[0], list(model.parameters()))
-    torch.compiler.reset()
-    for block in model.layers:
-        if recomputed:
-            block.forward = MethodType(recomputed_forward, block)
-        block.compile(backend=fusion.compile_merged)
-    torch.testing.assert_close(
-        torch.autograd.grad(model(ids, ids)[0], list(model.parameters())), expected, atol=1e-4, rtol=1e-4
-    )
-    assert products == [4]  # of 7
-
-
 @pytest.mark.parametrize(
     ("recipe", "expected"), [("config", False), ("configs/fast", False), ("configs/gpu", True), ("configs/gpt2", True)]
 )
-def test_on_a_gpu_auto_compiles_only_a_run_that_repays_it(recipe, expected):
-    config = open_run([f"{ROOT / recipe}.yaml"], OBJECTIVES).config
-    model = Model(Architecture(**config.model.model_dump(), vocab_size=50257, block_size=config.block_size), blank=True)
-    data = type("Data", (), {"tokens_per_row": config.block_size})
-    cfg = in_steps(config.training, count_steps(config.training, model, data, train_script.State()))
-    assert compiling.compiling_pays(model, cfg, torch.device("cuda")) == expected
+def test_on_a_gpu_auto_compiles_only_a_run_that_repays_it(recipe, expected, monkeypatch):
+    launch, compiled = read_launch([f"{ROOT / recipe}.yaml"]), []
+    model = blank_model(architecture(launch, vocab_size=50257))
+    data = SimpleNamespace(tokens_per_row=launch.config.block_size, rows_per_epoch=1, repeats=1, mixture=None, val={})
+    task = SimpleNamespace(config=launch.config, model=model, arch=model.arch, data=data, fixed_shapes=True)
+    task.device, task.dtype, task.multiplied_params = torch.device("cuda"), "bfloat16", model.multiplied_params()
+    monkeypatch.setattr(speedups, "missing_tool", lambda device: None)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(function.__name__))
+    monkeypatch.setattr(torch, "set_float32_matmul_precision", lambda _: None)
+    cfg, flops = plan(task, State())
+    speedups.speed_up(task, cfg, cfg.max_iters * cfg.rows_per_step * cfg.block_size * flops / COMPILE_PAYS_AFTER)
+    assert ({"chunk_loss", "embed"} <= set(compiled)) == bool(compiled) == expected

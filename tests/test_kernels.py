@@ -1,6 +1,7 @@
 """The paths that stand in for masks and for a loop over experts, as far as a CPU can run them."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,12 +13,16 @@ from engine import kernel_checks
 from layers import documents, experts
 from layers.trust import trusted
 
-from helpers import CPU, random_model
+from helpers import CPU, random_model, train
 
 
 def random_positions(rng, rows, length):
     runs = [torch.arange(rng.choice([1, 1, 2, 40, 128, 300])) for _ in range(rows * length)]
     return torch.cat(runs)[: rows * length].view(rows, length)  # so a row may start within a document
+
+
+def check_grouped(model):
+    kernel_checks.check_grouped(SimpleNamespace(model=model, device=CPU, dtype="bfloat16"))
 
 
 def dense(positions):
@@ -71,7 +76,7 @@ def test_flex_attention_gives_what_a_mask_gives():
 def test_grouped_experts_pass_their_check_and_give_what_the_loop_gives(switches):
     model, ids = random_model(n_expert=9, **switches).requires_grad_(), torch.randint(257, (1, 4))  # some stay idle
     expected = torch.autograd.grad(model(ids, ids)[0], list(model.parameters()))
-    kernel_checks.check_grouped(model, CPU, "bfloat16")
+    check_grouped(model)
     assert trusted == {"grouped": "cpu"}
     torch.testing.assert_close(
         torch.autograd.grad(model(ids, ids)[0], list(model.parameters())), expected, atol=1e-4, rtol=1e-4
@@ -82,7 +87,7 @@ def test_grouped_experts_pass_their_check_and_give_what_the_loop_gives(switches)
 def test_a_kernel_that_is_wrong_or_fails_is_said_once_and_not_used(kernel, said, monkeypatch, capsys):
     grouped_mm = F.grouped_mm
     monkeypatch.setattr(F, "grouped_mm", lambda *given, **options: kernel(grouped_mm(*given, **options)))
-    kernel_checks.check_grouped(random_model(n_expert=3), CPU, "bfloat16")
+    check_grouped(random_model(n_expert=3))
     (line,) = capsys.readouterr().err.splitlines()
     assert said in line and "plain and slower" in line and not trusted
 
@@ -90,7 +95,13 @@ def test_a_kernel_that_is_wrong_or_fails_is_said_once_and_not_used(kernel, said,
 def test_experts_with_a_weight_of_another_kind_keep_to_the_loop():
     model = random_model(n_expert=3)
     model.layers[0].mlp.experts[0].gain = torch.nn.Parameter(torch.ones(1))
-    kernel_checks.check_grouped(model, CPU, "bfloat16")
+    check_grouped(model)
+    assert not trusted
+
+
+def test_a_run_trusts_no_kernel_that_an_earlier_one_checked():
+    trusted["grouped"] = "cpu"
+    train("n_expert=3 max_iters=0")
     assert not trusted
 
 

@@ -3,13 +3,16 @@ import torch
 import torch.nn.functional as F
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from layers import head
-from model import attend, document_mask
+import model as model_file
+from data.order import Batch
+from layers.documents import document_mask
+from model import attend
 from objectives.balance import balance
+from objectives.judge import logprobs
 from sample import Sampling, choose, complete
 from utils import autocast
 
-from helpers import CPU, random_model
+from helpers import CPU, assert_same_run, random_model, train
 
 KINDS = [{"arch": "gpt2", "bias": True}, {"n_kv_head": 2}, {"arch": "fast", "layer_sharing": True}, {"n_expert": 3}]
 
@@ -67,31 +70,69 @@ def test_sampling_follows_its_distribution(options, expected):
     assert (picked.flatten().bincount(minlength=4) / 1000).tolist() == pytest.approx(expected, abs=2e-3)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2), ("float16", 3e-3)])
-@pytest.mark.parametrize("use", ["sum", "per_token", "teacher"])
-@pytest.mark.parametrize("fused", [True, False])
-def test_the_chunked_head_equals_the_plain_one(fused, use, dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(head, "CPU_CHUNK", 1)
-    x, weight = torch.randn(300, 16, requires_grad=True), (torch.randn(50, 16) / 2 + 3).requires_grad_()
-    targets, weights, teacher = torch.randint(50, (300,)), torch.rand(300), (torch.randn(300, 8), torch.randn(50, 8))
-    logprobs = (x @ weight.T / (0.7 if use == "per_token" else 1)).log_softmax(-1)
-    losses = F.nll_loss(logprobs, targets, reduction="none")
-    if use == "teacher":
-        soft = (teacher[0] @ teacher[1].T).softmax(-1)
-        losses = 0.6 * losses + 0.4 * (soft * (soft.log() - logprobs)).sum(-1)
+def with_head(kind):
+    """A model whose `logits` is as a user might make it."""
+    model = random_model(n_layer=1, tie_embeddings=kind == "tied").requires_grad_().train()
+    plain = model.logits
+    if kind == "capped":
+        model.logits = lambda hidden: 2 * torch.tanh(plain(hidden) / 2)
+    elif kind == "with a gain":
+        model.gain = torch.nn.Parameter(torch.tensor(0.7))
+        model.logits = lambda hidden: plain(hidden) * model.gain
+    elif kind == "a sum of two":  # autograd gives both the same tensor as their gradient
+        model.offset = torch.nn.Parameter(torch.randn(257, 32) / 9)
+        model.logits = lambda hidden: F.linear(hidden, model.head_weight + model.offset)
+    elif kind == "frozen":
+        model.lm_head.requires_grad_(False)
+    elif kind == "all that is trained":
+        model.requires_grad_(False).lm_head.requires_grad_()
+    return model
 
-    def logits(hidden):
-        return F.linear(hidden, weight) if fused else F.linear(hidden, weight - 3)  # softmax ignores a shared shift
 
-    assert (head.plain_weight(logits, x) is weight) == fused
+def assert_same_loss_and_gradients(model, ours, plain, tolerance):
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    results = [(loss, *torch.autograd.grad(3 * loss, trained)) for loss in (ours, plain)]
+    for mine, theirs in zip(*results, strict=True):
+        assert mine.dtype == theirs.dtype and (mine - theirs).norm() / theirs.norm() < tolerance
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 4e-2), ("float16", 5e-3)])
+@pytest.mark.parametrize("use", ["sum", "weighted", "per_token"])
+@pytest.mark.parametrize(
+    "kind", ["tied", "untied", "capped", "with a gain", "a sum of two", "frozen", "all that is trained"]
+)
+def test_the_chunked_head_equals_the_plain_one(kind, use, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(model_file, "CPU_CHUNK", 1)
+    model, (ids, targets) = with_head(kind), torch.randint(257, (2, 10, 30))
+    weights = torch.ones(300) if use == "sum" else torch.rand(300)
+    assert len(model.chunks(weights)) == 3
     with autocast(CPU, dtype):
         if use == "per_token":
-            ours = -(head.head_logprobs(logits, 50, x, targets, 0.7) * weights).sum()
+            ours = -(logprobs(model, Batch({"ids": ids, "targets": targets}), 0.7)[0] * weights).sum()
         else:
-            ours = head.head_loss(logits, 50, x, targets, weights, *(teacher, 0.4) if use == "teacher" else ())
-    results = [(loss, *torch.autograd.grad(3 * loss, (x, weight))) for loss in (ours, (losses * weights).sum())]
-    for mine, plain in zip(*results, strict=True):
-        assert (mine - plain).norm() / plain.norm() < tolerance
+            ours = model(ids, targets, weights=None if use == "sum" else weights)[0]
+    with autocast(CPU, dtype):
+        logits = model(ids)[0].flatten(0, 1).float() / (0.7 if use == "per_token" else 1)
+    plain = (F.cross_entropy(logits, targets.flatten(), reduction="none") * weights).sum()
+    assert_same_loss_and_gradients(model, ours, plain, tolerance)
+
+
+@pytest.mark.parametrize("kind", ["tied", "with a gain"])
+def test_the_chunked_head_is_the_same_compiled(kind, monkeypatch):
+    monkeypatch.setattr(model_file, "CPU_CHUNK", 1)
+    torch.compiler.reset()
+    model, (ids, targets) = with_head(kind), torch.randint(257, (2, 10, 30))
+    model.chunk_loss = torch.compile(model.chunk_loss, backend="aot_eager", fullgraph=True)
+    plain = F.cross_entropy(model(ids)[0].flatten(0, 1), targets.flatten(), reduction="sum")
+    assert_same_loss_and_gradients(model, model(ids, targets)[0], plain, 1e-5)
+
+
+def test_in_float16_the_scaler_reaches_the_gradients_of_a_chunked_head(monkeypatch):
+    settings = "dtype=float16 optimizer=sgd learning_rate=0.1 max_iters=2 eval_tokens=64"
+    train(f"{settings} out_dir=whole")
+    monkeypatch.setattr(model_file, "CPU_CHUNK", 1)
+    train(settings)
+    assert_same_run("whole", "default", 2e-3)
 
 
 @pytest.mark.parametrize("masked", [False, True])

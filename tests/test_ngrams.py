@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from engine.table import DAMPING, MEMORY, step_table
-from layers.recall import recall
+from model import recall
+from optim import DAMPING, MEMORY, Muon, Strategy
+from sample import new_cache
+from trainer_config import TrainingConfig
 from utils import UserError
 
 from helpers import assert_same_run, metrics, on_ranks, random_model, train, weights
@@ -40,7 +42,7 @@ def test_recall_finds_what_a_search_of_the_document_so_far_finds():
 
 def test_recall_is_the_same_with_a_cache():
     model, ids = random_model(arch="fast", ngram_rows=50, recall=3), torch.randint(4, (2, 30))
-    cache = model.new_cache()
+    cache = new_cache(model, 30)
     pieces = [model.features(piece, cache=cache)[0] for piece in ids.split([9, 1, 1, 5, *[1] * 14], dim=1)]
     torch.testing.assert_close(torch.cat(pieces, 1), model.features(ids)[0], atol=1e-4, rtol=1e-4)
 
@@ -48,13 +50,13 @@ def test_recall_is_the_same_with_a_cache():
 @pytest.mark.parametrize("sparse", [True, False])
 def test_the_table_follows_adagrad_row_by_row(sparse):
     table = torch.nn.Parameter(torch.randn(20, 4))
-    expected, sums, state = table.detach().clone(), [0.0] * 20, {}
+    expected, sums = table.detach().clone(), [0.0] * 20
+    optimizer = Muon([{"name": "n-grams", "params": [table]}], TrainingConfig(ngram_lr=0.3))
     for step in range(5):
         ids, pull = torch.randint(20, (15,)), torch.randn(15, 4) * step  # the first gradient is zero
         table.grad = None
         (F.embedding(ids, table, sparse=sparse) * pull).sum().backward()
-        with torch.no_grad():
-            step_table(table, state, 0.3)
+        optimizer.step()
         gradients = {row: pull[ids == row].sum(0) for row in set(ids.tolist())} if step else {}
         squares = {row: float(gradient.square().mean()) for row, gradient in gradients.items()}
         sums = [MEMORY * total for total in sums]
@@ -66,28 +68,49 @@ def test_the_table_follows_adagrad_row_by_row(sparse):
         assert table.grad.is_sparse == sparse
 
 
-def test_the_table_is_the_same_sparse_or_dense_on_any_ranks_and_over_a_resume(monkeypatch):
-    chat = f"{SPARSE} objective=sft train=rows.jsonl"  # whose ranks read different numbers of rows
-    jobs = {name: f"{SPARSE} strategy={name}" for name in ("ddp", "zero1", "zero3")}
-    on_ranks(2, [f"{job} out_dir={name}" for name, job in (jobs | {"chat-ddp": chat}).items()])
-    layouts = []
-    monkeypatch.setattr(
-        "engine.optimizers.step_table", lambda p, *rest: (layouts.append(p.grad.is_sparse), step_table(p, *rest))
-    )
+def test_the_table_is_the_same_sparse_or_dense_and_over_a_resume(monkeypatch):
+    layouts, step_table = [], Muon.step_table
+
+    def watched(self, table, lr):
+        layouts.append(table.grad.is_sparse)
+        step_table(self, table, lr)
+
+    monkeypatch.setattr(Muon, "step_table", watched)
     train(f"{SPARSE} out_dir=one")
-    train(f"{chat} out_dir=chat")
     train(f"{SPARSE} max_iters=3")
     train("init_from=resume max_iters=6")
-    assert layouts == [True] * 18 and weights("one")["embed_ngrams.weight"].abs().max() > 0.01
+    monkeypatch.setattr(Strategy, "allows_sparse", False)
+    train(f"{SPARSE} out_dir=dense")
+    assert layouts == [True] * 12 + [False] * 6 and weights("one")["embed_ngrams.weight"].abs().max() > 0.01
     assert_same_run("one", "default")
-    assert_same_run("chat", "chat-ddp", 2e-4)
-    for name in jobs:
-        assert_same_run("one", name, 2e-4)
-    train("init_from=resume out_dir=zero3 strategy=ddp max_iters=7")
-    train("init_from=resume max_iters=7")
-    assert_same_run("default", "zero3", 2e-4)
-    with pytest.raises(UserError, match="cannot set or unset"):
+    assert_same_run("one", "dense", 2e-4)
+    with pytest.raises(UserError, match="ngram_lr cannot change"):
         train("init_from=resume ngram_lr=null")
+
+
+def test_muon_and_the_table_train_alike_and_resume_under_every_strategy():
+    strategies = ["ddp", "zero1", "zero2", "zero3", "hybrid"]
+    job = f"{SPARSE} n_layer=3 n_hidden=23 eval_tokens=64"  # which two ranks split unevenly
+    chat = f"{SPARSE} objective=sft train=rows.jsonl"  # whose ranks read different numbers of rows
+    jobs = [f"{chat} out_dir=chat-ddp"]
+    for name in strategies:
+        jobs.append(f"{job} strategy={name} out_dir={name}")
+        jobs.append(f"{job} strategy={name} out_dir={name}-resumed max_iters=3")
+        jobs.append(f"init_from=resume out_dir={name}-resumed max_iters=6")
+    # Each kind of checkpoint is read by each other kind of strategy: whole, split by weights, and split by rows.
+    tour = ["zero1", "zero3", "ddp", "zero2", "zero1", "ddp", "hybrid offload=true"]
+    jobs += [f"init_from=resume strategy={name} max_iters={step}" for step, name in enumerate(tour, 2)]
+    train(f"{job} max_iters=1 eval_interval=1")
+    on_ranks(2, jobs)
+    train("init_from=resume strategy=ddp offload=false max_iters=9")
+    train(f"{job} out_dir=one")
+    train(f"{job} out_dir=longer max_iters=9 eval_interval=1")
+    train(f"{chat} out_dir=chat")
+    assert_same_run("chat", "chat-ddp", 2e-4)
+    assert_same_run("longer", "default", 2e-4)
+    for name in strategies:
+        assert_same_run("one", name, 2e-4)
+        assert_same_run(name, f"{name}-resumed")
 
 
 def test_validation_teaches_the_table_nothing():

@@ -1,16 +1,20 @@
 import itertools
 import math
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-from engine.plan import in_steps
-from train import learning_rate, make_optimizer, parameter_groups
+from checkpoint import State
+from optim import Strategy
+from settings import read_launch
+from train import Task, learning_rate, plan
 from trainer_config import TrainingConfig
 
-from helpers import assert_same_run, metrics, random_model, train, train_script
+from helpers import CPU, ROOT, assert_same_run, metrics, random_model, train, train_script
 
 
 class PaperLion(torch.optim.Optimizer):
@@ -41,7 +45,7 @@ def test_each_optimiser_follows_its_reference(name):
     start = {key: p.detach().clone() for key, p in copies.items()}
     settings = {"optimizer": name, "learning_rate": 0.01, "weight_decay": 0.1, "muon_lr": 0.01}
     cfg = TrainingConfig(**settings, dtype="bfloat16")
-    ours = make_optimizer(parameter_groups(model, cfg), cfg)
+    ours = Strategy(model, cfg, CPU).optimizer
     hidden = [key for key in copies if name == "muon" and "_proj" in key]
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for key, p in copies.items() if key not in hidden]
     theirs = [REFERENCES.get(name, REFERENCES["adamw"])(groups)]
@@ -65,6 +69,16 @@ def test_each_optimiser_resumes_exactly(name):
     assert_same_run("whole", "default")
 
 
+def test_a_plain_run_and_its_resume_never_import_the_compiler():
+    """That would take seconds."""
+    muon = "arch=fast optimizer=muon ngram_lr=0.1"
+    resume = "init_from=resume max_iters=2"
+    jobs = ["max_iters=1", resume, f"{muon} max_iters=1 sample_tokens=2 out_dir=muon", f"{resume} out_dir=muon"]
+    script = "import sys, train\nfor job in sys.argv[1:]: train.main(job.split())\nprint('torch._dynamo' in sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}\n{script}", *jobs])
+    assert output.count(b"resuming from") == 2 and output.split()[-1] == b"False"
+
+
 @pytest.mark.parametrize(
     ("name", "ours", "theirs"),
     [
@@ -80,10 +94,12 @@ def test_each_optimiser_resumes_exactly(name):
     ],
 )
 def test_each_schedule_equals_that_of_transformers_after_warm_up(name, ours, theirs):
-    cfg = TrainingConfig(
-        **{"min_lr": 0} | ours, lr_schedule=name, learning_rate=1, warmup_ratio=0.1, max_iters=100, lr_decay_iters=None
-    )
-    cfg = in_steps(cfg, 100)
+    settings = {"min_lr": 0, "lr_schedule": name, "learning_rate": 1, "warmup_ratio": 0.1, "max_iters": 100} | ours
+    launch = read_launch([])
+    launch.config.training = TrainingConfig(**settings, lr_decay_iters=None, block_size=64)
+    task = Task(launch, CPU, "float32")
+    task.make_model(None)
+    cfg = plan(task, State())[0]
     reference = transformers.get_scheduler(name, torch.optim.SGD([torch.zeros(1)], 1.0), 10, 100, theirs).lr_lambdas[0]
     assert [learning_rate(cfg, step, []) for step in range(10, 100)] == pytest.approx(
         [reference(step) for step in range(10, 100)]

@@ -22,6 +22,7 @@ from helpers import (
     train,
     wait_for,
     weights,
+    write_rows,
 )
 from stock_models import save_family
 
@@ -78,6 +79,35 @@ def test_each_objective_has_the_same_gradients_however_a_step_is_split():
     for name in cases:
         for way in ("accumulated", "ddp", "zero3"):
             assert_same_run(name, f"{name}-{way}", 1e-4)
+
+
+def test_a_head_in_chunks_on_ranks_gives_the_gradients_of_a_whole_one():
+    rows = [{"prompt": str(i), "chosen": "the cat sat " * 4, "rejected": "no " * (10 + i % 5)} for i in range(20)]
+    write_rows("long.jsonl", rows)
+    train("out_dir=base max_iters=1")
+    cases = {
+        "tied": "",
+        "untied": "arch=fast ngram_rows=8 recall=2",
+        "frozen": "init_from=base lora_rank=2",
+        "weighted": OBJECTIVES["sft"] + " train=long.jsonl",
+        "per-token": OBJECTIVES["dpo"] + " train=long.jsonl",
+    }
+    cases = {name: f"{job} {SGD} max_iters=2 gradient_accumulation_steps=4" for name, job in cases.items()}
+    ways = ["ddp", "zero3"]
+    jobs = [f"{job} strategy={way} out_dir={name}-{way}" for name, job in cases.items() for way in ways]
+    jobs.append(f"{cases['tied']} strategy=zero2 dtype=bfloat16 out_dir=half")
+    Path("chunked.py").write_text(
+        f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nimport model, train\n"
+        "model.CPU_CHUNK = 1\n"  # a chunk then has 128 rows
+        "for job in sys.argv[1:]:\n    train.main(job.split())\n"
+    )
+    command = [*python("chunked.py", ranks=2), *jobs]
+    finish(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
+    for name, job in cases.items():
+        train(f"{job} out_dir={name}")
+        for way in ways:
+            assert_same_run(name, f"{name}-{way}", 1e-4)
+    assert_same_run("tied", "half", 0.01)
 
 
 def test_a_run_moves_between_strategies_and_rank_counts():
@@ -148,9 +178,11 @@ def agents(settings, ranks, restarts=0):
 
 
 def test_two_nodes_shard_within_and_replicate_across():
-    for agent in agents("strategy=hybrid out_dir=nodes", ranks=2):
+    muon = "arch=fast optimizer=muon learning_rate=1e-3 ngram_rows=1001 ngram_lr=0.1"
+    train(f"{muon} out_dir=nodes max_iters=3")
+    for agent in agents("init_from=resume out_dir=nodes max_iters=6 strategy=hybrid", ranks=2):
         finish(agent)
-    train()
+    train(muon)
     assert_same_run("default", "nodes", 1e-4)
     assert len(list(Path("runs/nodes/checkpoints/step-00000006").glob("model-*"))) == 2
 

@@ -8,10 +8,11 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import model as model_file
+from checkpoint import State
 from engine.build import load_model
-from engine.launch import open_run
 from engine.source import open_source
-from objectives import OBJECTIVES
+from settings import read_launch
+from train import Task
 
 from helpers import CPU, assert_same_run, metrics, train, weights, write_rows
 
@@ -41,8 +42,8 @@ def test_the_probes_give_the_right_numbers_and_change_none(monkeypatch, capsys):
         return attend(q, k, v, mask, dropout)
 
     monkeypatch.setattr(model_file, "attend", by_hand)
-    objective = OBJECTIVES["pretrain"](open_run(["dry_run=true"], OBJECTIVES), CPU, "float32")
-    load_model(open_source("default", "runs", "last"), CPU, "float32")(**objective.batches_from(24)[-1].inputs)
+    batch = Task(read_launch([]), CPU, "float32").next_step(State(rows=24))[-1]
+    load_model(open_source("default", "runs", "last"), CPU, "float32")(**batch.inputs)
     assert last["max_attention_logit"] == pytest.approx(max(largest), rel=1e-4)
 
 

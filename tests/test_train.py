@@ -3,7 +3,6 @@ import json
 import math
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,13 +11,13 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import sample
-from engine import compiling, speed
 from engine.build import load_model
 from engine.source import open_source
-from objectives.lm import LanguageModel
-from utils import UserError, pick_dtype
+from metrics import peak_flops
+from train import Task
+from utils import UserError, pick_device, pick_dtype, run_command
 
-from helpers import CPU, ROOT, assert_same_run, call, finish, metrics, spawn, steps, train, weights
+from helpers import CPU, ROOT, assert_same_run, call, finish, metrics, spawn, steps, train, train_script, weights
 
 
 def test_the_default_run_needs_no_data_and_learns(capsys):
@@ -57,22 +56,6 @@ def test_evaluating_changes_nothing_in_training():
     train("dropout=0.2 out_dir=often eval_interval=1")
     train("dropout=0.2 eval_interval=100")
     torch.testing.assert_close(weights("often"), weights(), atol=0, rtol=0)
-
-
-def test_batches_made_ahead_in_a_thread_are_the_same_batches(monkeypatch):
-    """An accelerator's batches are. The resume changes the size of a step, and so where each one starts."""
-    attach, threads = LanguageModel.attach, []
-
-    def with_prefetcher(self, model):
-        self.prefetcher = ThreadPoolExecutor(1, initializer=lambda: threads.append(self))
-        attach(self, model)
-
-    for name in ("default", "ahead"):
-        train(f"out_dir={name} max_iters=4")
-        train(f"out_dir={name} init_from=resume max_iters=20 batch_size=2")
-        monkeypatch.setattr(LanguageModel, "attach", with_prefetcher)
-    assert len(threads) == 2
-    assert_same_run("default", "ahead")
 
 
 def test_eval_only_prints_the_loss_and_writes_nothing(capsys):
@@ -126,11 +109,11 @@ def test_a_compiled_run_equals_an_eager_one_and_saves_the_same_names():
 
 def test_without_a_compiler_auto_warns_and_true_fails(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(compiling, "COMPILE_PAYS_AFTER", 0)
+    monkeypatch.setattr(train_script, "COMPILE_PAYS_AFTER", 0)
     with pytest.raises(UserError, match="compile=true needs the compiler"):
         train("compile=true")
     train()
-    assert capsys.readouterr().out.count("runs eagerly") == 1
+    assert capsys.readouterr().err.count("runs eagerly") == 1
 
 
 def test_auto_precision_and_peak_go_by_the_hardware(monkeypatch):
@@ -140,18 +123,18 @@ def test_auto_precision_and_peak_go_by_the_hardware(monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA H100 80GB HBM3")
     assert pick_dtype("auto", CPU) == "float32"
-    assert speed.peak_flops(torch.device("cuda"), "bfloat16") == 989e12
-    assert 0 < speed.peak_flops(CPU, "float32") < 312e12
+    assert peak_flops(torch.device("cuda"), "bfloat16") == 989e12
+    assert 0 < peak_flops(CPU, "float32") < 312e12
 
 
 def test_nan_stops_the_run_names_the_step_and_keeps_the_last_good_checkpoint(monkeypatch):
-    calls, loss = iter(range(100)), LanguageModel.loss
+    calls, loss = iter(range(100)), Task.loss
 
     def poisoned(self, model, batch):
         value, sums = loss(self, model, batch)
         return value * (math.nan if model.training and next(calls) == 8 else 1), sums
 
-    monkeypatch.setattr(LanguageModel, "loss", poisoned)
+    monkeypatch.setattr(Task, "loss", poisoned)
     with pytest.raises(UserError, match="not finite at step 5"):
         train("log_interval=100")
     assert steps() == [3]
@@ -160,7 +143,7 @@ def test_nan_stops_the_run_names_the_step_and_keeps_the_last_good_checkpoint(mon
 
 def test_a_failing_last_evaluation_does_not_lose_the_model(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(LanguageModel, "evaluate", lambda *_: 1 / 0)
+        patch.setattr(Task, "evaluate", lambda *_: 1 / 0)
         train("eval_at_start=false eval_interval=100")
     assert steps() == [6]
     train("init_from=resume")
@@ -168,9 +151,20 @@ def test_a_failing_last_evaluation_does_not_lose_the_model(monkeypatch):
 
 
 def test_running_out_of_memory_names_the_setting(monkeypatch):
-    monkeypatch.setattr(LanguageModel, "loss", lambda *_: torch.empty(1 << 58))
-    with pytest.raises(UserError, match="out of memory; try batch_size=2 gradient_accumulation_steps=4"):
-        train("batch_size=4")
+    monkeypatch.setattr(Task, "loss", lambda *_: torch.empty(1 << 58))
+    with pytest.raises(SystemExit, match="out of memory; halve batch_size and double gradient_accumulation_steps"):
+        run_command(lambda _: train())
+
+
+def test_more_ranks_than_gpus_get_one_line(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert pick_device("cuda:1") == torch.device("cuda", 1)
+    with pytest.raises(UserError, match="GPU 2"):
+        train("device=cuda:2")
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    with pytest.raises(UserError, match="fewer ranks"):
+        train("device=auto")
 
 
 def test_save_weights_and_dev():
