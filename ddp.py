@@ -31,7 +31,8 @@ def join_ranks(config: TrainerConfig, device: torch.device, on_exit: ExitStack) 
     dist.init_process_group(backend, store=fresh_store(timeout), rank=rank(), world_size=world_size(), timeout=timeout)
     # After a failure, another rank may never answer.
     on_exit.push(lambda failed, *_: None if failed and world_size() > 1 else dist.destroy_process_group())
-    return type(strategy.__name__, (strategy,), {"save_group": dist.new_group(timeout=timeout, backend="gloo")})
+    strategy.save_group = dist.new_group(timeout=timeout, backend="gloo")
+    return strategy
 
 
 def fresh_store(timeout: timedelta) -> dist.Store:

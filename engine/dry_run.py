@@ -9,19 +9,19 @@ from checkpoint import State
 from engine.build import blank_model, freeze, multiplied_params
 from engine.sharding import is_sharded
 from metrics import peak_flops
-from model import Model
+from model import CPU_CHUNK, GPU_CHUNK, Model
 from settings import Launch
 from train import Task, plan
 from trainer_config import TrainerConfig
 from utils import say, world_size
 
 
-def memory_needed(model: Model, config: TrainerConfig, dtype: str) -> dict[str, float]:
+def memory_needed(model: Model, config: TrainerConfig, dtype: str, on_cpu: bool) -> dict[str, float]:
     """A rough count of the bytes on one rank's device."""
     cfg, arch, strategy, ranks = config.training, model.arch, config.parallel.strategy, world_size()
     word = 2 if dtype == "pure_bfloat16" else 4  # bytes in a weight
     half = 4 if dtype == "float32" else 2  # and in an activation
-    total = sum(p.numel() for p in model.parameters())
+    total = sum(map(torch.numel, model.parameters()))
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     share = 1.0  # of the weights that this device keeps
     if config.parallel.offload:
@@ -38,13 +38,15 @@ def memory_needed(model: Model, config: TrainerConfig, dtype: str) -> dict[str, 
     mlp = arch.mlp_width * (3 if arch.mlp == "swiglu" else 2) * (arch.experts_per_token if arch.n_expert else 1)
     block = tokens * (arch.n_embd * (2 * word + 10 * half) + mlp * half)
     kept = tokens * arch.n_embd * word if config.parallel.activation_checkpointing else block
+    logits = min(tokens * arch.vocab_size, CPU_CHUNK if on_cpu else GPU_CHUNK)
+    head = arch.vocab_size * arch.n_embd * (4 + 2 * half) + logits * 12
     by_rows = model.embed_ngrams is not None and cfg.optimizer == "muon" and cfg.ngram_lr
     stateful = max(0, trained - arch.ngram_rows * arch.n_embd) if by_rows else trained
     return {
         "weights": total * (word * share + gathered),
         "gradients": trained * word * share,
         "optimiser": stateful * word * moments * (1 / ranks if strategy == "zero1" else share),
-        "activations": kept * arch.n_layer + block + arch.vocab_size * arch.n_embd * (4 + 2 * half),
+        "activations": kept * arch.n_layer + block + head,
     }
 
 
@@ -54,7 +56,7 @@ def capacity(device: torch.device) -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else math.inf
 
 
-def less_memory(config: TrainerConfig, weights_fit: bool = True) -> str:
+def less_memory(config: TrainerConfig, weights_fit: bool) -> str:
     """What is left to try. The smaller batch keeps the size of a step, so it is the same run."""
     cfg, parallel = config.training, config.parallel
     ways = []
@@ -83,7 +85,7 @@ def dry_run(launch: Launch, task: Task, state: State) -> None:
     task.model, task.multiplied_params = model, multiplied_params(model)
     freeze(model, config, launch.start)
     cfg, flops = plan(task, state)
-    memory = memory_needed(model, config, task.dtype)
+    memory = memory_needed(model, config, task.dtype, task.device.type == "cpu")
     needed, available = sum(memory.values()), capacity(task.device)
     parts = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in memory.items())
     say(f"memory per rank: about {needed / 1e9:.2f} GB ({parts})")

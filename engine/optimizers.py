@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from engine.choices import Choices
-from engine.sharding import local
-from optim import Muon, quick_start
+from optim import quick_start
 
 Groups = list[dict[str, Any]]  # from optim.py's parameter_groups
 
@@ -21,25 +20,24 @@ class Lion(torch.optim.Optimizer):
         super().__init__(groups, {"lr": lr, "betas": betas})
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             beta1, beta2 = group["betas"]
-            for p in group["params"]:
-                if p.grad is None:
+            for weight in group["params"]:
+                if weight.grad is None:
                     continue
-                if "exp_avg" not in self.state[p]:
-                    self.state[p]["exp_avg"] = torch.zeros_like(p)
-                weight, grad, mean = local(p), local(p.grad), local(self.state[p]["exp_avg"])
+                if not self.state[weight]:
+                    self.state[weight]["exp_avg"] = torch.zeros_like(weight)
+                mean = self.state[weight]["exp_avg"]
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(mean.lerp(grad, 1 - beta1).sign_(), alpha=group["lr"])
-                mean.lerp_(grad, 1 - beta2)
+                weight.sub_(mean.lerp(weight.grad, 1 - beta1).sign(), alpha=group["lr"])
+                mean.lerp_(weight.grad, 1 - beta2)
 
 
 # By name, a function of the groups and the `training` section.
 OPTIMIZERS = Choices(
     "optimizer",
     {
-        "muon": quick_start(Muon),
         "lion": lambda groups, cfg: quick_start(Lion)(groups, cfg.learning_rate, (cfg.beta1, cfg.beta2)),
         "sgd": lambda groups, cfg: torch.optim.SGD(groups, cfg.learning_rate, cfg.momentum),
         "adagrad": lambda groups, cfg: torch.optim.Adagrad(groups, cfg.learning_rate),

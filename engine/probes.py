@@ -116,15 +116,11 @@ class Trace:
             self.after(self.state.step if event == "start" else self.end)
 
     def after(self, step: int) -> None:
-        if step >= self.end:
-            self.close()
-        elif step >= self.start and self.profiler is None:
+        if step == self.start:
             self.profiler = torch.profiler.profile()
             self.profiler.start()
-
-    def close(self) -> None:
-        profiler, self.profiler = self.profiler, None
-        if profiler is not None:
+        elif step >= self.end and self.profiler:
+            profiler, self.profiler = self.profiler, None
             profiler.stop()
             with replacing(self.path) as scratch:
                 profiler.export_chrome_trace(str(scratch))

@@ -127,14 +127,7 @@ class Fsdp(Strategy):
     allows_sparse = False
 
     def clip(self, weights: list) -> Tensor:
-        grads = [weight.grad for weight in weights if weight.grad is not None]
-        shards, mesh = list(map(local, grads)), grads[0].device_mesh
-        squared = nn.utils.get_total_norm(shards).float().square().to(mesh.device_type)
-        dist.all_reduce(squared, group=mesh.get_group(mesh.ndim - 1))
-        norm = squared.sqrt().to(shards[0].device)  # they may be offloaded
-        if self.cfg.grad_clip:
-            torch._foreach_mul_(shards, (self.cfg.grad_clip / (norm + 1e-6)).clamp(max=1.0))
-        return norm
+        return whole(super().clip(weights))
 
     def shards(self, tensors: dict) -> dict:
         return {f"{name}@{first_row(tensor)}": local(tensor) for name, tensor in tensors.items() if saved_here(tensor)}

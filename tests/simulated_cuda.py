@@ -112,7 +112,12 @@ def dispatch(operator, args, kwargs):
         note_wait(name)
     on_host = kwargs | {"device": torch.device("cpu")} if kwargs.get("device") else kwargs
     plain_args, plain_kwargs = pytree.tree_map_only(Simulated, lambda tensor: tensor.values_on_host, (args, on_host))
-    result = operator(*plain_args, **plain_kwargs)
+    if name == "_log_softmax" and args[2]:  # only CUDA's kernel goes from half to full precision
+        plain_args = (plain_args[0].float(), args[1], False)
+    if name == "_log_softmax_backward_data":
+        result = operator(*plain_args[:3], args[0].dtype).to(args[3])
+    else:
+        result = operator(*plain_args, **plain_kwargs)
     if result is None or not to_device:
         return result
     return return_and_correct_aliasing(operator, args, kwargs, pytree.tree_map_only(torch.Tensor, Simulated, result))
@@ -149,8 +154,11 @@ def pretend():
 if __name__ == "__main__":
     pretend()
     sys.path.insert(0, str(ROOT))
+    import model
     import train
 
+    model.GPU_CHUNK = 1
+    train.peak_flops = lambda *_: 1e12  # a product of a GPU's size would take seconds
     learning_rate = train.learning_rate
     train.learning_rate = lambda *given: waits.append([]) or learning_rate(*given)
     with Factories():

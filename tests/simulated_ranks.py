@@ -45,7 +45,7 @@ def rehearse(arguments):
     mesh = make_mesh(config.parallel, device)
     build.make_mesh = lambda *_: mesh  # which needs real values
     with FakeTensorMode(allow_non_fake_inputs=True):
-        forecast = memory_needed(build.blank_model(arch), config, "bfloat16")
+        forecast = memory_needed(build.blank_model(arch), config, "bfloat16", on_cpu=False)
         model = build.build_model(arch, config, None, None, device, "bfloat16")
         ids, tracker = torch.zeros(config.batch_size, config.block_size, dtype=torch.long), Tracker()
         tracker.track_external(model)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import model
 import sample
 from layers.trust import trusted
 
@@ -50,10 +51,18 @@ def test_each_kernel_passes_its_check_and_trains_as_the_cpu_does(settings, kerne
     assert_same_run("cpu", "default", 0.05)
 
 
+@pytest.mark.parametrize("settings", ["dtype=bfloat16 compile=true", "dtype=float16"])
+def test_a_head_in_chunks_trains_as_a_whole_one_does_on_the_cpu(settings, monkeypatch):
+    train("optimizer=sgd out_dir=cpu")
+    monkeypatch.setattr(model, "GPU_CHUNK", 1)
+    train(f"optimizer=sgd device=cuda {settings}")
+    assert_same_run("cpu", "default", 0.05)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_give_what_one_does():
     shared = "device=cuda optimizer=muon compile=false ngram=2 ngram_lr=0.01"
-    strategies = ["ddp", "zero1", "zero3"]
+    strategies = ["ddp", "zero1", "zero2", "zero3", "hybrid"]
     train(shared)
     on_ranks(2, [f"{shared} strategy={name} out_dir={name}" for name in strategies])
     for name in strategies:

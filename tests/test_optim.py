@@ -74,8 +74,12 @@ def test_a_plain_run_and_its_resume_never_import_the_compiler():
     muon = "arch=fast optimizer=muon ngram_lr=0.1"
     resume = "init_from=resume max_iters=2"
     jobs = ["max_iters=1", resume, f"{muon} max_iters=1 sample_tokens=2 out_dir=muon", f"{resume} out_dir=muon"]
-    script = "import sys, train\nfor job in sys.argv[1:]: train.main(job.split())\nprint('torch._dynamo' in sys.modules)"
-    output = subprocess.check_output([sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}\n{script}", *jobs])
+    script = (
+        "import sys, train\nfor job in sys.argv[1:]: train.main(job.split())\nprint('torch._dynamo' in sys.modules)"
+    )
+    output = subprocess.check_output(
+        [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}\n{script}", *jobs]
+    )
     assert output.count(b"resuming from") == 2 and output.split()[-1] == b"False"
 
 

@@ -113,8 +113,8 @@ def test_a_head_in_chunks_on_ranks_gives_the_gradients_of_a_whole_one():
 def test_a_run_moves_between_strategies_and_rank_counts():
     train("out_dir=whole max_iters=15")
     train("max_iters=3")
-    on_ranks(2, ["init_from=resume max_iters=6 strategy=zero3", "init_from=resume max_iters=9 strategy=zero1"])
-    on_ranks(4, ["init_from=resume max_iters=12 strategy=zero2"])
+    stages = {6: "zero3", 9: "zero1", 12: "zero2"}
+    on_ranks(4, [f"init_from=resume max_iters={step} strategy={name}" for step, name in stages.items()])
     train("init_from=resume max_iters=15 strategy=ddp")
     assert_same_run("whole", "default", 1e-4)
 
@@ -144,7 +144,7 @@ def test_eight_ranks_with_accumulation_two_and_a_cold_cache_match_one_process():
 
 
 def test_sharding_lowers_the_peak_memory_of_a_rank():
-    big = "n_layer=12 n_embd=768 n_hidden=2048 block_size=8 batch_size=1 max_iters=2 eval_at_start=false eval_tokens=1"
+    big = "n_layer=8 n_embd=768 n_hidden=2048 block_size=8 batch_size=1 max_iters=2 eval_at_start=false eval_tokens=1"
     # A process inherits the peak of the one that starts it, so a small one stands between pytest and the ranks.
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "

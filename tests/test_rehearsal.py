@@ -27,6 +27,7 @@ def test_cuda_gives_the_cpus_numbers_and_the_host_waits_only_to_log():
     }
     train("out_dir=base n_kv_head=1 n_layer=1")
     jobs = [f"{settings} {short} out_dir={name}" for name, settings in (same | fast).items()]
+    jobs.append("init_from=resume out_dir=muon max_iters=6")
     for report in reports("simulated_cuda.py", jobs):
         assert report["waits"][-1], "logging must wait"
         if "grpo" not in report["job"]:  # which reads the tokens that it samples

@@ -109,7 +109,7 @@ def test_a_compiled_run_equals_an_eager_one_and_saves_the_same_names():
 
 def test_without_a_compiler_auto_warns_and_true_fails(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(train_script, "COMPILE_PAYS_AFTER", 0)
+    monkeypatch.setattr(train_script, "COMPILE_PAYS_AFTER", 1)
     with pytest.raises(UserError, match="compile=true needs the compiler"):
         train("compile=true")
     train()
