@@ -1,5 +1,6 @@
 """Several ranks, each with the whole model: how they find each other, also after a restart, and share the work."""
 
+import atexit
 import math
 import os
 import time
@@ -18,6 +19,10 @@ from model import Model
 from optim import Muon, Strategy, orthogonalize
 from trainer_config import TrainerConfig, TrainingConfig
 from utils import UserError, command, gather, rank, require, world_size
+
+# gloo's threads need the interpreter to let go of their last tensors, and abort the process if that is closing.
+if world_size() > 1:
+    atexit.register(time.sleep, 0.2)
 
 
 def join_ranks(config: TrainerConfig, device: torch.device, on_exit: ExitStack) -> Any:

@@ -35,6 +35,7 @@ def test_every_strategy_matches_one_process():
         "tied": "max_iters=20 eval_interval=10 n_layer=4 layer_sharing=true layer_groups=2 grad_clip=0.5",
         "muon": "arch=fast optimizer=muon ngram_rows=101 learning_rate=1e-3 n_layer=3 n_hidden=23",  # split unevenly
     }
+    models["muon"] += " max_iters=3 log_layers=true log_attention=true"
     jobs = {
         (name, f"{name}-{index}"): f"{models[name]} strategy={strategy}"
         for name in models
@@ -45,6 +46,11 @@ def test_every_strategy_matches_one_process():
         train(f"{settings} out_dir={name}")
     for name, run in jobs:
         assert_same_run(name, run, 1e-4)
+        for probe in ("grad_norm/layers.2", "update_norm/embed_ngrams", "weight_norm/lm_head"):
+            assert metrics(run, probe) == pytest.approx(metrics(name, probe), rel=1e-3)
+        largest = metrics(f"{name}-0", "max_attention_logit")  # one process would see only its last micro-batch
+        assert metrics(run, "max_attention_logit") == pytest.approx(largest, rel=1e-3)
+    assert len(largest) == 3
 
 
 def test_sharded_weights_travel_in_bfloat16_and_are_kept_in_float32():
@@ -137,8 +143,9 @@ def test_sharded_and_zero1_runs_resume_bit_for_bit():
 
 
 def test_eight_ranks_with_accumulation_two_and_a_cold_cache_match_one_process():
-    finish(spawn("tokenizer=char cache_dir=cold out_dir=eight", ranks=8))
-    train("tokenizer=char")
+    cached = "tokenizer=char format=lines"  # one small plain text would need no cache
+    finish(spawn(f"{cached} cache_dir=cold out_dir=eight", ranks=8))
+    train(cached)
     assert_same_run("default", "eight", 1e-4)
     assert len(list(Path("cold").glob("*.tokens"))) == 1
 
