@@ -1,5 +1,6 @@
 """Several ranks, each with the whole model: how they find each other, also after a restart, and share the work."""
 
+import atexit
 import math
 import os
 import time
@@ -19,6 +20,10 @@ from optim import Muon, Strategy, orthogonalize
 from trainer_config import TrainerConfig, TrainingConfig
 from utils import UserError, command, gather, rank, require, world_size
 
+# gloo's threads need the interpreter to let go of their last tensors, and abort the process if that is closing.
+if world_size() > 1:
+    atexit.register(time.sleep, 0.2)
+
 
 def join_ranks(config: TrainerConfig, device: torch.device, on_exit: ExitStack) -> Any:
     """Returns the class of the run's strategy."""
@@ -31,7 +36,8 @@ def join_ranks(config: TrainerConfig, device: torch.device, on_exit: ExitStack) 
     dist.init_process_group(backend, store=fresh_store(timeout), rank=rank(), world_size=world_size(), timeout=timeout)
     # After a failure, another rank may never answer.
     on_exit.push(lambda failed, *_: None if failed and world_size() > 1 else dist.destroy_process_group())
-    return type(strategy.__name__, (strategy,), {"save_group": dist.new_group(timeout=timeout, backend="gloo")})
+    strategy.save_group = dist.new_group(timeout=timeout, backend="gloo")
+    return strategy
 
 
 def fresh_store(timeout: timedelta) -> dist.Store:

@@ -22,6 +22,7 @@ from helpers import (
     train,
     wait_for,
     weights,
+    write_rows,
 )
 from stock_models import save_family
 
@@ -34,6 +35,7 @@ def test_every_strategy_matches_one_process():
         "tied": "max_iters=20 eval_interval=10 n_layer=4 layer_sharing=true layer_groups=2 grad_clip=0.5",
         "muon": "arch=fast optimizer=muon ngram_rows=101 learning_rate=1e-3 n_layer=3 n_hidden=23",  # split unevenly
     }
+    models["muon"] += " max_iters=3 log_layers=true log_attention=true"
     jobs = {
         (name, f"{name}-{index}"): f"{models[name]} strategy={strategy}"
         for name in models
@@ -44,6 +46,11 @@ def test_every_strategy_matches_one_process():
         train(f"{settings} out_dir={name}")
     for name, run in jobs:
         assert_same_run(name, run, 1e-4)
+        for probe in ("grad_norm/layers.2", "update_norm/embed_ngrams", "weight_norm/lm_head"):
+            assert metrics(run, probe) == pytest.approx(metrics(name, probe), rel=1e-3)
+        largest = metrics(f"{name}-0", "max_attention_logit")  # one process would see only its last micro-batch
+        assert metrics(run, "max_attention_logit") == pytest.approx(largest, rel=1e-3)
+    assert len(largest) == 3
 
 
 def test_sharded_weights_travel_in_bfloat16_and_are_kept_in_float32():
@@ -80,11 +87,40 @@ def test_each_objective_has_the_same_gradients_however_a_step_is_split():
             assert_same_run(name, f"{name}-{way}", 1e-4)
 
 
+def test_a_head_in_chunks_on_ranks_gives_the_gradients_of_a_whole_one():
+    rows = [{"prompt": str(i), "chosen": "the cat sat " * 4, "rejected": "no " * (10 + i % 5)} for i in range(20)]
+    write_rows("long.jsonl", rows)
+    train("out_dir=base max_iters=1")
+    cases = {
+        "tied": "",
+        "untied": "arch=fast ngram_rows=8 recall=2",
+        "frozen": "init_from=base lora_rank=2",
+        "weighted": OBJECTIVES["sft"] + " train=long.jsonl",
+        "per-token": OBJECTIVES["dpo"] + " train=long.jsonl",
+    }
+    cases = {name: f"{job} {SGD} max_iters=2 gradient_accumulation_steps=4" for name, job in cases.items()}
+    ways = ["ddp", "zero3"]
+    jobs = [f"{job} strategy={way} out_dir={name}-{way}" for name, job in cases.items() for way in ways]
+    jobs.append(f"{cases['tied']} strategy=zero2 dtype=bfloat16 out_dir=half")
+    Path("chunked.py").write_text(
+        f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nimport model, train\n"
+        "model.CPU_CHUNK = 1\n"  # a chunk then has 128 rows
+        "for job in sys.argv[1:]:\n    train.main(job.split())\n"
+    )
+    command = [*python("chunked.py", ranks=2), *jobs]
+    finish(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
+    for name, job in cases.items():
+        train(f"{job} out_dir={name}")
+        for way in ways:
+            assert_same_run(name, f"{name}-{way}", 1e-4)
+    assert_same_run("tied", "half", 0.01)
+
+
 def test_a_run_moves_between_strategies_and_rank_counts():
     train("out_dir=whole max_iters=15")
     train("max_iters=3")
-    on_ranks(2, ["init_from=resume max_iters=6 strategy=zero3", "init_from=resume max_iters=9 strategy=zero1"])
-    on_ranks(4, ["init_from=resume max_iters=12 strategy=zero2"])
+    stages = {6: "zero3", 9: "zero1", 12: "zero2"}
+    on_ranks(4, [f"init_from=resume max_iters={step} strategy={name}" for step, name in stages.items()])
     train("init_from=resume max_iters=15 strategy=ddp")
     assert_same_run("whole", "default", 1e-4)
 
@@ -107,14 +143,15 @@ def test_sharded_and_zero1_runs_resume_bit_for_bit():
 
 
 def test_eight_ranks_with_accumulation_two_and_a_cold_cache_match_one_process():
-    finish(spawn("tokenizer=char cache_dir=cold out_dir=eight", ranks=8))
-    train("tokenizer=char")
+    cached = "tokenizer=char format=lines"  # one small plain text would need no cache
+    finish(spawn(f"{cached} cache_dir=cold out_dir=eight", ranks=8))
+    train(cached)
     assert_same_run("default", "eight", 1e-4)
     assert len(list(Path("cold").glob("*.tokens"))) == 1
 
 
 def test_sharding_lowers_the_peak_memory_of_a_rank():
-    big = "n_layer=12 n_embd=768 n_hidden=2048 block_size=8 batch_size=1 max_iters=2 eval_at_start=false eval_tokens=1"
+    big = "n_layer=8 n_embd=768 n_hidden=2048 block_size=8 batch_size=1 max_iters=2 eval_at_start=false eval_tokens=1"
     # A process inherits the peak of the one that starts it, so a small one stands between pytest and the ranks.
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
@@ -148,9 +185,11 @@ def agents(settings, ranks, restarts=0):
 
 
 def test_two_nodes_shard_within_and_replicate_across():
-    for agent in agents("strategy=hybrid out_dir=nodes", ranks=2):
+    muon = "arch=fast optimizer=muon learning_rate=1e-3 ngram_rows=1001 ngram_lr=0.1"
+    train(f"{muon} out_dir=nodes max_iters=3")
+    for agent in agents("init_from=resume out_dir=nodes max_iters=6 strategy=hybrid", ranks=2):
         finish(agent)
-    train()
+    train(muon)
     assert_same_run("default", "nodes", 1e-4)
     assert len(list(Path("runs/nodes/checkpoints/step-00000006").glob("model-*"))) == 2
 

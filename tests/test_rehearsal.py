@@ -19,7 +19,7 @@ def reports(script, jobs):
 @pytest.mark.skipif(torch.version.cuda is not None or not shutil.which("g++"), reason="needs a CPU build, and g++")
 def test_cuda_gives_the_cpus_numbers_and_the_host_waits_only_to_log():
     short = "max_iters=3 log_interval=9 eval_interval=9 eval_tokens=64 batch_size=6 gradient_accumulation_steps=1"
-    same = OBJECTIVES | {"lora": "init_from=base objective=sft train=rows.jsonl lora_rank=2"}
+    same = OBJECTIVES | {"plain": "", "lora": "init_from=base objective=sft train=rows.jsonl lora_rank=2"}
     fast = {
         "muon": "arch=fast ngram_rows=64 optimizer=muon ngram_lr=0.1 recall=2 dtype=auto sample_tokens=2",
         "float16": "dtype=float16 arch=gpt2 activation_checkpointing=true",
@@ -27,6 +27,7 @@ def test_cuda_gives_the_cpus_numbers_and_the_host_waits_only_to_log():
     }
     train("out_dir=base n_kv_head=1 n_layer=1")
     jobs = [f"{settings} {short} out_dir={name}" for name, settings in (same | fast).items()]
+    jobs.append("init_from=resume out_dir=muon max_iters=6")
     for report in reports("simulated_cuda.py", jobs):
         assert report["waits"][-1], "logging must wait"
         if "grpo" not in report["job"]:  # which reads the tokens that it samples
