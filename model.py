@@ -15,6 +15,7 @@ An export carries this file, so it imports only torch and layers/.
 """
 
 import zlib
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -383,7 +384,7 @@ class Model(nn.Module):
             return torch.stack([loss_of(*chunk) for chunk in chunks]).sum()
         trained = [weight for weight in self.parameters() if weight.requires_grad]
         total, hidden_grads = torch.zeros((), device=hidden.device), []
-        grads: dict = {}
+        grads: dict = defaultdict(int)
         for rows, *rest in chunks:
             rows = rows.detach().requires_grad_()
             loss = loss_of(rows, *rest)
@@ -392,7 +393,7 @@ class Model(nn.Module):
             hidden_grads.append(of_rows)
             for weight, grad in zip(trained, of_weights, strict=True):
                 if grad is not None:
-                    grads[weight] = grads[weight].add_(grad) if weight in grads else grad.float()
+                    grads[weight] += grad.float()
         return KnownGradients.apply(total, [torch.cat(hidden_grads), *grads.values()], hidden, *grads)
 
 

@@ -1,4 +1,4 @@
-"""What a GPU, or a long run on a CPU, adds for speed: TF32, cuDNN's attention and torch.compile."""
+"""What a GPU, or a long run on a CPU, adds for speed: pinned copies, TF32, cuDNN's attention and torch.compile."""
 
 import logging
 import os
@@ -10,7 +10,9 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
+from data.order import Batch
 from trainer_config import TrainingConfig
 from utils import UserError, require, warn
 
@@ -22,6 +24,15 @@ GPU_IS_FASTER_BY = 20  # so many times longer must a run be for compiling to pay
 def known_peak(device: torch.device, dtype: str) -> float | None:
     name = torch.cuda.get_device_name(device)
     return next((peak * 1e12 for card, peak in KNOWN_PEAKS.items() if card in name and dtype != "float32"), None)
+
+
+def send(batch: Batch, device: torch.device) -> Batch:
+    """From pinned memory, the host need not wait for the copy."""
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+    return Batch(tree_map(move, batch.inputs), batch.count, batch.tokens, tree_map(move, batch.extra))
 
 
 def speed_up(task: Any, cfg: TrainingConfig, length: float) -> None:

@@ -170,10 +170,16 @@ def seed_from(*parts: object) -> int:
 def pick_device(name: str) -> torch.device:
     """The device that `name` stands for. Under torchrun, each of a node's ranks has its own GPU."""
     kinds = [kind for kind in ("cuda", "mps", "cpu") if getattr(torch, kind).is_available()]
+    if kinds[0] == "mps" and world_size() > 1:  # ranks cannot share Apple's GPU
+        kinds.reverse()
     device = torch.device(kinds[0] if name == "auto" else name)
     if device.type not in kinds:
         raise UserError(f"device={name}, but torch finds no such device here; use device=auto")
-    return torch.device("cuda", int(os.getenv("LOCAL_RANK", device.index or 0))) if device.type == "cuda" else device
+    if device.type != "cuda":
+        return device
+    if (index := int(os.getenv("LOCAL_RANK", device.index or 0))) >= torch.cuda.device_count():
+        raise UserError(f"there is no GPU {index}; start fewer ranks")
+    return torch.device("cuda", index)
 
 
 def pick_dtype(name: str, device: torch.device) -> str:

@@ -47,7 +47,8 @@ def load_text(config: TrainerConfig, run: Path | None) -> tuple[Any, Dataset]:
     keys = config.data.model_dump(exclude_defaults=True).keys() - {"train", "val_fraction", "tokenizer"}
     spec = json.loads((run / "vocabulary.json").read_bytes()) if run else {"kind": config.tokenizer}
     is_small = not name or (name.endswith(".txt") and os.path.isfile(name) and os.path.getsize(name) < SMALL)
-    if is_small and spec["kind"] in ("char", "byte") and not (others or keys or config.train_or_dev == "dev"):
+    is_simple = not (others or keys or config.train_or_dev == "dev")
+    if is_small and is_simple and {config.tokenizer, spec["kind"]} <= {"char", "byte"}:
         content = Path(name).read_bytes() if name else default_text().encode()
         text = re.sub("\r\n?", "\n", content.decode("utf-8-sig", "replace"))
         if not NOT_PLAIN.search(text):

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 
 from utils import rank, require, seed_from, world_size
 
@@ -59,10 +58,8 @@ class Dataset:
         rows = self.train[name]
         epoch, place = divmod(number, len(rows))
         seed = epoch_seed(self.config.training.seed, name, epoch)
-        if (
-            not self.config.data.shuffle
-        ):  # the first epoch starts at the very start; later ones shift, and so reach the very end
-            return rows.get(place, seed if epoch else 0)
+        if not self.config.data.shuffle:
+            return rows.get(place, seed if epoch else 0)  # later epochs shift, and so reach the very end
         return rows.get(shuffled(len(rows), seed, place // BLOCK)[place % BLOCK], seed)
 
 
@@ -90,9 +87,4 @@ class Batch:
         return self.inputs["targets"].numel()
 
     def to(self, device: torch.device) -> "Batch":
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-        if device.type == "cpu":
-            return self
-        return Batch(tree_map(move, self.inputs), self.count, self.tokens, tree_map(move, self.extra))
+        return self if device.type == "cpu" else require("speedups:send")(self, device)

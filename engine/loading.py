@@ -23,7 +23,7 @@ class Writer:
         self.name = name
         self.model, self.tokenizer, self.device, self.dtype = given.model_copy(update={"init_from": name}).load()
 
-    def write(self, prompt: str | Messages, **options: Any) -> str:
+    def write(self, prompt: str | Messages = "", **options: Any) -> str:
         given = validate(SamplingOptions, options)
         if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(isinstance(m, dict) for m in prompt))):
             raise UserError("generate takes one text, or one list of messages; call it once for each prompt")
