@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-HELP = dict(re.findall(r"\n    (\w+): .*?(?:\(\n.*?)?  # (.*)", Path(__file__).read_text("utf-8")))
+HELP = dict(re.findall(r"\n    (\w+): .*?  # (.*)", Path(__file__).read_text("utf-8")))
 CHOICES = {  # the usual values of the keys that also take others
     "init_from": "scratch resume auto",
     "optimizer": "adamw muon lion sgd adafactor adagrad",
@@ -40,6 +40,8 @@ Files = Annotated[list[str], BeforeValidator(lambda value: [value] if type(value
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "pure_bfloat16"]
 Format = Literal["auto", "text", "lines", "jsonl", "json", "csv", "tsv", "plain_tsv"]
+Cutting = Literal["keep", "truncate", "random", "windows"]
+Sharding = Literal["ddp", "zero1", "zero2", "zero3", "hybrid"]
 TokenDtype = Literal["auto", "uint8", "uint16", "uint32", "int32", "int64"]
 
 
@@ -283,9 +285,7 @@ class DataConfig(Section):
     text_field: str = "text"  # the field or column of a table that holds the text
     encoding: str = "utf-8"  # encoding of the data files
     skip_bad_rows: bool = False  # count and skip rows that cannot be read, instead of stopping
-    long_documents: Literal["keep", "truncate", "random", "windows"] = (
-        "keep"  # keep: one stream cut into rows; else a row holds one document's start, a random window, or each window
-    )
+    long_documents: Cutting = "keep"  # keep: one stream; else a row is a document's start, a random or each window
     mask_documents: bool = False  # attention stops at document boundaries
     chat_template: str = "auto"  # auto: the tokenizer's, or a simple one; or a Jinja file
     template_args: dict = {}  # defaults for the template's arguments, such as {enable_thinking: false}
@@ -306,9 +306,7 @@ class OutputsConfig(Section):
 class ParallelConfig(Section):
     """How ranks share the memory of a run."""
 
-    strategy: Literal["ddp", "zero1", "zero2", "zero3", "hybrid"] = (
-        "ddp"  # what ranks shard: nothing, optimiser state, also gradients, also weights, or all within each node
-    )
+    strategy: Sharding = "ddp"  # ranks shard nothing, optimiser state, also gradients, also weights, or all per node
     offload: bool = False  # needs strategy=zero2 or zero3 or hybrid: keep the shards in host memory
     activation_checkpointing: bool = False  # recompute each block in the backward pass, to save memory
     timeout: Positive = 600  # for ranks!=1: seconds to wait for another before giving up

@@ -48,8 +48,8 @@ def ancestry(source: TrainedModel) -> tuple[list[TrainedModel], TrainedModel]:
     """The runs whose adapters add up to `source`, and the model under them."""
     runs, run, continued = [], source, False
     refusal = UserError(f"{source.name} differs from any Hub model by more than its own adapter; drop adapter=true")
-    while run.config and run.checkpoint:
-        if not run.base or any(is_changed(name, run, run.base) for name in run.saved or ()):
+    while run.config and run.opened:
+        if not run.base or any(is_changed(name, run, run.base) for name in run.opened.saved):
             raise refusal
         if not continued:
             runs.append(run)
