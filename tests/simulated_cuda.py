@@ -41,7 +41,7 @@ static c10::impl::DeviceGuardImplRegistrar guard(kCUDA, new c10::impl::FakeGuard
 def load_stand_ins():
     library = Path(tempfile.gettempdir(), f"trainlet-cuda-{os.getuid()}-{importlib.metadata.version('torch')}.so")
     if not library.exists():
-        package = Path(importlib.util.find_spec("torch").origin).parent
+        package = Path(importlib.util.find_spec("torch").origin).resolve().parent
         paths = [f"-I{package}/include", f"-L{package}/lib", f"-Wl,-rpath,{package}/lib"]
         command = ["g++", "-std=c++20", "-shared", "-fPIC", "-x", "c++", "-", *paths, "-lc10", "-ltorch_cpu"]
         subprocess.run([*command, "-o", "stand-ins.so"], input=STAND_INS, text=True, check=True)

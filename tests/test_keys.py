@@ -153,7 +153,7 @@ def test_each_key_changes_the_plain_run_or_is_said_not_to(files, capsys):
     needing_more += ["image_size=56", "freeze_encoder=false", "freeze_decoder=true", "offload=true"]
     silent = [pair for pair in needing_more if outcome(f"{LONG} '{pair}'", capsys) == plain]
     not_reached = {"eval_iters=1", "early_stopping=1", "overwrite=true"}  # limits, and a permission
-    not_needed = {"cache_dir=made", "backend=gloo", "timeout=9"}  # by a small text, on one rank
+    not_needed = {"cache_dir=made"}  # by a small text
     assert set(silent) == {*not_reached, *not_needed, "grpo_steps=1"}  # which is its default
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, metrics, python, source_files
+from helpers import ROOT, metrics, python
 
 NOTEBOOK = """
 import pathlib, torch, trainlet
@@ -52,7 +52,8 @@ def refusal(arguments):
 
 def test_the_wheel_holds_all_but_the_benchmark_under_one_name(site):
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"trainlet"}
-    for file in [*source_files(), ROOT / "config.yaml", *ROOT.glob("configs/*")]:
+    packages = [file for init in ROOT.glob("*/__init__.py") for file in init.parent.glob("*.py")]
+    for file in [*ROOT.glob("*.py"), *packages, ROOT / "config.yaml", *ROOT.glob("configs/*")]:
         home = site if file.parent == ROOT / "trainlet" else site / "trainlet/trainer"
         assert (home / file.relative_to(ROOT)).read_bytes() == file.read_bytes()
     assert not list(site.rglob("bench"))

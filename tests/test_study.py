@@ -28,7 +28,7 @@ def test_the_study_of_the_docs_in_short():
     page = (ROOT / "docs/experiments.md").read_text("utf-8").replace("\\\n", " ")
     lines = re.search(r"```sh\n(.*?)```", page, re.S)[1].splitlines()
     short = {"configs/laptop.yaml": "", "depth=1": "optimizer=muon lr_schedule=warmup_stable_decay", "1,2,3": "1,2"}
-    short |= {"0.25,0.5,1,2": "1,0.5", "=my.txt": "=text.txt"}
+    short |= {"0.5,1,2": "1,0.5", "=my.txt": "=text.txt"}
     for line in (line.partition("#")[0] for line in lines if line.startswith("python")):
         for long, brief in short.items():
             line = line.replace(long, brief)

@@ -3,6 +3,7 @@ import json
 import math
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,8 @@ from utils import UserError, pick_device, pick_dtype, run_command
 from helpers import CPU, ROOT, assert_same_run, call, finish, metrics, spawn, steps, train, train_script, weights
 
 
-def test_the_default_run_needs_no_data_and_learns(capsys):
+def test_the_default_run_needs_no_data_and_learns(capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "trainlet", raising=False)  # or the hints would name the installed command
     train(f"{ROOT}/config.yaml max_iters=40 eval_interval=20 eval_iters=4 n_layer=1 device=cpu")
     losses, shown = metrics(name="val/loss"), capsys.readouterr().out
     assert losses[2] < losses[1] < losses[0] - 1
