@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data.formats import compression, first_bytes, open_array, refuse_unsupported
+from data.formats import COMPRESSIONS, first_bytes, matching, open_array, refuse_unsupported
 from utils import UserError
 
 WIDTHS = {"uint8": 1, "uint16": 2, "uint32": 4, "int32": 4, "int64": 8}
@@ -33,23 +33,16 @@ def looks_like_bytes(data: bytes) -> bool:
 
 def id_width(path: Path, data: bytes, vocab_size: int) -> int:
     """Ids of 4 or 8 bytes show in upper halves that are all but empty. Where that proves nothing, the user is asked."""
-    size = path.stat().st_size
+    halves = np.frombuffer(data, "<u2", len(data) // 2)
     for width in (8, 4):
-        whole = data[: len(data) // width * width]  # the file may be cut short
-        if not any(whole):
+        ids = np.frombuffer(data, f"<u{width}", len(data) // width)  # the file may be cut short
+        if not 0 < ids.max(initial=0) < max(vocab_size, LARGEST_VOCABULARY):
             continue
-        ids = np.frombuffer(whole, f"<u{width}")
-        narrower = np.frombuffer(whole, "<u2")
-        fits, narrower_fits = int(ids.max()) < vocab_size, int(narrower.max()) < vocab_size
         is_clear = len(np.unique(ids)) >= ENOUGH or len(ids) >= 256
-        if size % width and not is_clear:
-            continue
-        if fits and narrower_fits and not is_clear:
-            raise UserError(
-                f"{path} may hold uint16 ids or wider ones; set data.token_dtype to uint16, uint32 or int64"
-            )
-        if fits or (int(ids.max()) < LARGEST_VOCABULARY and narrower[::2].max() >= 256 and is_clear):
+        if is_clear and (ids.max() < vocab_size or halves[::2].max() >= 256):
             return width
+        if ids.max() < vocab_size and not len(data) % width:
+            raise UserError(f"{path} may hold uint16 ids or wider; set data.token_dtype to uint16, uint32 or int64")
     if len(data) >= 1000 and looks_like_bytes(data):
         raise UserError(
             f"{path} may hold uint8 ids, or text; set data.token_dtype=uint8 or uint16, or data.format=text"
@@ -60,7 +53,7 @@ def id_width(path: Path, data: bytes, vocab_size: int) -> int:
 def bin_layout(path: Path, asked: str, vocab_size: int) -> Layout:
     if asked == "auto":  # naming the type is the way out for ids that happen to start as another kind of file does
         refuse_unsupported(path, first_bytes(path))
-        if compression(path):
+        if matching(first_bytes(path), COMPRESSIONS):
             raise UserError(f"{path} is compressed, and token files are read in place; unpack it")
     width = WIDTHS.get(asked) or id_width(path, sample(path, 0), vocab_size)
     return 0, f"<u{width}", path.stat().st_size // width  # unsigned, so that a negative id is out of range
@@ -76,9 +69,8 @@ def npy_layout(path: Path) -> Layout:
     return array.offset, array.dtype.str.replace("i", "u"), array.size
 
 
-def check_range(path: Path, layout: Layout, vocab_size: int) -> None:
+def check_range(path: Path, offset: int, dtype: str, vocab_size: int) -> None:
     """Of a sample, so that the wrong tokenizer shows at launch. Each batch is checked again."""
-    offset, dtype, _ = layout
     highest = int(np.frombuffer(sample(path, offset), dtype).max())
     if highest >= vocab_size:
         raise UserError(

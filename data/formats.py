@@ -1,8 +1,8 @@
 """What a file is: by its name, and where names mislead, by its first bytes."""
 
 import codecs
-import importlib
 import re
+import sys
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,7 +27,7 @@ COMPRESSIONS = {
     "lzma": rb"\xfd7zXZ\0",
     "zstd": rb"\x28\xb5\x2f\xfd",
 }
-BINARY_TABLE_STARTS = {"parquet": rb"PAR1[\x00-\x1f]", "arrow": rb"ARROW1\0|\xff{4}..\0\0|FEA1\0", "npy": rb"\x93NUMPY"}
+BINARY_TABLE_STARTS = {"parquet": rb"PAR1[\x00-\x1f]", "arrow": rb"ARROW1\0|\xff{4}..\0\0"}
 TO_TEXT, TO_TABLE = "convert it to text", "save its rows as Parquet or JSON Lines"
 # How files start that hold no corpus which trainlet reads, what they are, and what to do.
 UNSUPPORTED = [
@@ -58,13 +58,14 @@ def kind(file: Path) -> str:
 
 def format_of(file: Path, asked: str = "auto") -> str:
     """`text`, `lines`, `tokens`, `archive` or one of TABLES. What is `asked` decides for all that is stored as text."""
-    found = BY_SUFFIX.get(kind(file), "text")
-    if kind(file) == ".npy" and open_array(file).dtype.kind in "US":
+    suffix = kind(file)
+    found = BY_SUFFIX.get(suffix, "text")
+    if suffix == ".npy" and open_array(file).dtype.kind in "US":
         return "npy"
-    if kind(file) == ".bin" and (asked != "auto" or is_text(first_bytes(file))):
-        found = "text"
-    if kind(file) == ".tokens" and not (head := first_bytes(file)).startswith(b"trainlet tok") and is_text(head):
-        found = "text"  # as WikiText's are named
+    if found == "text":
+        found = matching(first_bytes(file), BINARY_TABLE_STARTS) or found
+    elif found == "tokens" and (is_text(first_bytes(file)) or (suffix == ".bin" and asked != "auto")):
+        found = "text"  # WikiText's files are named .tokens
     return asked if asked != "auto" and found in ("text", *TEXT_TABLES) else found
 
 
@@ -72,26 +73,14 @@ def matching(head: bytes, starts: dict[str, bytes]) -> str | None:
     return next((name for name, start in starts.items() if re.match(start, head, re.DOTALL)), None)
 
 
-def compression(file: Path) -> str | None:
-    """By its bytes, as a browser may have unpacked a download without renaming it."""
-    with file.open("rb") as stream:
-        return matching(stream.read(8), COMPRESSIONS)
-
-
 def zstd() -> Any:
-    try:
-        from compression import zstd as module  # type: ignore[import-not-found,unused-ignore]
-    except ImportError:  # before Python 3.14
-        return require("backports.zstd")
-    return module
+    return require("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
 def open_bytes(file: Path) -> IO[bytes]:
-    """Unpacked as they are read."""
-    name = compression(file)
-    if name is None:
-        return file.open("rb")
-    return (zstd() if name == "zstd" else importlib.import_module(name)).open(file, "rb")
+    """Unpacked as they are read. The bytes tell how, as a browser may have unpacked a download without renaming it."""
+    name = matching(first_bytes(file), COMPRESSIONS)
+    return (zstd() if name == "zstd" else require(name or "io")).open(file, "rb")
 
 
 def first_bytes(file: Path) -> bytes:
@@ -105,7 +94,7 @@ def is_text(head: bytes) -> bool:
         text = codecs.getincrementaldecoder("utf-8")().decode(head)
     except UnicodeDecodeError:
         return False
-    return len(text) >= 16 and not re.search(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]", text)
+    return len(text) >= 16 and not re.search(r"^trainlet tok|[\x00-\x08\x0e-\x1a\x1c-\x1f]", text)
 
 
 def refuse_unsupported(file: Path, head: bytes) -> None:

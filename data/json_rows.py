@@ -1,4 +1,4 @@
-"""The rows of JSON files: a row on each line, an array of rows, or a table as pandas and `datasets` save one."""
+"""The rows of JSON files: an array of rows, or a table as pandas and `datasets` save one."""
 
 import json
 import re
@@ -9,42 +9,31 @@ from typing import IO, Any
 from utils import UserError
 
 
-def json_lines(lines: Iterator[str]) -> Iterator[tuple[int, str, Any]]:
-    for number, line in enumerate(lines, 1):
-        if line := line.lstrip("\ufeff").strip():  # files joined with cat keep their byte-order marks
-            try:
-                yield number, line, json.loads(line)
-            except json.JSONDecodeError as error:
-                yield number, line, error
-            except RecursionError:
-                yield number, line, json.JSONDecodeError("nested too deeply", line, 0)
-
-
-def json_values(text: IO[str], file: Path, piece: int, longest: int) -> Iterator[tuple[int, str, Any]]:
+def json_values(text: IO[str], file: Path, piece: int, longest: int) -> Iterator[tuple[str, str, Any]]:
     """The items of a JSON array, or values one after another, without holding the file."""
     decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[\s,]*")
-    buffer, line = text.read(piece), 1
-    in_array = buffer.lstrip().startswith("[")
-    at = buffer.index("[") + 1 if in_array else 0
-    line += buffer.count("\n", 0, at)
+    buffer = text.read(piece)
+    closing = "]" if buffer.lstrip().startswith("[") else ""
+    at = buffer.index("[") + 1 if closing else 0
+    line = 1 + buffer.count("\n", 0, at)
     while True:
         start = gap.match(buffer, at).end()  # type: ignore[union-attr]
         try:
             row, end = decode(buffer, start)
         except json.JSONDecodeError as error:
-            if len(buffer) - at < longest and (more := text.read(max(piece, len(buffer) - at))):
+            if len(buffer) - at >= longest:
+                raise UserError(f"{file}, line {line}: a value is over {longest:,} characters; split it") from None
+            if more := text.read(max(piece, len(buffer) - at)):
                 buffer, at = buffer[at:] + more, 0
                 continue
-            if buffer[start:].strip() == ("]" if in_array else ""):
+            if buffer[start:].strip() == closing:
                 return
-            if len(buffer) - at >= longest:
-                raise UserError(
-                    f"{file}, line {line}: a value of over {longest:,} characters; save it as JSON Lines"
-                ) from None
             line += buffer.count("\n", at, error.pos)
             raise UserError(f"{file}, line {line}: not JSON, or cut short ({error.msg}); fix it") from None
-        yield line + buffer.count("\n", at, start), buffer[start:end], row
-        line, at = line + buffer.count("\n", at, end), end
+        line += buffer.count("\n", at, start)
+        yield f"line {line}", buffer[start:end], row
+        line += buffer.count("\n", start, end)
+        at = end
 
 
 def is_numbered(value: Any) -> bool:

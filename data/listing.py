@@ -3,10 +3,14 @@
 import glob
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
+from data.fetching import download, unpacked
 from data.formats import TABLES, format_of
+from data.hub import hub_dataset
 from settings import full_key
 from trainer_config import TrainerConfig
 from utils import UserError, digest, warn
@@ -26,9 +30,8 @@ def holds_visibly(folder: Path, inner: Path) -> bool:
     return inner.is_relative_to(folder) and not any(map(is_hidden, inner.relative_to(folder).parts))
 
 
-def some_of(paths: list[Path], folder: Path) -> str:
-    names = [os.path.relpath(path, folder) for path in sorted(paths)[:5]]
-    return ", ".join(names) + (", ..." if len(paths) > 5 else "")
+def some_of(paths: Iterable[Path]) -> str:
+    return shorten(", ".join(map(str, sorted(paths))), 200)
 
 
 def walk(folder: Path, seen: set[Path], hidden: list[Path]) -> list[Path]:
@@ -75,11 +78,10 @@ def folder_files(folder: Path, cache: Path, asked: str) -> list[Path]:
     hidden: list[Path] = []
     files = walk(folder, set(), hidden)
     kept = bulk(files, asked)
-    if left_out := list(set(files) - set(kept)):
-        others = f"{len(left_out)} of another kind: {some_of(left_out, folder)}"
-        warn(f"{folder}: reading {len(kept)} files, and leaving out {others}")
+    if others := set(files) - set(kept):
+        warn(f"{folder}: reading {len(kept)} files, and leaving out {len(others)} of another kind: {some_of(others)}")
     if hidden:
-        warn(f"{folder}: leaving out what is hidden or is a run: {some_of(hidden, folder)}")
+        warn(f"{folder}: leaving out what is hidden or is a run: {some_of(hidden)}")
     return kept
 
 
@@ -102,12 +104,8 @@ def find_files(names: list[str], cache: Path, asked: str = "auto") -> list[Path]
     files = []
     for name in names:
         if re.match("https?://", name):
-            from data.download import download
-
             found = [download(name, cache / digest(name))]
         elif name.startswith("hf://"):
-            from data.hub import hub_dataset
-
             found = matches(hub_dataset(name), cache, asked)
         else:
             found = matches(os.path.expanduser(name), cache, asked)
@@ -115,8 +113,6 @@ def find_files(names: list[str], cache: Path, asked: str = "auto") -> list[Path]
             raise UserError(f"no file matches {name}; check the path, which is taken from {os.getcwd()}")
         for file in found:
             if format_of(file, asked) == "archive":
-                from data.archives import unpacked
-
                 files += find_files([str(unpacked(file, cache))], cache, asked)
             else:
                 files.append(file)
@@ -127,17 +123,16 @@ def moved_files(config: TrainerConfig, first_cwd: Path) -> dict:
     """Settings in which a relative path that leads nowhere from here is taken from where the run was first launched."""
 
     def found(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(found, value))
         if isinstance(value, dict):  # a mixture, or one of its sources
             return {
-                key: found(inner) if key in PATH_KEYS or isinstance(inner, dict) else inner
-                for key, inner in value.items()
+                key: found(inner) if key in PATH_KEYS or type(inner) is dict else inner for key, inner in value.items()
             }
-        head = re.split(r"[*?\[:]", value or "")[0]
-        if head != value and value and value[len(head)] != ":":  # a glob
-            head = os.path.dirname(head)
-        return str(first_cwd / value) if not Path(head).exists() and (first_cwd / head).exists() else value
+        if isinstance(value, list):
+            return list(map(found, value))
+        name = str(value).partition(":")[0]  # as in FILE.py:FUNCTION
+        is_there = (first_cwd / name).exists() or glob.glob(name, root_dir=first_cwd, recursive=True)
+        is_here = os.path.exists(name) or glob.glob(name, recursive=True)
+        return str(first_cwd / value) if is_there and not is_here else value
 
     given = {full_key(key): getattr(config, key) for key in PATH_KEYS}
     return {key: found(value) for key, value in given.items() if found(value) != value}

@@ -1,15 +1,12 @@
 """The sources of a run's data: which of their files train, which validate, and how they are read."""
 
-import json
 import re
 from collections import Counter
-from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 
 from checkpoint import run_folder
 from data.files import cache_folder, default_corpus
-from data.formats import BINARY_TABLES, TABLES, format_of, kind
+from data.formats import TABLES, TEXT_TABLES, format_of, kind
 from data.listing import find_files, holds_visibly
 from data.readers import Reader
 from settings import validate
@@ -28,6 +25,14 @@ USUAL = {
     ".parquet": "parquet",
     ".bin": "tokens",
     ".tokens": "tokens",
+}
+READ_BY = {  # the keys that only some formats need
+    "text_field": TABLES,
+    "skip_bad_rows": (*TABLES, "lines"),
+    "encoding": ("text", "lines", *TEXT_TABLES),
+    "format": ("text", "lines", *TEXT_TABLES),
+    "token_dtype": ("tokens",),
+    "mask_documents": (*TABLES, "lines", "tokens", "several"),  # one text is one document
 }
 
 
@@ -68,7 +73,7 @@ class DataSource:
             raise UserError(f"encoding={self.encoding} is unknown; try utf-8, utf-16 or cp1252") from None
         self.train = find_files(train, self.cache, self.format) or [default_corpus(self.cache)]
         self.val = find_files(given.val, self.cache, self.format)
-        self.found_val = not self.val  # if there is one, it came with the training files
+        self.holds_tokens = format_of(self.train[0], self.format) == "tokens"
         for folder in split_folders(self.val):
             raise UserError(f"{folder} has several splits; name one as data.val, as in {self.val[-1].parent}")
         for folder in split_folders(self.train):
@@ -89,21 +94,15 @@ class DataSource:
 
     def take_splits(self, folder: Path) -> None:
         """Of a DatasetDict, only `train` is trained on."""
-        splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-        if "train" not in splits:
-            raise UserError(f"{folder} has the splits {', '.join(splits)}; name one, as in {folder / splits[0]}")
-        for split in splits:
-            files = [file for file in self.train if file.parent == folder / split]
-            if split in ("validation", "valid", "val", "dev", "eval") and not self.val:
-                self.val = files
-                say(f"{folder}: validating on its split {split}")
-            elif split != "train" and files and not set(files) <= set(self.val):
-                warn(f"{folder}: leaving out its split {split}")
-            self.train = [file for file in self.train if split == "train" or file not in files]
-
-    @cached_property
-    def holds_tokens(self) -> bool:
-        return format_of(self.train[0], self.format) == "tokens"
+        if not (folder / "train").exists():
+            raise UserError(f"{folder} has no split named train; name the folder of the one to train on")
+        for split in sorted({file.parent for file in self.train if file.parent.parent == folder} - {folder / "train"}):
+            if split.name in ("validation", "valid", "val", "dev", "eval") and not self.val:
+                self.val = [file for file in self.train if file.parent == split]
+                say(f"{folder}: validating on its split {split.name}")
+            else:
+                warn(f"{folder}: leaving out its split {split.name} from training")
+            self.train = [file for file in self.train if file.parent != split]
 
     def reader(self) -> Reader:
         return Reader(self.encoding, self.skip_bad_rows, self.format)
@@ -115,18 +114,16 @@ class DataSource:
 
     def say_what_is_unread(self) -> None:
         """For pretraining, by the first lines of the first files. Each thing is said of one file only."""
-        said = set()
-        for file in self.train[:FILES_LOOKED_AT]:
-            if (remark := self.remark_on(file)) and remark not in said:
-                said.add(remark)
-                say(f"note: {file}: {remark}")
+        remarks = {self.remark_on(file): file for file in reversed(self.train[:FILES_LOOKED_AT])}
+        for remark in filter(None, remarks):
+            say(f"note: {remarks[remark]}: {remark}")
 
     def remark_on(self, file: Path) -> str | None:
-        found = self.reader().format_of(file)
+        found = format_of(file, self.format)
         if found in TABLES:
             _, row = next(self.reader().rows(file), ("", None))
             if isinstance(row, dict) and self.text_field in row and len(row) > 1:
-                others = ", ".join(str(name) or "(unnamed)" for name in row if name != self.text_field)
+                others = ", ".join(name for name in row if name != self.text_field)
                 return f"training on the field {self.text_field}, and not on {others[:200]}"
         elif found == "text" and self.format == "auto":
             with self.reader().open(file) as text:
@@ -135,8 +132,6 @@ class DataSource:
                 return "it is read as plain text, but looks like JSON; set data.format to jsonl, json or text"
             if re.match(rf'(.*[,;\t|])?"?{re.escape(self.text_field)}"?[,;\t|\n]', head):
                 return "it is read as plain text, but starts as a table does; set data.format to csv or text"
-            if kind(file) in (".bin", ".tokens"):
-                return "it holds text, not token ids, and is read as text"
         return None
 
 
@@ -144,47 +139,30 @@ def data_sources(config: TrainerConfig, is_new: bool = False) -> dict[str, DataS
     """By their names in a mixture. A lone source has the name "". A new run is also told of keys that do nothing."""
     data = config.data
     given = {name: validate(SourceConfig, values) for name, values in data.sources.items()}
-    if empty := [name for name, source in given.items() if not source.train]:
-        raise UserError(f"data.sources.{empty[0]}.train is empty; name its files")
-    if given and (data.train or data.val or data.dev):
-        raise UserError("data.sources replaces data.train, val and dev; keep one")
+    if given and (data.val or data.dev or not all(part.train for part in given.values())):
+        raise UserError("data.sources replaces data.train, val and dev; give each source its own, and at least train")
     if any(part.share for part in given.values()) and any(part.weight or not part.share for part in given.values()):
         raise UserError("data.sources: give all a share, or all a weight")
     parts = given or {"": SourceConfig(train=data.train, val=data.val, dev=data.dev)}
+    sources = {name: DataSource(part, config) for name, part in parts.items()}
     if is_new:
         folder = run_folder(config.out_dir, config.pretrained_models)
-        names = [name for part in parts.values() for name in part.train + part.val + part.dev]
-        for name in names + config.tasks + config.prompts:
-            if holds_visibly(Path(name).expanduser(), folder):
-                raise UserError(f"{folder} lies in {name}, which would then be read as data; choose another out_dir")
-    sources = {name: DataSource(part, config) for name, part in parts.items()}
-    for key, need in idle_reading_keys(config, given, sources) if is_new else ():
-        say(f"note: {key} does nothing without {need}")
+        for part in parts.values():
+            for name in part.train + part.val + config.tasks + config.prompts:
+                if holds_visibly(Path(name).expanduser(), folder):
+                    raise UserError(
+                        f"{folder} lies in {name}, which would then be read as data; choose another out_dir"
+                    )
+        note_idle_keys("data", data, list(sources.values()))
+        for name, part in given.items():
+            note_idle_keys(f"data.sources.{name}", part, [sources[name]])
     return sources
 
 
-def idle_reading_keys(config: TrainerConfig, parts: dict, sources: dict[str, DataSource]) -> Iterator[tuple[str, str]]:
-    """The keys that are set and that none of the files needs, each with what would."""
-    scopes: list = [("data", config.data, list(sources.values()))]
-    scopes += [(f"data.sources.{name}", given, [sources[name]]) for name, given in parts.items()]
-    for scope, given, covered in scopes:
-        files = [(file, source) for source in covered for file in source.train + source.val]
-        formats = {format_of(file, source.format) for file, source in files}
-        one_text = formats == {"text"} and all(len(source.train) == 1 for source in covered)
-        as_text = (formats - {"tokens", *BINARY_TABLES}, "files that are stored as text")
-        needs: dict = {
-            "text_field": (formats & set(TABLES) - {"npy"}, "a table, such as JSON Lines, CSV or Parquet"),
-            "skip_bad_rows": (formats & set(TABLES), "a table, such as JSON Lines, CSV or Parquet"),
-            "encoding": as_text,
-            "format": as_text,
-            "token_dtype": (
-                "tokens" in formats and any(kind(file) == ".bin" for file, _ in files),
-                "ids in .bin files",
-            ),
-            "mask_documents": (not one_text, "several documents; a text file is one, unless data.format=lines"),
-            "dev": (config.train_or_dev == "dev" or scope == "data", "train_or_dev=dev"),
-            "val_fraction": (not all(s.val and s.found_val for s in covered), "data that brings no validation split"),
-        }
-        for key, (works, need) in needs.items():
-            if not works and key in given.model_dump(exclude_defaults=True):
-                yield f"{scope}.{key}", need
+def note_idle_keys(scope: str, given: Section, sources: list[DataSource]) -> None:
+    formats = {format_of(file, source.format) for source in sources for file in source.train + source.val}
+    if any(source.train[1:] for source in sources):
+        formats.add("several")
+    for key in given.model_dump(include=set(READ_BY), exclude_defaults=True):
+        if not formats.intersection(READ_BY[key]):
+            say(f"note: {scope}.{key} does nothing without files of the kinds {', '.join(READ_BY[key])}")

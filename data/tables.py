@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from data.files import explaining
-from data.formats import open_array
+from data.formats import first_bytes, open_array, refuse_unsupported
 from utils import UserError, require
 
 SEPARATORS = ",;\t|"
@@ -25,10 +25,8 @@ def separator_of(header: str, file: Path) -> str:
     return counts[0][0] if counts else NO_SEPARATOR
 
 
-def separated_rows(
-    lines: Iterator[str], file: Path, format: str, longest: int
-) -> Iterator[tuple[int, dict[str, str] | str]]:
-    """Each row's first line, and the row or what is wrong with it. The first row names the columns."""
+def separated_rows(lines: Iterator[str], file: Path, format: str, longest: int) -> Iterator[tuple[str, str, Any]]:
+    """Each row's first line, its text, and the row or what is wrong with it. The first row names the columns."""
     csv.field_size_limit(longest)
     skipped, header = next(((number, line) for number, line in enumerate(lines) if line.strip()), (0, ""))
     separator = separator_of(header, file) if format == "csv" or "\t" not in header else "\t"
@@ -54,9 +52,10 @@ def separated_rows(
                     "set data.format=plain_tsv if it is text, or else csv"
                 )
             elif len(cells) < len(names) or any(cells[len(names) :]):
-                yield line, f"{len(cells)} cells under a header of {len(names)} ({', '.join(names)[:80]})"
+                problem = f"{len(cells)} cells under a header of {len(names)} ({', '.join(names)[:80]})"
+                yield f"line {line}", "", ValueError(problem)
             else:
-                yield line, dict(zip(names, cells, strict=False))
+                yield f"line {line}", "".join(names + cells), dict(zip(names, cells, strict=False))
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         fix = (
@@ -67,35 +66,21 @@ def separated_rows(
         ) from None
 
 
-def arrow_batches(file: Path, format: str, columns: list[str] | None) -> Iterator[Any]:
-    if format == "parquet":
-        table = require("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        known = columns and set(columns) <= set(table.schema_arrow.names)
-        yield from table.iter_batches(ROWS_AT_ONCE, columns=columns if known else None)
+def binary_rows(file: Path, format: str, wanted: Any) -> Iterator:
+    refuse_unsupported(file, first_bytes(file))
+    if format == "npy":
+        for text in open_array(file).flat:
+            yield text.decode(errors="surrogateescape") if isinstance(text, bytes) else str(text)
         return
-    ipc = require("pyarrow.ipc")
-    with file.open("rb") as stream:
-        if stream.peek(6).startswith(b"ARROW1"):  # Feather; `datasets` writes streams
-            reader = ipc.open_file(stream)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = ipc.open_stream(stream)
-        for batch in batches:
-            known = columns and set(columns) <= set(batch.schema.names)
-            for start in range(0, len(batch), ROWS_AT_ONCE):
-                yield (batch.select(columns) if known else batch).slice(start, ROWS_AT_ONCE)
-
-
-def arrow_rows(file: Path, format: str, columns: list[str] | None) -> Iterator[Any]:
     kinds = require("pyarrow").ArrowException, OSError
     with explaining(f"{file} is no sound {format.title()} file", "fetch or write it again", kinds):
-        for batch in arrow_batches(file, format, columns):
+        if format == "parquet":
+            table = require("pyarrow.parquet").ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            columns = [name for name in wanted if name in table.schema_arrow.names]
+            batches = table.iter_batches(ROWS_AT_ONCE, columns=columns or None)
+        elif first_bytes(file).startswith(b"ARROW1"):  # Feather; `datasets` writes streams
+            batches = require("pyarrow.dataset").dataset(file, format="ipc").to_batches(batch_size=ROWS_AT_ONCE)
+        else:
+            batches = require("pyarrow.ipc").open_stream(file)
+        for batch in batches:
             yield from batch.to_pylist()
-
-
-def npy_rows(file: Path) -> Iterator[str]:
-    array = open_array(file)
-    if array.dtype.kind not in "US":
-        raise UserError(f"{file} is a NumPy array of {array.dtype}; if those are token ids, rename it to end in .npy")
-    for text in array.flat:
-        yield text.decode(errors="surrogateescape") if isinstance(text, bytes) else str(text)

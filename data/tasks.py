@@ -138,7 +138,6 @@ def read_prompts(names: list[str], tokenizer: Tokenizer, encoding: str) -> list[
 
     prompts = []
     for file in named_files(names):
-        reader = Reader(encoding)
-        rows = reader.rows(file) if format_of(file) in TABLES else reader.lines(file)
-        prompts += convert_rows(file, rows, convert)
+        reader = Reader(encoding, format="auto" if format_of(file) in TABLES else "lines")
+        prompts += convert_rows(file, reader.rows(file), convert)
     return prompts

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from data.chars import END, Chars
-from data.files import cached
+from data.files import cached, explaining
+from data.hub import adapter_base, hub_folder, is_peft_folder
+from data.hub_tokenizer import has_tokenizer, hub_spec
 from utils import UserError, digest, require
 
 IMAGE = "<image>"
@@ -36,11 +38,9 @@ class Tiktoken:
     """A byte-pair encoding that tiktoken runs."""
 
     def __init__(self, spec: Spec) -> None:
-        import tiktoken
-
         self.ranks = {base64.b64decode(token): rank for token, rank in spec["ranks"].items()}
         self.pieces, self.specials = {rank: token for token, rank in self.ranks.items()}, spec["specials"]
-        self.core = tiktoken.Encoding(
+        self.core = require("tiktoken").Encoding(
             "", pat_str=spec["pattern"], mergeable_ranks=self.ranks, special_tokens=self.specials
         )
         self.size = self.core.n_vocab
@@ -113,7 +113,10 @@ class Tokenizer:
         self.specials: dict[str, int] = self.base.specials
         self.end_id = self.specials[self.end_token]
         self.start_ids: list[int] = spec.get("start_ids", [])  # what the model expects before a document
-        self.size: int = self.base.size + len(self.added)
+
+    @property
+    def size(self) -> int:
+        return self.base.size + len(self.added)
 
     @property
     def added(self) -> dict[str, int]:
@@ -140,7 +143,6 @@ class Tokenizer:
                 known = False
             self.spec["added"] = [*self.added] if known else [*self.added, token]
         vars(self).pop("fingerprint", None)
-        self.size = self.base.size + len(self.added)
 
     def encode(self, text: str, specials: bool = False) -> np.ndarray:
         """Unless `specials`, the name of a special token is ordinary text."""
@@ -210,36 +212,23 @@ def load_tokenizer(name: str, cache: Path) -> Tokenizer:
     if name == "byte":
         return Tokenizer({"kind": "byte"})
     if Path(name).expanduser().is_dir() and name not in GPT2_MODELS or "/" in name:
-        from data.hub import hub_folder
-
         return read_tokenizer(hub_folder(name, weights=False))
-    import tiktoken
-
-    if name not in tiktoken.list_encoding_names():
-        choices = ", ".join(["char", "byte", "bpe", *tiktoken.list_encoding_names()])
-        raise UserError(f"data.tokenizer={name} is unknown; use {choices}, a Hub id or a folder")
     path = cached(cache / f"{name}.json", lambda to: to.write_text(json.dumps(tiktoken_spec(name))))
     return Tokenizer(json.loads(path.read_bytes()))
 
 
 def tiktoken_spec(name: str) -> Spec:
-    import tiktoken
-    from tiktoken.load import data_gym_to_mergeable_bpe_ranks
-    from tiktoken_ext.openai_public import r50k_pat_str
-
-    from data.hub import hub_folder
-
+    tiktoken = require("tiktoken")
+    if name not in tiktoken.list_encoding_names():
+        choices = ", ".join(tiktoken.list_encoding_names())
+        raise UserError(f"data.tokenizer={name} is unknown; use char, byte, bpe, {choices}, a Hub id or a folder")
     if name in ("gpt2", "r50k_base"):  # from the Hub, which more networks can reach than tiktoken's own host
-        folder = hub_folder("openai-community/gpt2", weights=False)
-        ranks = data_gym_to_mergeable_bpe_ranks(str(folder / "merges.txt"), str(folder / "vocab.json"))
-        pattern, specials = r50k_pat_str, {END: len(ranks)}
+        folder = hub_folder("gpt2", weights=False)
+        ranks = require("tiktoken.load").data_gym_to_mergeable_bpe_ranks(f"{folder}/merges.txt", f"{folder}/vocab.json")
+        pattern, specials = require("tiktoken_ext.openai_public").r50k_pat_str, {END: len(ranks)}
     else:
-        try:
+        with explaining(f"tiktoken cannot download {name}", "try again with a network", OSError):
             encoding = tiktoken.get_encoding(name)
-        except OSError as error:
-            raise UserError(
-                f"tiktoken cannot download {name} ({type(error).__name__}); try again with a network"
-            ) from None
         ranks, pattern, specials = encoding._mergeable_ranks, encoding._pat_str, encoding._special_tokens
     encoded = {base64.b64encode(token).decode(): rank for token, rank in ranks.items()}
     return {"kind": "tiktoken", "pattern": pattern, "ranks": encoded, "specials": specials}
@@ -249,9 +238,6 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     """A run's, or a model's."""
     if (folder / "vocabulary.json").exists():
         return Tokenizer(json.loads((folder / "vocabulary.json").read_bytes()))
-    from data.hub import adapter_base, hub_folder, is_peft_folder
-    from data.hub_tokenizer import has_tokenizer, hub_spec
-
     if is_peft_folder(folder) and not has_tokenizer(folder):
         return read_tokenizer(hub_folder(adapter_base(folder), weights=False))
     return Tokenizer(hub_spec(folder))

@@ -12,17 +12,20 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from checkpoint import fingerprint
+from data.bare_ids import bin_layout, check_range, npy_layout
 from data.files import content_hash, progress
 from data.formats import format_of
 from data.readers import PIECE, Reader
 from data.sources import DataSource
 from data.stream import Stream, TokenFile
 from data.tokenizer import GPT2_SIZE, Spec, Tokenizer
-from utils import UserError, digest, locked, say, write_atomically, writing
+from utils import UserError, digest, locked, sync_to_disk, write_atomically, writing
 
 FORMAT, MAGIC, HEADER = 1, b"trainlet tokens\n", 1024
 LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the number that llm.c's header starts with
@@ -67,16 +70,12 @@ def open_token_file(path: Path, tokenizer: Tokenizer, asked: str = "auto") -> To
         if dtype == "<u2" and tokenizer.base.size != GPT2_SIZE:
             raise UserError(f"{path} holds gpt2 tokens, and this run has another tokenizer; give text instead")
     elif path.suffix != ".tokens":
-        from data.bare_ids import bin_layout, npy_layout
-
         is_array = head.startswith(b"\x93NUMPY")
         offset, dtype, length = npy_layout(path) if is_array else bin_layout(path, asked, tokenizer.size)
     if not length or stat.st_size != offset + length * np.dtype(dtype).itemsize:
         raise UserError(f"{path} is empty, cut short or no token file; delete it and make it again")
     if not origin:
-        from data.bare_ids import check_range
-
-        check_range(path, (offset, dtype, length), tokenizer.size)
+        check_range(path, offset, dtype, tokenizer.size)
     return TokenFile(path, offset, dtype, length, stat.st_mtime_ns, origin)
 
 
@@ -107,18 +106,15 @@ def cached_tokens(files: list[Path], source: DataSource, tokenizer: Tokenizer) -
     return path
 
 
-def progress_so_far(part: Path, mark: Path, width: int) -> tuple[int, int, int]:
-    """The jobs done, their tokens and those tokens' CRC-32. A mark counts only if `part` holds what it describes."""
-    try:
-        piece, done, count, crc = json.loads(mark.read_bytes())
-        with part.open("rb") as stream:
-            stream.seek(HEADER)
-            left, found = count * width, 0
-            while left and (block := stream.read(min(left, 1 << 20))):
-                left, found = left - len(block), zlib.crc32(block, found)
-    except (FileNotFoundError, ValueError, TypeError):
-        return 0, 0, 0
-    return (done, count, crc) if (piece, left, found) == (PIECE, 0, crc) else (0, 0, 0)
+def progress_so_far(part: Path, mark: Path) -> list[int]:
+    """The jobs done, and the size and CRC-32 of `part` after them. A mark counts only if `part` holds just that."""
+    with suppress(FileNotFoundError, ValueError):
+        piece, done, size, crc = json.loads(mark.read_bytes())
+        os.truncate(part, size)
+        if piece == PIECE and fingerprint(part) == [size, crc]:
+            return [done, size, crc]
+    part.write_bytes(bytes(HEADER))
+    return [0, *fingerprint(part)]
 
 
 def jobs(files: list[Path], reader: Reader, field: str) -> Iterator[Job]:
@@ -153,37 +149,38 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: Path) -> None:
-    """Encode on every core, with a few pieces in memory. After an interruption, go on from the last mark."""
-    part, mark = path.with_suffix(".part"), path.with_suffix(".mark")
-    dtype, reader = "<u2" if tokenizer.size <= 1 << 16 else "<u4", source.reader()
-    width = np.dtype(dtype).itemsize
-    done, count, crc = progress_so_far(part, mark, width)
-    workers = usable_cores()
-    if done:
-        say(f"going on with {files[0]} after {count:,} tokens")
+def encoded(jobs: Iterator[tuple[int, Job]], tokenizer: Tokenizer, dtype: str) -> Iterator[np.ndarray]:
+    """In order, on every core, with a few jobs in memory."""
     pending: deque = deque()
-    bar = progress(desc=f"tokenizing {files[0].name}", initial=count, unit=" tokens")
-    with part.open("r+b" if done else "wb") as out, ThreadPoolExecutor(workers) as pool, bar:
-        out.seek(HEADER + count * width)
-        for job in itertools.chain(itertools.islice(jobs(files, reader, source.text_field), done, None), [None]):
-            if job is not None:
-                pending.append(pool.submit(encode, job, done + len(pending) == 0, tokenizer, dtype))
-            while len(pending) > (0 if job is None else 2 * workers):
-                ids = pending.popleft().result()
-                out.write(ids.data)
-                done, count, crc = done + 1, count + len(ids), zlib.crc32(ids.data, crc)
-                bar.update(len(ids))
-                if done % JOBS_PER_MARK == 0:
-                    out.flush()
-                    os.fsync(out.fileno())
-                    write_atomically(mark, json.dumps([PIECE, done, count, crc]))
-        count -= len(tokenizer.start_ids)  # no document follows the last
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for number, job in jobs:
+            pending.append(pool.submit(encode, job, number == 0, tokenizer, dtype))
+            if len(pending) > 2 * usable_cores():
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: Path) -> None:
+    """After an interruption, it goes on from the last mark."""
+    part, mark, reader = path.with_suffix(".part"), path.with_suffix(".mark"), source.reader()
+    width = 2 if tokenizer.size <= 1 << 16 else 4
+    done, size, crc = progress_so_far(part, mark)
+    left = itertools.islice(enumerate(jobs(files, reader, source.text_field)), done, None)
+    with part.open("r+b") as out, progress(desc=f"tokenizing {files[0].name}", unit=" tokens") as bar:
+        out.seek(size)
+        for number, ids in enumerate(encoded(left, tokenizer, f"<u{width}"), done + 1):
+            out.write(ids.data)
+            crc = zlib.crc32(ids.data, crc)
+            bar.update(len(ids))
+            if number % JOBS_PER_MARK == 0:
+                out.flush()
+                write_atomically(mark, json.dumps([PIECE, number, out.tell(), crc]))
+        count = (out.tell() - HEADER) // width - len(tokenizer.start_ids)  # no document follows the last
         if count <= 0:
-            raise UserError(f"{files[0]} holds no text{f' ({reader.first_skipped})' * bool(reader.skipped)}; give some")
+            raise UserError(f"{files[0]} holds no text; give some. {reader.first_skipped}".removesuffix(". "))
         header = {
             "format": FORMAT,
-            "dtype": dtype,
+            "dtype": f"<u{width}",
             "tokens": count,
             "tokenizer": tokenizer.fingerprint,
             "origin": path.stem,
@@ -193,8 +190,7 @@ def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: 
         out.truncate(HEADER + count * width)
         out.seek(0)
         out.write((MAGIC + json.dumps(header).encode()).ljust(HEADER))
-        out.flush()
-        os.fsync(out.fileno())
+    sync_to_disk(part)
     write_atomically(path.with_suffix(".json"), tokenizer.dumps())
     part.replace(path)
     mark.unlink(missing_ok=True)

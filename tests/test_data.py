@@ -166,7 +166,7 @@ def test_a_url_is_fetched_once():
     [
         ("a.txt", b"", "a.txt holds no text"),
         ("a.txt", b"short", "a.txt leaves 4 tokens.*lower block_size"),
-        ("a.txt", b"\x01\x02\0\0", "a.txt is binary"),
+        ("a.txt", b"\x01\x02\0\0", "a.txt, line 1 is binary"),
         ("a.txt", "text".encode("utf-16"), "a.txt is UTF-16; set data.encoding=utf-16"),
         ("a.txt", "one\ncafé".encode("cp1252"), "a.txt, line 2 is not utf-8.*data.encoding"),
         ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "a.txt.gz is damaged"),

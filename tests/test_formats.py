@@ -140,7 +140,7 @@ def office(to, part):
         ("a.zip", b"PK\3\4" + bytes(99), "cannot be unpacked"),
         ("a.csv", b"id,text\n1,a,b\n", "line 2: 3 cells under a header of 2"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: its quotes do not pair up"),
-        ("a.csv", b"id,text\n1,some\0 words\n", "line 2 has a NUL byte"),
+        ("a.csv", b"id,text\n1,some\0 words\n", "line 2: .*has a NUL byte"),
         ("a.npz", lambda to: np.savez(to, ids=[1], mask=[1]), "holds the arrays ids, mask"),
         ("a.bin", np.arange(99, dtype="<u4").tobytes()[:-2], "cut short"),
         ("a.json", b'{"data": [{"text": "a"}], "more": [{"text": "b"}]}', "no field text, only data, more"),

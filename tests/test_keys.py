@@ -172,7 +172,6 @@ def test_each_key_changes_the_plain_run_or_is_said_not_to(files, capsys):
         "bias=true qkv_bias=true",
         "zero_init=true initializer_range=0.1",
         "train=null sources.a.train=text.txt sources.a.text_field=body",
-        "train=null sources.a.train=text.txt sources.a.dev=text.txt",
         "train=ids.bin encoding=cp1252",
         "rope_scaling.type=yarn rope_scaling.factor=2 rope_scaling.low_freq_factor=2",
     ],

@@ -1,0 +1,46 @@
+"""Data that is first put into the cache: a file at a URL, or what is in an archive."""
+
+import re
+import shutil
+import tarfile
+import zipfile
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from data.files import cached, content_hash, explaining
+from data.formats import open_bytes
+from utils import UserError, require
+
+
+def download(url: str, folder: Path) -> Path:
+    """The file at `url`, fetched into `folder` once."""
+
+    def fetch(to: Path) -> None:
+        with explaining(f"cannot download {url}", "check the address, or give a local file"), to.open("wb") as file:
+            response = require("urllib.request").urlopen(url, timeout=60)
+            shutil.copyfileobj(response, file)
+            if response.length:
+                raise OSError("the transfer broke off")
+
+    return cached(folder / (Path(urlsplit(url).path).name or "index"), fetch)
+
+
+def unpacked(archive: Path, cache: Path) -> Path:
+    """A zip or tar file, as a folder."""
+
+    def unpack(to: Path) -> None:
+        to.mkdir()
+        with explaining(f"{archive} cannot be unpacked", "fetch it again, make room, or unpack it yourself"):
+            if archive.suffix.lower() in (".zip", ".npz"):
+                zipfile.ZipFile(archive).extractall(to)
+            else:
+                with open_bytes(archive) as stream, tarfile.open(fileobj=stream, mode="r|") as tarred:
+                    tarred.extractall(to, filter="data")  # which refuses names and links that lead out of `to`
+        # Beside the ids there is often a mask or a list of offsets, and nothing tells which is which.
+        names = sorted(file.stem for file in to.iterdir())
+        if archive.suffix == ".npz" and names[1:] and names != ["train", "val"]:
+            raise UserError(f"{archive} holds the arrays {', '.join(names)}; save the one to train on with numpy.save")
+        if (to / archive.name).is_file():  # pandas names the file in a.csv.tar.gz so too
+            (to / archive.name).rename(to / re.sub(r"\.(tar(\.\w+)?|tgz|zip)$", "", archive.name))
+
+    return cached(cache / content_hash([archive], cache) / f"{archive.name}.unpacked", unpack)
