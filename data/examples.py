@@ -1,7 +1,7 @@
 """Post-training data: tables of conversations, preference pairs or prompts, read into memory."""
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -28,14 +28,16 @@ from data.rows import (
 from data.sources import DataSource
 from data.tokenizer import IMAGE, Tokenizer
 from trainer_config import TrainerConfig
-from utils import UserError, digest, say, seed_from
+from utils import UserError, digest, require, say, seed_from
 
-ROWS_PER_REPORT = 50_000  # where there is no terminal for a progress bar
 Convert = Callable[[Row, Path], list[Item]]  # of a row, and its file
 
 
 class Items(list[Item]):
-    """Rows that are held in memory."""
+    """Rows that are held in memory, but for those that were dropped."""
+
+    def __init__(self, items: list[Item]) -> None:
+        self += [item for item in items if item[0]]
 
     def get(self, index: int, seed: int) -> Item:
         return self[index]
@@ -47,13 +49,9 @@ class Converter:
     def __init__(self, config: TrainerConfig, tokenizer: Tokenizer, patches: int = 0) -> None:
         self.config, self.tokenizer, self.chat, self.patches = config, tokenizer, Chat(tokenizer), patches
         self.notes: Counter[str] = Counter()
-        if not all(map(str.isdecimal, config.data.critical_tokens)):
-            raise UserError("critical_tokens takes token ids, such as 13,198")
-        self.critical = [int(token) for token in config.data.critical_tokens]
-        if max(self.critical, default=0) >= tokenizer.size:
-            raise UserError(
-                f"critical_tokens has id {max(self.critical)}, but the tokenizer has {tokenizer.size}; drop it"
-            )
+        self.critical = [int(token) for token in config.critical_tokens if token.isdecimal()]
+        if len(self.critical) < len(config.critical_tokens) or max(self.critical, default=0) >= tokenizer.size:
+            raise UserError(f"critical_tokens takes token ids below {tokenizer.size}, such as 13,198")
 
     def drop(self, why: str) -> list[Item]:
         self.notes[f"dropped: {why}"] += 1
@@ -86,11 +84,9 @@ class Converter:
                 example.weights[1:] = 1
             example.weights[np.isin(example.ids, self.critical)] *= data.critical_alpha
             if self.patches:
-                from data.images import attach_images
-
                 image, names = self.tokenizer.added[IMAGE], as_list(row.get("images", "image") or [])
                 marks = sum(message["content"].count(IMAGE) for message in messages)
-                example = attach_images(example, names, marks, file, image, self.patches)
+                example = require("data.images:attach_images")(example, names, marks, file, image, self.patches)
                 if image in example.ids[length - 1 :]:
                     return self.drop("an image does not fit block_size")
             if not example.weights[:length].any():
@@ -129,18 +125,15 @@ class Converter:
 
 
 def convert_files(files: list[Path], reader: Reader, converter: Converter, convert: Convert) -> Converted:
-    """An item's key starts with a number drawn from its prompt, so every objective holds out the same rows of a file.
+    """An item's `key` starts with a number drawn from its prompt, so every objective holds out the same rows of a file.
 
     A row that is dropped keeps its place, as an item without examples.
     """
-    items: list[tuple[list, Item]] = []
+    items: list[Item] = []
     unread: dict[str, None] = {}
     converter.notes = Counter()
     rows = ((file, where, fields) for file in files for where, fields in reader.rows(file))
-    bar = progress(rows, f"reading {files[0].name}")
-    for number, (file, where, fields) in enumerate(bar, 1):
-        if bar.disable and number % ROWS_PER_REPORT == 0:
-            say(f"reading {files[0].name}: {number:,} rows so far")
+    for number, (file, where, fields) in enumerate(progress(rows, f"reading {files[0].name}")):
         try:
             row = Row(fields)
             prompt, images = read_prompt(row), row.get("images", "image")
@@ -153,63 +146,54 @@ def convert_files(files: list[Path], reader: Reader, converter: Converter, conve
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         asked = next((message["content"] for message in prompt if message["role"] == "user"), "")
-        for examples, about in made or [([], {})]:
-            items.append(([seed_from(asked, images), number], (examples, about | {"where": where})))
+        place = {"key": [seed_from(asked, images), number], "where": where}
+        items += [(examples, about | place) for examples, about in made or [([], {})]]
         if made:
             unread |= dict.fromkeys(row.unread())
-    return Converted(items, converter.notes, list(unread), reader.skipped, reader.first_skipped)
-
-
-def read_files(files: list[Path], source: DataSource, converter: Converter, convert: Convert, name: str) -> Converted:
-    read = partial(convert_files, files, source.reader(), converter, convert)
-    if name:
-        config = converter.config
-        settings = [name, config.block_size, config.mask_prompt, config.critical_tokens, config.critical_alpha]
-        content = [list(map(str, files)), content_hash(files, source.cache), source.reading(files)]
-        converted = remembered(read, source.cache, [settings, content, converter.tokenizer.dumps()])
-    else:
-        converted = read()
-    Reader(skipped=converted.skipped, first_skipped=converted.first_skipped).report()
-    if unread := [field or "(unnamed)" for field in converted.fields]:
-        say(f"{files[0].name}: not reading the fields {', '.join(unread)[:200]}")
-    return converted
+    return items, {"counts": converter.notes, "unread": ", ".join(unread), "reader": vars(reader)}
 
 
 def example_dataset(
     config: TrainerConfig, sources: dict[str, DataSource], converter: Converter, convert: Convert, cache_as: str = ""
 ) -> Dataset:
     """With `cache_as`, a name for what `convert` does, the converted rows are kept for the next launch."""
+    settings = [cache_as, config.block_size, config.mask_prompt, config.critical_tokens, config.critical_alpha]
+    counts: Counter[str] = Counter()
+
+    def read(files: list[Path], source: DataSource) -> list[Item]:
+        work = partial(convert_files, files, source.reader(), converter, convert)
+        content = [str(files), content_hash(files, source.cache), source.reading(files), converter.tokenizer.dumps()]
+        items, notes = remembered(work, source.cache, settings + content) if cache_as else work()
+        Reader(**notes["reader"]).report()
+        if notes["unread"]:
+            say(f"{files[0].name}: not reading the fields {notes['unread'][:200]}")
+        counts.update(notes["counts"])
+        return items
+
     train: dict[str, Items] = {}
     val: dict[str, Items] = {}
     lengths, marks = [], []
     for name, source in sources.items():
-        converted, held = read_files(source.train, source, converter, convert, cache_as), defaultdict[str, Items](Items)
-        counts, items = converted.notes, converted.items
-        for file in source.val:  # several files are reported one by one, unless they are one source of a mixture
-            label = name or (
-                os.path.relpath(file, os.path.commonpath([f.absolute() for f in source.val])) if source.val[1:] else ""
-            )
-            converted = read_files([file], source, converter, convert, cache_as)
-            held[label] += [item for _, item in converted.items if item[0]]
-            counts += converted.notes
-        if items and not source.val and config.val_fraction:
-            order = sorted(items, key=lambda pair: pair[0])
-            last, _ = order[max(1, round(len(items) * config.val_fraction)) - 1]  # a row's examples stay together
-            held[name] = Items(item for key, item in order if key <= last and item[0])
-            items = [(key, item) for key, item in (order if config.shuffle else items) if key > last]
-        kept = Items(item for _, item in items if item[0])
+        counts.clear()
+        items = read(source.train, source)
+        if source.val[1:] and not name:  # several files are reported one by one, unless they are one source of many
+            above = os.path.commonpath(map(Path.absolute, source.val))
+            held = {os.path.relpath(file, above): read([file], source) for file in source.val}
+        else:
+            held = {name: read(source.val, source)} if source.val else {}
+        if items and not held and config.val_fraction:
+            order = sorted(items, key=lambda item: item[1]["key"])  # a row's examples share one, and stay together
+            last = order[max(1, round(len(items) * config.val_fraction)) - 1][1]["key"]
+            held[name] = [item for item in order if item[1]["key"] <= last]
+            items = [item for item in (order if config.shuffle else items) if item[1]["key"] > last]
+        kept = train[name] = Items(items)
+        val |= {label: Items(some) for label, some in held.items()}
         notes = "".join(f"; {count:,} {note}" for note, count in counts.items() if count)
-        if not kept or not all(held.values()):
-            raise UserError(
-                f"{source.train[0]} leaves no rows to {'validate' if kept else 'train'} on{notes}; "
-                + ("give more rows, or raise block_size" if "block_size" in notes else "give more rows")
-            )
-        say(
-            f"{name or source.train[0].name}: {len(kept):,} rows to train on, "
-            f"{sum(map(len, held.values())):,} held out{notes}"
-        )
-        train[name] = kept
-        val |= held
+        if not kept or not all(val.values()):
+            fix = "give more rows" + ", or raise block_size" * ("block_size" in notes)
+            raise UserError(f"{source.train[0]} leaves no rows to {'validate' if kept else 'train'} on{notes}; {fix}")
+        n_held = sum(len(val[label]) for label in held)
+        say(f"{name or source.train[0].name}: {len(kept):,} rows to train on, {n_held:,} held out{notes}")
         lengths += [sum(len(example.ids) - 1 for example in examples) for examples, _ in kept]
         marks.append((name, content_hash(source.train, source.cache), len(kept), source.weight, source.share))
     if config.data.show_example:

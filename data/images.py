@@ -24,9 +24,8 @@ def open_image(path: Path) -> Any:
             upright = operations.exif_transpose(image)
             if upright.mode.startswith("I"):  # 16 bits of grey, which converting would clip
                 upright = pillow.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return pillow.alpha_composite(pillow.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert(
-                "RGB"
-            )
+            white = pillow.new("RGBA", upright.size, "white")
+            return pillow.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
     except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
         raise BadRow(f"the image {path} cannot be read ({getattr(error, 'strerror', None) or error})") from None
 

@@ -124,9 +124,8 @@ def moved_files(config: TrainerConfig, first_cwd: Path) -> dict:
 
     def found(value: Any) -> Any:
         if isinstance(value, dict):  # a mixture, or one of its sources
-            return {
-                key: found(inner) if key in PATH_KEYS or type(inner) is dict else inner for key, inner in value.items()
-            }
+            paths = [key for key in value if key in PATH_KEYS or isinstance(value[key], dict)]
+            return value | {key: found(value[key]) for key in paths}
         if isinstance(value, list):
             return list(map(found, value))
         name = str(value).partition(":")[0]  # as in FILE.py:FUNCTION

@@ -83,6 +83,8 @@ class DataSource:
             beside = self.train[0].with_name("val.bin")
             if not self.val and self.train[0].name == "train.bin" and beside.exists():
                 self.val = [beside]
+        if self.val and not given.val and "val_fraction" in data.model_dump(exclude_defaults=True):
+            say(f"note: val_fraction does nothing here, as the data brings its own validation split: {self.val[0]}")
         # A folder or glob may cover the validation files too, and they are never trained on.
         held = {file.resolve() for file in self.val}
         if not (apart := [file for file in self.train if file.resolve() not in held]):
@@ -150,9 +152,7 @@ def data_sources(config: TrainerConfig, is_new: bool = False) -> dict[str, DataS
         for part in parts.values():
             for name in part.train + part.val + config.tasks + config.prompts:
                 if holds_visibly(Path(name).expanduser(), folder):
-                    raise UserError(
-                        f"{folder} lies in {name}, which would then be read as data; choose another out_dir"
-                    )
+                    raise UserError(f"{folder} lies in {name}, and would be read as data; choose another out_dir")
         note_idle_keys("data", data, list(sources.values()))
         for name, part in given.items():
             note_idle_keys(f"data.sources.{name}", part, [sources[name]])

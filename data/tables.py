@@ -58,12 +58,8 @@ def separated_rows(lines: Iterator[str], file: Path, format: str, longest: int) 
                 yield f"line {line}", "".join(names + cells), dict(zip(names, cells, strict=False))
             line = skipped + reader.line_num + 1
     except csv.Error as error:
-        fix = (
-            "set data.format=plain_tsv if quotes are just text" if format == "tsv" else 'write a quote in a cell as ""'
-        )
-        raise UserError(
-            f"{file}, line {line}: its quotes do not pair up, or a cell is too long ({error}); {fix}"
-        ) from None
+        fix = 'write a quote in a cell as "", or for TSV whose quotes are just text, set data.format=plain_tsv'
+        raise UserError(f"{file}, line {line}: its quotes do not pair up ({error}); {fix}") from None
 
 
 def binary_rows(file: Path, format: str, wanted: Any) -> Iterator:

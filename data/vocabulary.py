@@ -40,14 +40,6 @@ def texts(source: DataSource, files: list[Path], chat: bool) -> Iterator[str]:
             yield from (text for _, text in reader.documents(file, source.text_field) if text)
 
 
-def char_spec(sources: list[DataSource], chat: bool, template: str) -> Spec:
-    chars = set(template)
-    for source in sources:
-        for text in texts(source, source.train + source.val, chat):
-            chars.update(text)
-    return {"kind": "char", "alphabet": "".join(sorted(chars))}
-
-
 def bpe_spec(sources: list[DataSource], chat: bool, size: int) -> Spec:
     def sample() -> Iterator[str]:
         for source in sources:
@@ -80,18 +72,23 @@ def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) 
         run = Path(config.outputs.pretrained_models, name)
         names_a_run = name != "byte" and not name.startswith("gpt2") and (run / "run.json").exists()
         return read_tokenizer(run) if names_a_run else load_tokenizer(name, cache)
-    template = require(CHOOSE_TEMPLATE)(data, None) + string.printable if chat else ""  # all that a chat may write
-    for file in find_files(config.evaluation.tasks + config.evaluation.prompts, cache):
-        reader = Reader(data.encoding)
-        judged = strings([row for _, row in reader.rows(file)]) if format_of(file) in TABLES else reader.pieces(file)
-        template = "".join(sorted({*template, *string.printable, *"".join(judged)}))
+    chars = set(require(CHOOSE_TEMPLATE)(data, None) + string.printable if chat else "")  # all that a chat may write
+    for file in find_files(config.tasks + config.prompts, cache):
+        reader = Reader(data.encoding, format="auto" if format_of(file) in TABLES else "lines")
+        chars.update(string.printable, *strings([row for _, row in reader.rows(file)]))
     inputs = [(content_hash(s.train + s.val, cache), len(s.train), *s.reading(s.train + s.val)) for s in sources]
 
     def make(to: Path) -> None:
-        spec = char_spec(sources, chat, template) if name == "char" else bpe_spec(sources, chat, data.bpe_vocab_size)
+        if name == "bpe":
+            spec = bpe_spec(sources, chat, data.bpe_vocab_size)
+        else:
+            for source in sources:
+                for text in texts(source, source.train + source.val, chat):
+                    chars.update(text)
+            spec = {"kind": "char", "alphabet": "".join(sorted(chars))}
         to.write_text(json.dumps(spec))
 
-    path = cached(cache / f"{digest(name, data.bpe_vocab_size, inputs, template)}.json", make)
+    path = cached(cache / f"{digest(name, data.bpe_vocab_size, inputs, sorted(chars))}.json", make)
     return Tokenizer(json.loads(path.read_bytes()))
 
 
@@ -109,9 +106,7 @@ def run_tokenizer(config: TrainerConfig, sources: dict[str, DataSource], start: 
     for source in sources.values():
         if source.holds_tokens and source.train[0].suffix != ".tokens":
             say(f"reading {source.train[0]} as {tokenizer.spec['kind']} tokens, of {tokenizer.size:,} ids")
-    tokenizer.add(config.data.add_tokens)
-    if config.model.vision_encoder:
-        tokenizer.add([IMAGE])
+    tokenizer.add(config.add_tokens + ([IMAGE] if config.vision_encoder else []))
     if chat:
         tokenizer.spec["chat_template"] = require(CHOOSE_TEMPLATE)(config.data, tokenizer)
     return tokenizer
