@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-from pydantic import ValidationError
-
+from data.files import explaining
 from resume import as_stored
 from trainer_config import Architecture
-from utils import UserError
 
-LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
+FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
 # Every switch is spelt out, so that an edit to a preset or a default does not change what these models are.
 NO_EXTRAS = {"zero_init": False, "token_shift": False, "ngram": 1, "n_expert": 0, "qk_norm": False, "qkv_bias": False}
 GPT2_SWITCHES = NO_EXTRAS | {"arch": "gpt2", "norm": "layer", "positions": "learned", "mlp": "gelu", "bias": True}
@@ -58,14 +56,13 @@ SUPPORTED_ROPE = {
     "attention_factor": None,
     "mscale": None,
 }
-Config = dict
 
 
 class Unsupported(Exception):
     """What a model has and model.py does not."""
 
 
-def read_rope(config: Config) -> dict:
+def read_rope(config: dict) -> dict:
     rope = {"rope_theta": config.get("rope_theta", 10000.0)}
     rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
     kind, context = rope.get("rope_type", rope.get("type", "default")), config["max_position_embeddings"]
@@ -77,12 +74,16 @@ def read_rope(config: Config) -> dict:
     return {"rope_theta": rope["rope_theta"], "rope_scaling": None if kind == "default" else scaling}
 
 
-def decoder_switches(config: Config) -> dict:
+def decoder_switches(config: dict) -> dict:
     kind = config.get("model_type")
-    if kind not in ("gpt2", *LLAMA_FAMILY):
+    if kind not in FAMILIES:
         raise Unsupported(f"the {kind} family")
-    defaults = {"tie_word_embeddings": kind == "gpt2", "norm_topk_prob": kind != "qwen3_moe"}
-    config = defaults | {"router_aux_loss_coef": 0.001} | config
+    defaults = {
+        "tie_word_embeddings": kind == "gpt2",
+        "norm_topk_prob": kind != "qwen3_moe",
+        "router_aux_loss_coef": 0.001,
+    }
+    config = defaults | config
     for key, usual in SUPPORTED_VALUES.items():
         if key in config and config[key] not in usual:
             raise Unsupported(f"{key}={config[key]}")
@@ -100,21 +101,15 @@ def decoder_switches(config: Config) -> dict:
     return LLAMA_SWITCHES | switches | read_rope(config)
 
 
-def read_architecture(config: Config, folder: Path) -> Architecture:
+def read_architecture(config: dict, folder: Path) -> Architecture:
     """Raises `Unsupported` for a model that model.py cannot be."""
-    try:
+    problem = f"{folder / 'config.json'} is incomplete, or no model that trainlet can build"
+    with explaining(problem, "save the model again", (KeyError, ValueError)):
         if config.get("model_type") == "trainlet":
             return Architecture(**as_stored(config["trainlet"]))
         if "trainlet_vision" in config:  # our own export as a LLaVA
-            tied = {"tie_word_embeddings": config["tie_word_embeddings"]} if "tie_word_embeddings" in config else {}
-            switches = decoder_switches(config["text_config"] | tied) | config["trainlet_vision"]
+            switches = decoder_switches(config | config["text_config"]) | config["trainlet_vision"]
         else:
             switches = decoder_switches(config)
         switches["reward_head"] = "SequenceClassification" in str(config.get("architectures"))
         return Architecture(**as_stored(switches))
-    except ValidationError as failure:
-        error = failure.errors()[-1]
-        problem = " ".join([*map(str, error["loc"]), error["msg"]])
-        raise UserError(f"{folder / 'config.json'} is no model that trainlet can build ({problem})") from None
-    except KeyError as error:
-        raise UserError(f"{folder / 'config.json'} is incomplete ({error}); save the model again") from None

@@ -1,4 +1,4 @@
-"""The three ways to write a model: as a stock class, with model.py alongside, or as the family that it came from."""
+"""Filling an export's folder: with a stock class, with model.py alongside, or with the model's own family."""
 
 import inspect
 import json
@@ -8,82 +8,134 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from safetensors.torch import save_file
+from transformers.dynamic_module_utils import get_imports
 
-from hf.export_config import add_old_spellings, edited
-from hf.stock import auto_class
-from hf.transformers_model import TransformersModel, their_config
-from hf.transformers_source import explained
+from data.tokenizer import IMAGE
+from data.vocabulary import model_tokenizer
+from engine.build import load_model
+from engine.trained import TrainedModel
+from hf.export_config import save_config
+from hf.export_tokenizer import convert_tokenizer, save_tokenizer
+from hf.stock import Differs, auto_class, stock_model
+from hf.transformers_model import their_config
+from hf.transformers_source import explained, quiet_transformers
 from model import Model
-from utils import HOME, UserError, require, say
+from sample import SKIPPED_EDIT, forward_does_more, stop_ids
+from utils import HOME, UserError, remove, require, say, warn
 
-SCORER_FILE = "modeling_scorer"
+LONG_CONTEXT = 8192  # comparing more than this takes many minutes on a CPU
 SCORER_CODE = '''"""A reward model of a family that transformers has no classifier for."""
 
 from transformers.modeling_layers import GenericForSequenceClassification
-from {module} import {parent}
+from {parent.__module__} import {parent.__name__}
 
 
-class {name}(GenericForSequenceClassification, {parent}):
-    base_model_prefix = "{prefix}"
+class {name}(GenericForSequenceClassification, {parent.__name__}):
+    base_model_prefix = "{model.base_model_prefix}"
 '''
+
+
+def write_export(source: TrainedModel, options: Any, folder: Path) -> str:
+    """As the `options` of tools/export.py ask. Returns how to load it."""
+    if options.adapter and (options.gguf or not source.adapter):
+        raise UserError("adapter=true needs a run that has an adapter, and gguf=false; drop adapter=true")
+    quiet_transformers()
+    arch, dtype = source.arch, getattr(torch, options.dtype)
+    tokenizer = model_tokenizer(source.name, source.folder)
+    converted, stop = convert_tokenizer(tokenizer, arch), stop_ids(tokenizer)
+    ids = {"bos_token_id": converted.bos_token_id, "pad_token_id": converted.pad_token_id}
+    ids["eos_token_id"] = stop[0] if len(stop) == 1 else stop
+    model = load_model(source, torch.device("cpu"), "float32")
+    if forward_does_more(model):
+        raise UserError(SKIPPED_EDIT)
+    if arch.reward_head:
+        add_padding_row(model, converted.pad_token_id)
+    trained = source.config.block_size if source.config else 0
+    length = min(arch.block_size, options.check_tokens or max(trained, LONG_CONTEXT))
+    try:
+        stock = stock_model(model, tokenizer, ids, length)
+    except Differs as difference:
+        if options.adapter or options.gguf:  # other programs' own code would run these
+            raise UserError(f"{difference}; so drop adapter=true or gguf=true") from None
+        warn(f"{difference}; so the export carries model.py with it")
+        stock = None
+
+    if options.gguf:
+        require("hf.export_gguf:save_gguf")(stock, arch, converted, stop, folder, half=options.dtype != "float32")
+    if options.adapter:
+        require("hf.export_adapter:save_adapter")(source, folder, dtype)
+    elif stock:
+        # A CLIP's or SigLIP's weights go under the names that version 4 reads too.
+        is_tower = arch.vision and arch.vision["config"]["model_type"].endswith("_vision_model")
+        tower = "vision_tower.vision_model." if is_tower else "vision_tower."
+        state = {name.replace("vision_tower.", tower): value for name, value in stock.to(dtype).state_dict().items()}
+        stock.save_pretrained(folder, state_dict=state)
+        save_config(stock.config, folder)
+    elif arch.transformers:
+        save_family(model, ids, folder, dtype)
+    else:
+        save_with_code(model, ids | {"image_token_id": tokenizer.added.get(IMAGE)}, folder, dtype)
+    if arch.reward_head:
+        remove(folder / "generation_config.json")
+    else:  # the base's generation config is kept, with the tokens that this model stops on
+        generation = ids | tokenizer.spec.get("generation_config", {}) | {"eos_token_id": ids["eos_token_id"]}
+        generation.pop("_from_model_config", None)  # with it, transformers may prefer config.json
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
+    save_tokenizer(converted, tokenizer, arch, folder)
+    if options.adapter:
+        return "peft.PeftModel.from_pretrained, onto the base that its adapter_config.json names"
+    trust = " and trust_remote_code=True" if any(folder.glob("*.py")) else ""
+    return f"{auto_class(arch, is_stock=bool(stock))}.from_pretrained{trust}"
 
 
 def add_padding_row(model: Model, token: int) -> None:
     """A reward model's padding token may lie beyond its vocabulary."""
-    missing = token + 1 - model.arch.vocab_size
-    if missing > 0:
-        for weight in {model.embed_tokens.weight, model.head_weight}:
-            weight.data = F.pad(weight.data, (0, 0, 0, missing))
-        model.arch = model.arch.model_copy(update={"vocab_size": token + 1})
-
-
-def save_stock(stock: Any, folder: Path) -> None:
-    """Under names that version 4 reads too."""
-    state = stock.state_dict()
-    if stock.config.model_type == "llava" and stock.config.vision_config.model_type.endswith("_vision_model"):
-        state = {name.replace("vision_tower.", "vision_tower.vision_model."): state[name] for name in state}
-    stock.save_pretrained(folder, state_dict=state)
+    size = max(model.arch.vocab_size, token + 1)
+    model.arch = model.arch.model_copy(update={"vocab_size": size})
+    for weight in (model.embed_tokens.weight, model.head_weight):
+        weight.data = F.pad(weight.data, (0, 0, 0, size - len(weight)))
 
 
 def model_files() -> list[Path]:
-    """The code that an export carries, with the file that transformers starts from first."""
-    entry = Path(__file__).with_name("modeling_trainlet.py")
-    return [entry, Path(inspect.getfile(Model)), *sorted(HOME.glob("layers/[!_]*.py"))]
+    """The code that an export carries. Last is the file that transformers starts from, which marks the others."""
+    return [Path(inspect.getfile(Model)), *sorted(HOME.glob("layers/[!_]*.py")), HOME / "hf/modeling_trainlet.py"]
 
 
-def copy_code(file: Path, folder: Path, ending: str = "") -> None:
+def copy_code(folder: Path) -> None:
     """With its imports of model.py and layers/ made relative, as transformers loads them from one folder."""
-    code = file.read_text("utf-8")
-    code = code.replace(
-        "from trainer_config import Architecture\n", "from types import SimpleNamespace as Architecture\n"
-    )
-    code = re.sub(r"^( *)from (?:layers\.(\w+)|(model)) import", r"\1from .\2\3 import", code, flags=re.MULTILINE)
-    (folder / file.name).write_text(code + ending, "utf-8")
-    for module in require("transformers.dynamic_module_utils").get_imports(folder / file.name):
-        if (HOME / f"{module}.py").exists() or (HOME / module / "__init__.py").exists():
-            raise UserError(
-                f"{file} imports {module}, which an export cannot carry; "
-                "put what it needs in layers/NAME.py, and write `from layers.NAME import ...`"
-            )
+    ending = "\n\nif False:  # transformers 4 finds only the files that this one names\n"
+    for file in model_files():
+        code = file.read_text("utf-8")
+        code = code.replace("trainer_config import Architecture\n", "types import SimpleNamespace as Architecture\n")
+        code = re.sub(r"(?m)^( *)from (?:layers\.(\w+)|(model)) import", r"\1from .\2\3 import", code)
+        if file.stem == "modeling_trainlet":
+            code += ending
+        ending += f"    from .{file.stem} import *\n"
+        (folder / file.name).write_text(code, "utf-8")
+        for module in get_imports(folder / file.name):
+            if (HOME / f"{module}.py").exists() or (HOME / module / "__init__.py").exists():
+                raise UserError(
+                    f"{file} imports {module}, which an export cannot carry; "
+                    "put what it needs in layers/NAME.py, and write `from layers.NAME import ...`"
+                )
 
 
 def save_with_code(model: Model, token_ids: dict, folder: Path, dtype: torch.dtype) -> None:
     """model.py and layers/ travel as they are, so the export follows any edit to them. They need only torch."""
+    copy_code(folder)
     arch, auto = model.arch, auto_class(model.arch)
-    entry, *others = model_files()
-    ending = "\n\nif False:  # transformers 4 finds only the files that this one names\n"
-    for file in others:
-        copy_code(file, folder)
-        ending += f"    from .{file.stem} import *\n"
-    copy_code(entry, folder, ending)
     name = auto.replace("AutoModel", "Trainlet")
     properties = [key for key in dir(type(arch)) if isinstance(getattr(type(arch), key, None), property)]
-    classes = {"AutoConfig": "TrainletConfig", "AutoModel": "TrainletModel", auto: name}
     config = token_ids | {
         "model_type": "trainlet",
         "architectures": [name],
-        "auto_map": {key: f"modeling_trainlet.{kind}" for key, kind in classes.items()},
+        "auto_map": {
+            "AutoConfig": "modeling_trainlet.TrainletConfig",
+            "AutoModel": "modeling_trainlet.TrainletModel",
+            auto: f"modeling_trainlet.{name}",
+        },
         "dtype": str(dtype).removeprefix("torch."),
         "vocab_size": arch.vocab_size,
         "hidden_size": arch.n_embd,
@@ -104,58 +156,47 @@ def save_with_code(model: Model, token_ids: dict, folder: Path, dtype: torch.dty
 
 def own_classifier(config: Any) -> str | None:
     """The name of the family's class that multiplies the last hidden state by a `score`."""
-    kind = require("transformers").MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+    kind = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
     with torch.device("meta"):
         return kind.__name__ if kind and hasattr(kind(config), "score") else None
 
 
-def make_scorer(causal_lm: Any, config: Any, folder: Path) -> None:
-    """Names the classifier in `config`, and writes one if need be."""
-    config.num_labels = 1
-    name = own_classifier(config)
-    if name is None:
-        parent = next(kind for kind in type(causal_lm).__mro__ if kind.__name__.endswith("PreTrainedModel"))
-        name = parent.__name__.replace("PreTrainedModel", "ForSequenceClassification")
-        parts = {"module": parent.__module__, "parent": parent.__name__, "prefix": causal_lm.base_model_prefix}
-        (folder / f"{SCORER_FILE}.py").write_text(SCORER_CODE.format(name=name, **parts))
-        config.auto_map = {"AutoModelForSequenceClassification": f"{SCORER_FILE}.{name}"}
-    config.architectures = [name]
+def write_classifier(causal_lm: Any, config: Any, folder: Path) -> str:
+    """For a family that has none. Returns its name."""
+    parent = next(kind for kind in type(causal_lm).__mro__ if kind.__name__.endswith("PreTrainedModel"))
+    name = parent.__name__.replace("PreTrainedModel", "ForSequenceClassification")
+    (folder / "modeling_scorer.py").write_text(SCORER_CODE.format(name=name, parent=parent, model=causal_lm))
+    config.auto_map = {"AutoModelForSequenceClassification": f"modeling_scorer.{name}"}
+    return name
 
 
-@torch.no_grad()
-def save_family(model: TransformersModel, token_ids: dict, folder: Path, dtype: torch.dtype) -> None:
+def save_family(model: Any, token_ids: dict, folder: Path, dtype: torch.dtype) -> None:
     """A model that ran on transformers' modules, checked by loading it again."""
     arch, causal_lm = model.arch, model.causal_lm
-    for weight in model.parameters():  # so that what is compared is what is saved
-        weight.copy_(weight.to(dtype))
-    ids = torch.arange(3, 3 + min(16, arch.block_size))[None] % (arch.vocab_size - 1)
-    outputs = model(ids)[0]
-
     config = their_config(arch)  # with the base's own dropout
+    text = config.get_text_config()
     if config.model_type != causal_lm.config.model_type:  # the class holds the language model alone
-        config = config.get_text_config()
-    config.architectures, config.dtype = [type(causal_lm).__name__], dtype
-    config.get_text_config().eos_token_id = token_ids["eos_token_id"]
-    vars(config).pop("auto_map", None)  # the base's own code is not handed on
-    for weight in model.parameters():
-        weight.data = weight.data.to(dtype)
-    state = causal_lm.state_dict()
-    if model.score is not None:
-        outputs = outputs[:, -1]
-        config.get_text_config().pad_token_id = token_ids["pad_token_id"]
-        make_scorer(causal_lm, config, folder)
-        state = {name: value for name, value in state.items() if name.startswith(f"{causal_lm.base_model_prefix}.")}
-        state["score.weight"] = model.score.weight.data
-    causal_lm.save_pretrained(folder, state_dict=state)
-    config.save_pretrained(folder)
-    with edited(folder / "config.json") as written:
-        add_old_spellings(written)
-    if "text_config" in written:
+        config = text
+    if config is not text:
         say("note: the export has the base's towers for images or sound; take their processor from the base")
+    text.eos_token_id = token_ids["eos_token_id"]
+    vars(config).pop("auto_map", None)  # the base's own code is not handed on
+    for weight in model.parameters():  # buffers, such as rotary frequencies, stay exact
+        weight.data = weight.data.to(dtype)
+    name, state = type(causal_lm).__name__, causal_lm.state_dict()
+    if arch.reward_head:
+        text.pad_token_id, config.num_labels = token_ids["pad_token_id"], 1
+        name = own_classifier(config) or write_classifier(causal_lm, config, folder)
+        state = causal_lm.base_model.state_dict(prefix=f"{causal_lm.base_model_prefix}.")
+        state["score.weight"] = model.score.weight
+    config.architectures, config.dtype = [name], dtype
+    causal_lm.save_pretrained(folder, state_dict=state)
+    save_config(config, folder)
 
-    has_code = (folder / f"{SCORER_FILE}.py").exists()
-    with explained("the export"):
-        loader = getattr(require("transformers"), auto_class(arch)).from_pretrained
-        theirs = loader(folder, dtype=torch.float32, trust_remote_code=has_code)(ids, use_cache=False).logits
-    if not torch.allclose(theirs.float(), outputs, rtol=1e-3, atol=1e-3):
-        raise UserError(f"{config.architectures[0]} does not compute what was trained; load the run with trainlet.load")
+    ids = torch.arange(3, 3 + min(16, arch.block_size))[None] % (arch.vocab_size - 1)
+    ours = model.float()(ids)[0]
+    with explained("the export"), torch.no_grad():
+        loader = getattr(transformers, auto_class(arch)).from_pretrained
+        theirs = loader(folder, dtype=torch.float32, trust_remote_code=arch.reward_head)(ids, use_cache=False).logits
+    if not torch.allclose(theirs, ours[:, -1] if arch.reward_head else ours, rtol=1e-3, atol=1e-3):
+        raise UserError(f"{name} does not compute what was trained; load the run with trainlet.load")

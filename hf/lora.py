@@ -1,48 +1,66 @@
-"""LoRA through peft, on a base that may be quantised."""
+"""LoRA through peft, on a base that may be held in 4 or 8 bits: through bitsandbytes, or as hqq rounds it."""
 
-import inspect
+import copy
 import logging
 import re
-from functools import cache
+import warnings
 from types import MethodType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from hf.freezing import adaptable
 from resume import Weights, is_adapter
 from trainer_config import AdapterConfig
 from utils import UserError, require, seed_from
 
-PLAIN_LAYERS = ("Linear", "Conv1D", "FalconLinear")  # other subclasses of nn.Linear compute something else
-ROUTER = re.compile(r"gate|\w*router\w*")
+logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it warns of kernels never used
+peft = require("peft")
 
 
-@cache
-def read_directly(kind: Any) -> set[str]:
-    """The layers whose matrix a class of transformers multiplies by itself, and so would skip an adapter on."""
-    names = set(re.findall(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape))", inspect.getsource(kind)))
-    return names | {"out_proj"} if "Mamba" in kind.__name__ else names  # as its fused kernel does
+class HqqLinear(nn.Linear):
+    """hqq's 4-bit weights, at its defaults. Its own layer would fix one dtype, and save its settings as weights."""
+
+    def __init__(self, weight: Tensor, bias: nn.Parameter) -> None:
+        super().__init__(weight.shape[1], weight.shape[0], device="meta")
+        if weight.numel() % 128:
+            raise UserError(f"hqq cannot pack a matrix of {list(weight.shape)} in groups of 64; use quantize=4bit")
+        self.quantizer = require("hqq.core.quantize").Quantizer
+        packed, meta = self.quantizer.quantize(
+            weight, nbits=4, group_size=64, axis=1, round_zero=True, device=str(weight.device)
+        )
+        self.weight = nn.Parameter(packed.clone(), requires_grad=False)
+        self.bias = bias
+        self.meta = copy.deepcopy(meta) | {"compute_dtype": torch.float32}  # autograd refuses hqq's own tensors
+
+    def product(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return F.linear(x, self.quantizer.dequantize(self.weight, self.meta).to(x.dtype), bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The backward pass unpacks the matrix again. Keeping it would undo the saving."""
+        return checkpoint(self.product, x, use_reentrant=False, preserve_rng_state=False)
 
 
-def adaptable(module: nn.Module) -> dict:
-    """By name: in model.py the linear layers that end in _proj, and in other families all but the routers."""
-    found = {}
-    for name, layer in module.named_modules():
-        path, _, leaf = name.rpartition(".")
-        owner: Any = type(module.get_submodule(path))
-        if not owner.__module__.startswith("transformers."):
-            fits = isinstance(layer, nn.Linear) and leaf.endswith("_proj")
-        else:
-            is_router = any(map(ROUTER.fullmatch, name.split(".")))
-            fits = type(layer).__name__ in PLAIN_LAYERS and not is_router and leaf not in read_directly(owner)
-        if fits:
-            found[name] = layer
-    return found
-
-
-def projections(module: nn.Module) -> list[str]:
-    return sorted({name.rpartition(".")[2] for name in adaptable(module)})
+def quantized(layer: Any, kind: str) -> nn.Module:
+    """In place of an nn.Linear, or of transformers' Conv1D. It is frozen."""
+    weight = layer.weight.data if isinstance(layer, nn.Linear) else layer.weight.data.T.contiguous()
+    if kind == "hqq":
+        return HqqLinear(weight, layer.bias).requires_grad_(False)
+    layers = require("bitsandbytes").nn
+    warnings.filterwarnings("ignore", message="MatMul8bitLt: inputs will be cast")
+    shape = (weight.shape[1], weight.shape[0], layer.bias is not None)
+    if kind == "4bit":
+        packed = layers.Linear4bit(*shape, quant_type="nf4")
+    else:
+        packed = layers.Linear8bitLt(*shape, has_fp16_weights=False)
+    # With this on, one evaluation on a CPU repacks the weights, and later gradients are silently wrong.
+    packed.support_avx512bf16_for_cpu = False
+    packed.load_state_dict(layer.state_dict() | {"weight": weight})
+    return packed.requires_grad_(False).to(weight.device)
 
 
 def lora_forward(layer: Any, x: Tensor) -> Tensor:
@@ -54,7 +72,6 @@ def lora_forward(layer: Any, x: Tensor) -> Tensor:
 
 
 def inject(block: nn.Module, targets: dict, cfg: AdapterConfig) -> None:
-    peft = require("peft")
     narrowest = min(min(layer.weight.shape) for layer in targets.values())
     if cfg.pissa and cfg.lora_rank > narrowest:
         raise UserError(f"pissa needs lora_rank={narrowest} or less for this model")
@@ -74,15 +91,14 @@ def inject(block: nn.Module, targets: dict, cfg: AdapterConfig) -> None:
         layer: Any = block.get_submodule(name)
         layer.forward = MethodType(lora_forward, layer)  # a partial would compile anew for each layer
         if cfg.pissa:  # what was taken out of the base weight, which merging and export need to know
-            layer.pissa_A = nn.Parameter(layer.lora_A.default.weight.detach().clone(), requires_grad=False)
-            layer.pissa_B = nn.Parameter(layer.lora_B.default.weight.detach().clone(), requires_grad=False)
+            layer.pissa_A = copy.deepcopy(layer.lora_A.default.weight).requires_grad_(False)
+            layer.pissa_B = copy.deepcopy(layer.lora_B.default.weight).requires_grad_(False)
 
 
 def add_lora(block: nn.Module, prefix: str, cfg: AdapterConfig, saved: Weights, seed: int) -> None:
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it warns of kernels never used
-    layers = adaptable(block)
-    wanted = cfg.target_modules or projections(block)
-    targets = {name: layer for name, layer in layers.items() if name.rpartition(".")[2] in wanted}
+    layers = targets = adaptable(block)
+    if cfg.target_modules:
+        targets = {name: layer for name, layer in layers.items() if name.split(".")[-1] in cfg.target_modules}
     if targets:  # blocks may differ in kind
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed_from(seed, prefix))
@@ -91,7 +107,5 @@ def add_lora(block: nn.Module, prefix: str, cfg: AdapterConfig, saved: Weights, 
         if prefix + name in saved and is_adapter(name):
             weight.data.copy_(saved[prefix + name]())
     if cfg.quantize:  # after PiSSA, which needs the exact weights
-        from hf.quantizing import quantized
-
         for name, layer in layers.items():
             block.set_submodule(f"{name}.base_layer" if name in targets else name, quantized(layer, cfg.quantize))

@@ -57,7 +57,7 @@ class TrainletModel(PreTrainedModel):
         arch: Any = SimpleNamespace(**config.trainlet, **config.derived, to_be_loaded=("",))
         arch.rope_scaling = arch.rope_scaling and SimpleNamespace(**arch.rope_scaling)
         with torch.device("cpu"):  # not transformers' meta device, on which no `__init__` can compute anything
-            self.model = Model(arch).to(torch.get_default_dtype())
+            self.model: Any = Model(arch).to(torch.get_default_dtype())
         for module in self.model.modules():  # the export holds every buffer, and transformers loads only these
             for name, buffer in list(module.named_buffers(recurse=False)):
                 module.register_buffer(name, buffer, persistent=True)
@@ -66,36 +66,30 @@ class TrainletModel(PreTrainedModel):
     def get_input_embeddings(self) -> torch.nn.Embedding:
         return self.model.embed_tokens
 
-    def decode(
-        self, ids: Tensor, mask: Tensor | None, cache: Any = None, pixels: Any = None, keep_all: bool | None = None
-    ) -> BaseModelOutput:
-        """As in transformers' own models, `hidden_states` are each block's input and then the last state."""
-        positions = images = None
-        if mask is not None:
-            positions = ((mask.long().cumsum(1) - 1) * mask.long())[:, -ids.shape[1] :]
-        if pixels is not None and (is_image := ids.flatten() == self.config.image_token_id).any():
-            images = (pixels, is_image.nonzero()[:, 0])
-        keep_all = self.config.output_hidden_states if keep_all is None else keep_all
-        seen: list[Tensor] = []
-        with ExitStack() as hooks:
-            for block in self.model.layers if keep_all else ():
-                hooks.enter_context(block.register_forward_pre_hook(lambda _, given: seen.append(given[0])))
-            last = self.model.features(ids, positions, cache and cache.layers, images)[0]
-        return BaseModelOutput(last_hidden_state=last, hidden_states=(*seen, last) if keep_all else None)
-
     def forward(
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         *,
-        output_hidden_states: bool | None = None,
+        output_hidden_states: bool = False,
         pixel_values: Tensor | None = None,
+        cache: Any = None,
         **unused: Any,
     ) -> Any:
-        for name in ("position_ids", "inputs_embeds"):
-            if unused.get(name) is not None:
-                raise ValueError(f"this model takes no {name}; give input_ids, and an attention_mask for padding")
-        return self.decode(input_ids, attention_mask, None, pixel_values, output_hidden_states)
+        """As in transformers' own models, `hidden_states` are each block's input and then the last state."""
+        if unused.get("position_ids") is not None or unused.get("inputs_embeds") is not None:
+            raise ValueError("this model takes no position_ids or inputs_embeds; give input_ids and an attention_mask")
+        positions = images = None
+        if attention_mask is not None:
+            positions = (attention_mask.long().cumsum(1) - 1).where(attention_mask != 0, 0)[:, -input_ids.shape[1] :]
+        if pixel_values is not None and (is_image := input_ids.flatten() == self.config.image_token_id).any():
+            images = (pixel_values, is_image.nonzero()[:, 0])
+        seen: list[Tensor] = []
+        with ExitStack() as hooks:
+            for block in self.model.layers if output_hidden_states or self.config.output_hidden_states else ():
+                hooks.enter_context(block.register_forward_pre_hook(lambda _, given: seen.append(given[0])))
+            last = self.model.features(input_ids, positions, cache and cache.layers, images)[0]
+        return BaseModelOutput(last, (*seen, last) if seen else None)
 
 
 class TrainletForCausalLM(TrainletModel, GenerationMixin):
@@ -113,11 +107,13 @@ class TrainletForCausalLM(TrainletModel, GenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool = False,
         pixel_values: Tensor | None = None,
-        output_hidden_states: bool | None = None,
+        output_hidden_states: bool = False,
         **unused: Any,
     ) -> CausalLMOutputWithPast:
         cache = past_key_values or (TrainletCache(len(self.model.order)) if use_cache else None)
-        output = self.decode(input_ids, attention_mask, cache, pixel_values, output_hidden_states)
+        output = super().forward(
+            input_ids, attention_mask, output_hidden_states=output_hidden_states, pixel_values=pixel_values, cache=cache
+        )
         logits = self.model.logits(output.last_hidden_state)
         loss = None if labels is None else ForCausalLMLoss(logits, labels, self.config.vocab_size)
         return CausalLMOutputWithPast(loss, logits, cache, output.hidden_states)
@@ -129,8 +125,6 @@ class TrainletForSequenceClassification(TrainletModel):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **unused: Any
     ) -> SequenceClassifierOutput:
-        real = (input_ids != self.config.pad_token_id).long()
-        last = (real * torch.arange(input_ids.shape[1], device=real.device)).argmax(1)
-        hidden = self.decode(input_ids, attention_mask).last_hidden_state[torch.arange(len(last)), last]
-        assert self.model.score is not None
+        last = (input_ids != self.config.pad_token_id).cumsum(1).argmax(1)
+        hidden = super().forward(input_ids, attention_mask).last_hidden_state[range(len(last)), last]
         return SequenceClassifierOutput(logits=self.model.score(hidden))

@@ -4,7 +4,7 @@ LoRA leaves the embedding and the head frozen, so the model could neither tell s
 The adapter therefore also trains a change to their rows, and to no others.
 """
 
-from collections.abc import Callable
+from contextlib import ContextDecorator
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from engine.trained import TrainedModel
 from errors import name_list
 from hf.freezing import inside
 from hf.merging import TOKEN_ROWS
-from model import Model
 from resume import Weights
 from trainer_config import TrainerConfig
 from utils import say, warn
@@ -28,97 +27,73 @@ from utils import say, warn
 DUPLICATE_COSINE = 0.99
 
 
-def look_untrained(head: Tensor, ids: list[int]) -> list[int]:
-    """Those whose row is zero, or all but that of another id."""
+def looks_untrained(head: Tensor, ids: list[int]) -> Tensor:
+    """For each, whether its row is zero, or all but that of another id."""
     mean = head[:: len(head) // 4096 + 1].float().mean(0)
-    mine = F.normalize(head[ids].float() - mean, dim=1)
-    duplicates = torch.zeros(len(ids))
-    for part in head.split(8192):
-        duplicates += (mine @ F.normalize(part.float() - mean, dim=1).T > DUPLICATE_COSINE).sum(1)
-    return [id for id, count in zip(ids, duplicates.tolist(), strict=True) if count > 1 or not head[id].any()]
+    mine = F.normalize(head[ids] - mean)
+    cosines = torch.cat([F.normalize(part - mean) @ mine.T for part in head.split(8192)])
+    return ((cosines > DUPLICATE_COSINE).sum(0) > 1) | ~head[ids].any(1)
 
 
-def never_learnt(start: TrainedModel, tokenizer: Tokenizer, cache_dir: str | None) -> dict[str, int]:
+def never_learnt(start: TrainedModel, tokenizer: Tokenizer, head: Tensor, cache_dir: str | None) -> dict[str, int]:
     """Of the template's tokens, those that the base's own template lacks, and those that look untrained."""
-    template = tokenizer.spec["chat_template"]
-    usual = (tokenizer.end_token, tokenizer.spec.get("begin"))
-    written = {name: id for name, id in tokenizer.named_tokens.items() if name in template or name == usual[0]}
+    ours = tokenizer.spec["chat_template"] + tokenizer.end_token
     theirs = model_tokenizer(start.name, start.folder, cache_dir).spec.get("chat_template") or ""
-    untrained = {id for name, id in written.items() if name not in theirs and name not in usual}
-    head = start.weights.get("lm_head.weight", start.weights["embed_tokens.weight"])()
-    written = {name: id for name, id in written.items() if id < len(head)}  # a table that grows is trained whole
-    untrained |= set(look_untrained(head, list(written.values())))
-    return {name: id for name, id in written.items() if id in untrained}
+    usual = (tokenizer.end_token, tokenizer.spec.get("begin"))
+    # A table that grows for a new id is trained whole.
+    written = {name: id for name, id in tokenizer.named_tokens.items() if name in ours and id < len(head)}
+    untrained = zip(written, looks_untrained(head, list(written.values())), strict=True)
+    return {name: written[name] for name, looks_so in untrained if looks_so or not (name in theirs or name in usual)}
 
 
 def tokens_to_train(start: TrainedModel, tokenizer: Tokenizer, config: TrainerConfig) -> list[int]:
     """For a new run on conversations, which leaves most of `start` frozen. Says which they are."""
-    cfg = config.adapter
-    if cfg.continue_adapter:
+    if config.continue_adapter:
         return start.arch.new_tokens
     tables = [name for name in ("embed_tokens", "lm_head") if f"{name}.weight" in start.weights]
-    if (
-        config.data.add_tokens
-        or cfg.freeze_decoder
-        or all(inside(f"{name}.weight", cfg.train_modules) for name in tables)
-    ):
+    are_trained = config.add_tokens or all(inside(f"{name}.weight", config.train_modules) for name in tables)
+    if are_trained or config.freeze_decoder:
         return []
-    tokens = never_learnt(start, tokenizer, config.outputs.cache_dir)
-    if not tokens:
-        return []
-    problem = f"{start.name} has not learnt {name_list(list(tokens))}"
-    if not cfg.lora_rank:
+    tokens = never_learnt(start, tokenizer, start.weights[f"{tables[-1]}.weight"](), config.cache_dir)
+    problem = f"{start.name} has not learnt {name_list(tokens)}"
+    if tokens and config.lora_rank:
+        say(f"{problem}, so the adapter also trains their rows")
+        return sorted(tokens.values())
+    if tokens:
         warn(f"{problem}, whose rows are frozen; set train_modules={','.join(tables)}")
-        return []
-    say(f"{problem}, so the adapter also trains their rows")
-    return sorted(tokens.values())
+    return []
 
 
-class TokenRows(nn.Module):
-    """For each table, what is added to the rows of `ids`."""
-
-    def __init__(self, ids: list[int], tables: dict) -> None:
-        super().__init__()
-        self.tables = tables  # the modules, whose `weight` FSDP swaps
-        self.lora_rows = nn.ParameterDict()
-        for name, table in tables.items():
-            self.lora_rows[name] = nn.Parameter(table.weight.new_zeros(len(ids), table.weight.shape[1]))
-        self.ids = torch.tensor(ids, device=tables["embed_tokens"].weight.device)
-
-    def added_in(self, method: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def changed(*inputs: Any) -> Tensor:
-            with AddRows(self):
-                return method(*inputs)
-
-        return changed
-
-
-class AddRows(TorchFunctionMode):
+class AddRows(TorchFunctionMode, ContextDecorator):
     """Follows each use of a table, so the change comes before any scale or cap, just as when it is merged."""
 
-    def __init__(self, rows: TokenRows) -> None:
-        super().__init__()
-        self.ids = rows.ids
-        self.changes = {id(table.weight): rows.lora_rows[name] for name, table in rows.tables.items()}
+    def __init__(self, model: Any) -> None:
+        self.model = model  # its weights are looked up at each use, as FSDP swaps them
+        self.ids = torch.tensor(model.arch.new_tokens, device=model.head_weight.device)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func not in (F.embedding, F.linear) or id(args[1]) not in self.changes:
+        if func not in (F.embedding, F.linear):
             return result
-        change = self.changes[id(args[1])]
-        if func is F.linear:
-            return result.index_add(-1, self.ids, F.linear(args[0], change).to(result.dtype))
-        return result + ((args[0][..., None] == self.ids).to(change.dtype) @ change).to(result.dtype)
+        for table, change in self.model.new_tokens.lora_rows.items():
+            if args[1] is getattr(self.model, table).weight:
+                if func is F.linear:
+                    return result.index_add(-1, self.ids, F.linear(args[0], change).to(result.dtype))
+                return result + ((args[0][..., None] == self.ids).to(change.dtype) @ change).to(result.dtype)
+        return result
 
 
-def add_token_rows(model: Model, saved: Weights) -> None:
-    tables: dict = {"embed_tokens": model.embed_tokens}
-    if model.head_weight is not model.embed_tokens.weight:
-        tables["lm_head"] = model.lm_head
-    rows = model.new_tokens = TokenRows(model.arch.new_tokens, tables)
-    for name, change in rows.lora_rows.items():
-        if TOKEN_ROWS + name in saved:
-            change.data.copy_(saved[TOKEN_ROWS + name]())
-    embedder, method = (model.embed_tokens, "forward") if model.arch.transformers else (model, "embed")
-    for owner, name in ((embedder, method), (model, "logits")):
-        setattr(owner, name, rows.added_in(getattr(owner, name)))
+def add_token_rows(model: Any, saved: Weights) -> None:
+    """For each table, what is added to the rows of the architecture's `new_tokens`."""
+    rows, is_tied = nn.ParameterDict(), model.head_weight is model.embed_tokens.weight
+    for table in ["embed_tokens"] if is_tied else ["embed_tokens", "lm_head"]:
+        rows[table] = torch.zeros_like(getattr(model, table).weight[model.arch.new_tokens])
+        if TOKEN_ROWS + table in saved:
+            rows[table].data.copy_(saved[TOKEN_ROWS + table]())
+    model.new_tokens = nn.ModuleDict({"lora_rows": rows})
+    with_rows = AddRows(model)
+    model.logits = with_rows(model.logits)
+    if model.arch.transformers:
+        model.embed_tokens.forward = with_rows(model.embed_tokens.forward)
+    else:
+        model.embed = with_rows(model.embed)

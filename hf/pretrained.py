@@ -15,7 +15,7 @@ from errors import name_list
 from hf.configs import Unsupported, read_architecture
 from resume import Tensors, Weights
 from trainer_config import Architecture
-from utils import UserError, warn
+from utils import UserError, require, warn
 
 GPT2_NAMES = {
     "embed_tokens": "wte", "embed_positions": "wpe", "norm": "ln_f", "layers": "h",
@@ -24,7 +24,6 @@ GPT2_NAMES = {
     "up_proj": "c_fc", "down_proj": "c_proj",
 }  # fmt: skip
 MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3", "mlp": "block_sparse_moe"}
-LLAVA_PREFIXES = {"language_model.": "", "vision_tower.": "vision.encoder.", "multi_modal_projector.": "vision."}
 STANDARD_WEIGHT = re.compile(
     r"(embed_tokens|embed_positions|norm|lm_head|score|layers\.\d+\.(input_layernorm|post_attention_layernorm"
     r"|self_attn\.([qkvo]_proj|[qk]_norm)|mlp\.(gate|(experts\.\d+\.)?(gate|up|down)_proj)))\.(weight|bias)"
@@ -36,23 +35,17 @@ def renamed(name: str, parts: dict[str, str]) -> str:
     return ".".join(parts.get(part, part) for part in name.split("."))
 
 
-def gpt2_name(name: str) -> str:
-    return renamed(name, GPT2_NAMES)
-
-
 def without_prefix(key: str) -> str:
-    name = re.sub(r"^(model|transformer)\.", "", key)
-    for theirs, ours in LLAVA_PREFIXES.items():
-        if name.startswith(theirs):
-            return ours + name.removeprefix(theirs)
-    return name
+    """Also with the parts of a LLaVA under our names."""
+    name = re.sub(r"^(model\.|transformer\.)?(language_model\.)?", "", key)
+    return name.replace("vision_tower.", "vision.encoder.").replace("multi_modal_projector.", "vision.")
 
 
 def their_name(name: str, names: Container[str]) -> str | None:
     """Which of `names` holds our weight `name`. transformers 5 stacks a block's experts in two tensors."""
     stacked = re.sub(r"experts\.\d+\.(gate|up)_proj\.weight", "experts.gate_up_proj", name)
     stacked = re.sub(r"experts\.\d+\.down_proj\.weight", "experts.down_proj", stacked)
-    spellings = (name, gpt2_name(name), renamed(name, MIXTRAL_NAMES), stacked)
+    spellings = (name, renamed(name, GPT2_NAMES), renamed(name, MIXTRAL_NAMES), stacked)
     return next((spelling for spelling in spellings if spelling in names), None)
 
 
@@ -85,6 +78,8 @@ def read_weights(tensors: Mapping[str, Tensor], arch: Architecture, folder: Path
         tensor = our_part(name, theirs, tensors[stored[theirs]])
         return tensor if isinstance(tensors, Tensors) else tensor.clone()  # a policy and its reference both read it
 
+    if (folder / "modeling_trainlet.py").exists():  # an export that carries its model.py
+        return {name: partial(read, name, name) for name in stored}
     weights: Weights = {}
     used = set()
     for name, blank in blank_model(arch).state_dict().items():
@@ -109,16 +104,10 @@ def open_pretrained(name: str, folder: Path) -> TrainedModel:
     try:
         arch = read_architecture(config, folder)
     except Unsupported as lack:
-        from hf.transformers_source import open_other_family
-
-        return open_other_family(name, folder, config.get("model_type"), str(lack))
-    tensors: Mapping[str, Tensor] = stored_tensors(folder)
-    if (folder / "modeling_trainlet.py").exists():  # an export that carries its model.py
-        weights: Weights = {key.removeprefix("model."): partial(tensors.__getitem__, key) for key in tensors}
-    elif arch.vision:  # transformers stores an encoder's weights under other names than it gives them
-        from hf.transformers_source import load_whole
-
-        weights = read_weights(load_whole(folder, "AutoModelForImageTextToText").state_dict(), arch, folder)
-    else:
-        weights = read_weights(tensors, arch, folder)
+        arch = require("hf.transformers_source:describe_folder")(name, folder, str(config.get("model_type")), str(lack))
+    tensors = stored_tensors(folder)
+    if "trainlet_vision" in config:  # transformers stores an encoder's weights under other names than it gives them
+        tensors = require("hf.transformers_source:load_whole")(folder, "AutoModelForImageTextToText").state_dict()
+    read = require("hf.transformers_source:family_weights") if arch.transformers else read_weights
+    weights = read(tensors, arch, folder)
     return TrainedModel(name, folder, arch, weights, weights)

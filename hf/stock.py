@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from data.tokenizer import IMAGE, Tokenizer
@@ -13,7 +14,7 @@ from hf.transformers_model import blank_from_config
 from layers.vision import patch_count
 from model import Model
 from trainer_config import Architecture
-from utils import require
+from utils import say
 
 TOLERANCE = 1e-4  # of a hidden state's length. Rounding makes 2e-6 in SmolLM2-135M, over 8,192 tokens.
 
@@ -61,16 +62,16 @@ def stock_config(arch: Architecture, kind: str) -> dict:
         if scaling.type in ("yarn", "llama3"):
             rope["original_max_position_embeddings"] = scaling.original_length
         if scaling.type == "llama3":
-            rope |= {"low_freq_factor": scaling.low_freq_factor, "high_freq_factor": scaling.high_freq_factor}
+            rope |= scaling.model_dump(include={"low_freq_factor", "high_freq_factor"})
         if scaling.type == "dynamic":  # transformers starts stretching at this length
             config["max_position_embeddings"] = scaling.original_length
-    extras: dict[str, dict] = {
-        "llama": {"attention_bias": arch.bias or arch.qkv_bias, "mlp_bias": arch.bias},
-        "qwen3": {"attention_bias": arch.qkv_bias},
-        "mixtral": {"num_local_experts": arch.n_expert},
-        "qwen3_moe": {"num_experts": arch.n_expert, "intermediate_size": arch.mlp_width, "norm_topk_prob": True},
-    }
-    return config | extras.get(kind, {})
+    if arch.n_expert:  # each family reads those of these keys that it knows
+        return config | {
+            "num_local_experts": arch.n_expert,
+            "intermediate_size": arch.mlp_width,
+            "norm_topk_prob": True,
+        }
+    return config | {"attention_bias": arch.bias or arch.qkv_bias, "mlp_bias": arch.bias}
 
 
 def stock_model(model: Model, tokenizer: Tokenizer, token_ids: dict, length: int) -> Any:
@@ -78,7 +79,7 @@ def stock_model(model: Model, tokenizer: Tokenizer, token_ids: dict, length: int
 
     None if no class has this architecture. If one should have, and does not, `Differs` is raised.
     """
-    arch, transformers = model.arch, require("transformers")
+    arch = model.arch
     kind = stock_type(arch, tokenizer)
     if kind is None:
         return None
@@ -95,7 +96,11 @@ def stock_model(model: Model, tokenizer: Tokenizer, token_ids: dict, length: int
             tie_word_embeddings=arch.tie_embeddings,
             trainlet_vision=arch.model_dump(include={"vision", "vision_encoder", "image_size"}),  # to load it back
         )
-    stock = blank_from_config(auto_class(arch, is_stock=True), config).eval().requires_grad_(False)
+    stock = (
+        blank_from_config(getattr(transformers, auto_class(arch, is_stock=True)), config).eval().requires_grad_(False)
+    )
+    if length > 1024:  # it takes a while
+        say(f"comparing with transformers over {length} of {arch.block_size} positions; check_tokens sets how many")
     if difference := copy_weights(model, stock) or first_difference(model, stock, length, tokenizer.end_id):
         raise Differs(f"model.py no longer computes what {type(stock).__name__} does: {difference}")
     return stock
@@ -124,7 +129,6 @@ def unequal_rows(ours: Tensor, theirs: Tensor, tolerance: float) -> list[int]:
     return (~is_close).nonzero()[:, 0].tolist()
 
 
-@torch.no_grad()
 def first_difference(model: Model, stock: Any, length: int, end: int) -> str | None:
     """Hidden states are compared at every position, since all the logits of a long context might not fit in memory."""
     arch, generator = model.arch, torch.Generator().manual_seed(0)

@@ -5,36 +5,41 @@ and checkpoints need not know the difference. All other weights are under `causa
 """
 
 import copy
+import inspect
 import re
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
-from hf.transformers_decoding import Decoder
+from checkpoint import stored_tensors
 from model import Model, linear
 from trainer_config import Architecture
-from utils import UserError, require
+from utils import UserError, require, say
+
+transformers = require("transformers")
 
 DROPOUT = re.compile(r"(\w+_)?(dropout|pdrop)(_prob|_rate)?")
 TEST_LOGITS = (2.0**-20, 2.0**60, 1.0, -4.0, 16.0)  # one too small for a cap to show, one beyond any, and three more
 CALL_COST = 64  # one more call of the model takes about as long as this many tokens of padding
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
-def their_config(arch: Architecture) -> Any:
-    assert arch.transformers is not None
+def their_config(arch: Any) -> Any:
     values = copy.deepcopy(arch.transformers["config"])
-    config = require("transformers").CONFIG_MAPPING[values["model_type"]].from_dict(values)
+    config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
     config.get_text_config().vocab_size = arch.vocab_size
     return config
 
 
-def blank_from_config(auto: str, config: Any) -> Any:
-    """What the Auto class of that name builds. Its matrices take no memory until they are given values."""
+def blank_from_config(auto: Any, config: Any) -> Any:
+    """What that Auto class builds. Its matrices take no memory until they are given values."""
     with require("transformers.initialization").no_init_weights():
-        model = getattr(require("transformers"), auto).from_config(config, dtype=torch.float32)
+        model = auto.from_config(config, dtype=torch.float32)
     model.tie_weights()
     return model
 
@@ -47,15 +52,11 @@ def blank_causal_lm(arch: Architecture) -> Any:
             setattr(text, key, arch.dropout)
         if key in ("layerdrop", "output_router_logits"):  # ranks must run the same blocks, and no router loss is read
             setattr(text, key, type(value)(0))
-    return blank_from_config("AutoModelForCausalLM", config)
-
-
-def freeze_towers(causal_lm: Any) -> None:
-    """Those for images or sound, which no text reaches."""
-    embedding = causal_lm.get_input_embeddings()
-    for part in causal_lm.modules():
-        if isinstance(part, require("transformers").PreTrainedModel) and embedding not in part.modules():
-            part.requires_grad_(False)
+    model = blank_from_config(transformers.AutoModelForCausalLM, config)
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel) and model.get_input_embeddings() not in part.modules():
+            part.requires_grad_(False)  # a tower for images or sound, which no text reaches
+    return model
 
 
 def n_trained(module: nn.Module) -> int:
@@ -75,6 +76,16 @@ def similar_lengths(lengths: list[int]) -> Iterator[list[int]]:
     yield group
 
 
+class TheirCache:
+    """The family's own cache. Indexing keeps those rows, as with the tensors that it lies among."""
+
+    held: Any = None
+
+    def __getitem__(self, rows: Tensor) -> "TheirCache":
+        self.held.reorder_cache(rows)
+        return self
+
+
 class TransformersModel(Model):
     """It is always built blank. Only `forward` is model.py's, so edits to the other parts there do not reach it."""
 
@@ -87,23 +98,22 @@ class TransformersModel(Model):
         self.arch = arch
         self.embed_tokens = causal_lm.get_input_embeddings()
         self.embed_positions = self.embed_ngrams = self.recall = self.vision = None
-        freeze_towers(causal_lm)
         self.layers = max((part for part in causal_lm.modules() if isinstance(part, nn.ModuleList)), key=n_trained)
-        self.lm_head = head
+        self.lm_head: nn.Linear = head
         self.score = linear(arch, head.in_features, 1, name="score") if arch.reward_head else None
         if arch.reward_head:  # the head is never multiplied by, and needs no weights of its own
             head.weight = self.embed_tokens.weight
             head.register_parameter("bias", None)
         self.causal_lm = causal_lm  # last, so that the weights above keep their short names
-        self.decoder = Decoder(causal_lm)
+        self.takes = inspect.signature(causal_lm.forward).parameters
+        self.cache_works: dict[bool, bool] = {}  # by whether rows are padded
         self.scale_and_cap: tuple[float, float | None] | None = None  # known after the first call
         self.train()
 
     def their_names(self) -> dict[str, str]:
         """For each weight and buffer, by its name here, its name in transformers."""
         theirs = {id(tensor): name for name, tensor in reversed(self.causal_lm.state_dict(keep_vars=True).items())}
-        ours = [*self.named_parameters(), *self.named_buffers()]
-        return {name: theirs[id(tensor)] for name, tensor in ours if id(tensor) in theirs}
+        return {name: theirs.get(id(tensor), name) for name, tensor in stored_tensors(self).items()}
 
     def multiplied_params(self) -> int:
         """Experts lie in tensors of three dimensions, of which a token uses its share."""
@@ -114,7 +124,7 @@ class TransformersModel(Model):
             total += weight.numel() // len(weight) * chosen if is_routed else weight.numel()
         return total
 
-    def run(self, ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
+    def run(self, ids: Tensor, use_cache: bool = False, **inputs: Any) -> tuple[Tensor, Any]:
         """What the head is given, and the model's own output. TEST_LOGITS take the place of the head's product."""
         given = []
 
@@ -123,7 +133,7 @@ class TransformersModel(Model):
             return torch.tensor([[TEST_LOGITS]], device=hidden.device)
 
         with patch.object(self.lm_head, "forward", fake_head):
-            output = self.causal_lm(input_ids=ids, return_dict=True, **{"use_cache": False} | inputs)
+            output = self.causal_lm(input_ids=ids, return_dict=True, use_cache=use_cache, **inputs)
         if self.scale_and_cap is None:
             self.measure_scale_and_cap(output.logits.flatten().float())
         return given[0], output
@@ -135,8 +145,7 @@ class TransformersModel(Model):
             self.scale_and_cap = (small / TEST_LOGITS[0], huge if huge < TEST_LOGITS[1] ** 0.5 else None)
             if torch.allclose(self.scaled_and_capped(logits.new_tensor(TEST_LOGITS)), logits, rtol=1e-5):
                 return
-        name = type(self.causal_lm).__name__
-        raise UserError(f"{name} does more to its head's product than scale and cap it; choose another model")
+        raise UserError("this family does more to its head's product than scale and cap it; choose another model")
 
     def scaled_and_capped(self, product: Tensor) -> Tensor:
         scale, cap = self.scale_and_cap or (1.0, None)
@@ -144,7 +153,6 @@ class TransformersModel(Model):
         return logits if cap is None else cap * torch.tanh(logits / cap)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        assert self.lm_head is not None
         return self.scaled_and_capped(self.lm_head(hidden))
 
     def documents_apart(self, ids: Tensor, positions: Tensor) -> Tensor:
@@ -162,11 +170,46 @@ class TransformersModel(Model):
             places.append(index[real])
         return torch.cat(states)[torch.cat(places).argsort()].unflatten(0, ids.shape)
 
-    def features(
-        self, ids: Tensor, positions: Tensor | None = None, cache: list | None = None, images: Any = None
-    ) -> tuple[Tensor, list[Tensor]]:
-        if cache is not None:
-            return self.decoder.next_states(self, ids, positions, cache[0]), []
-        if positions is not None:
+    def cached(self, ids: Tensor, positions: Tensor, cache: TheirCache, padded: bool) -> Tensor:
+        """The states of `ids`, which `cache` then holds too. `positions` are also those of the tokens before them."""
+        name = next(name for name in CACHE_NAMES if name in self.takes)
+        inputs = {name: cache.held}
+        if padded:
+            from_the_end = torch.arange(positions.shape[1], device=ids.device).flip(0)
+            inputs["attention_mask"] = (from_the_end <= positions[:, -1:]).long()
+        if padded and "position_ids" in self.takes:
+            inputs["position_ids"] = positions[:, -ids.shape[1] :]
+        hidden, output = self.run(ids, use_cache=True, **inputs)
+        cache.held = output[name]
+        return hidden
+
+    def try_cache(self, device: torch.device, padded: bool) -> bool:
+        """Some families' caches mistake padding on the left, or cannot drop a row. So do what generation does."""
+        ids = torch.arange(10, 28, device=device).view(2, 9) % self.arch.vocab_size
+        positions = (torch.arange(9, device=device) - ids.new_tensor([[0], [6 * padded]])).clamp(min=0)
+        rows, cache = ids.new_tensor([1, 1, 0]), TheirCache()
+        expected = self.documents_apart(ids, positions)[rows, -1:].float()
+        tolerance = 0.1 if torch.is_autocast_enabled(device.type) else 1e-3
+        with suppress(Exception):  # each family fails in its own way
+            self.cached(ids[:, :-1], positions[:, :-1], cache, padded)
+            found = self.cached(ids[rows, -1:], positions[rows], cache[rows], padded)
+            if torch.dist(found, expected) <= tolerance * expected.norm():
+                return True
+        say("note: this family's cache gives other results here, so it generates slowly, without", sys.stderr)
+        return False
+
+    def features(self, ids: Tensor, positions: Any = None, cache: Any = None, images: Any = None) -> tuple:
+        if cache is None and positions is None:
+            return self.run(ids)[0], []
+        if cache is None:
             return self.documents_apart(ids, positions.expand_as(ids)), []
-        return self.run(ids)[0], []
+        past, padded = cache[0], positions is not None  # in generation, only rows that are padded come with positions
+        if padded not in self.cache_works:
+            self.cache_works[padded] = self.try_cache(ids.device, padded)
+        text = past["ids"] = torch.cat((past.get("ids", ids[:, :0]), ids), 1)
+        index = torch.arange(text.shape[1], device=ids.device).expand_as(text)
+        if padded:
+            index = (index - index[:, -1:] + positions[:, -1:]).clamp(min=0)
+        if self.cache_works[padded]:
+            return self.cached(ids, index, past.setdefault("theirs", TheirCache()), padded), []
+        return self.documents_apart(text, index)[:, -ids.shape[1] :], []

@@ -1,36 +1,30 @@
 """Opening a model folder through transformers, which knows each family's config and how its weights are stored."""
 
 import json
-from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from data.files import explaining
-from engine.trained import TrainedModel
 from errors import name_list
-from hf.pretrained import stored_tensors
-from hf.transformers_model import TransformersModel
+from hf.transformers_model import TransformersModel, transformers
 from resume import Weights, as_stored
 from trainer_config import Architecture
-from utils import UserError, require, warn
+from utils import UserError, warn
 
 NOT_CAUSAL = ("cpmant", "prophetnet", "xlm", "xlnet")
 UNLIMITED_CONTEXT = 1 << 20  # the context of a model whose config names none
-StateDict = Callable[[], dict[str, Tensor]]  # under transformers' names, loaded when first asked for
 
 
 def quiet_transformers() -> None:
     """No progress bars, and no reports."""
-    logging = require("transformers").logging
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
 
 
-def explained(what: str, fix: str = "save it again, or upgrade transformers") -> Any:
+def explained(what: object, fix: str = "save it again, or upgrade transformers") -> Any:
     """For a `with`, in which whatever transformers raises becomes one line."""
     quiet_transformers()
     return explaining(f"transformers cannot load {what}", fix)
@@ -38,13 +32,13 @@ def explained(what: str, fix: str = "save it again, or upgrade transformers") ->
 
 def is_causal(config: Any) -> bool:
     """AutoModelForCausalLM also loads models in which a token sees those after it."""
-    transformers, text = require("transformers"), config.get_text_config()
+    text = config.get_text_config()
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         return False
     if config.model_type in NOT_CAUSAL or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         return False
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
-        return bool(getattr(config, "is_decoder", False))
+        return getattr(config, "is_decoder", False)
     return getattr(text, "is_causal", None) is not False
 
 
@@ -54,57 +48,48 @@ def describe_model(config: Any, name: str, lack: str) -> Architecture:
         raise UserError(f"{name} is a {config.model_type} model, and no causal language model; choose one")
     with explained(name):
         text = config.get_text_config()
-        context = (
-            getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or UNLIMITED_CONTEXT
-        )
-        known: dict = {"vocab_size": text.vocab_size, "block_size": context, "positions": "learned"}
+        context = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+        known: dict = {"vocab_size": text.vocab_size, "block_size": context or UNLIMITED_CONTEXT}
         known["reward_head"] = "SequenceClassification" in str(config.architectures)
         about = {"config": json.loads(json.dumps(config.to_dict())), "lack": lack}
         about["config"].pop("_name_or_path", None)
         model = TransformersModel(Architecture(**known, transformers=about))
-    known |= {"n_layer": len(model.layers), "n_embd": model.head_weight.shape[1], "n_head": 1}
+    known |= {"n_layer": len(model.layers), "n_embd": model.head_weight.shape[1], "n_head": 1, "positions": "learned"}
     known["tie_embeddings"] = model.head_weight is model.embed_tokens.weight
-    about["transposed"] = any(type(part).__name__ == "Conv1D" for part in model.layers.modules())
+    about["transposed"] = any(isinstance(part, transformers.Conv1D) for part in model.layers.modules())
     return Architecture(**as_stored(known), transformers=about)
+
+
+def describe_folder(name: str, folder: Path, kind: str, lack: str) -> Architecture:
+    """Code that comes with the folder is never run."""
+    if kind not in transformers.CONFIG_MAPPING:
+        raise UserError(f"{name} is a {kind} model, which transformers {transformers.__version__} lacks; upgrade that")
+    with explained(name):
+        return describe_model(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False), name, lack)
 
 
 def load_whole(folder: Path, auto: str = "AutoModelForCausalLM", optional: str = "", **options: Any) -> Any:
     """No weight may be missing, but for the module named `optional`."""
-    with explained(str(folder)), torch.random.fork_rng(devices=[]):
-        loader = getattr(require("transformers"), auto).from_pretrained
+    with explained(folder), torch.random.fork_rng(devices=[]):
+        loader = getattr(transformers, auto).from_pretrained
         model, report = loader(folder, output_loading_info=True, trust_remote_code=False, **options)
-    if missing := sorted(key for key in report["missing_keys"] if optional not in key.split(".")):
+    if missing := [key for key in report["missing_keys"] if optional not in key.split(".")]:
         raise UserError(f"{folder} has no weight for {name_list(missing)}; its files do not match its config.json")
-    if unused := sorted(set(report["unexpected_keys"]) - {"score.weight", "lm_head.weight"}):
+    if unused := set(report["unexpected_keys"]) - {"score.weight", "lm_head.weight"}:
         warn(f"{type(model).__name__} has no place for these weights of {folder}: {name_list(unused)}")
     return model
 
 
-def read_lazily(state: StateDict, names: dict[str, str]) -> Weights:
-    """Each reader gives a copy, as a policy and its reference may read the same weight."""
-
-    def read(theirs: str) -> Tensor:
-        return state()[theirs].clone()
-
-    return {name: partial(read, theirs) for name, theirs in names.items()}
-
-
-def open_other_family(name: str, folder: Path, kind: Any, lack: str) -> TrainedModel:
-    """Code that comes with the folder is never run."""
-    transformers = require("transformers")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise UserError(f"{name} is a {kind} model, which transformers {transformers.__version__} lacks; upgrade that")
-    with explained(name):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    arch, tensors = describe_model(config, name, lack), stored_tensors(folder)
+def family_weights(stored: Any, arch: Architecture, folder: Path) -> Weights:
+    """The model is loaded when the first is read. Each is a copy, as a policy and its reference may both read it."""
+    if arch.reward_head and "score.weight" not in stored:
+        raise UserError(f"{folder} is a classifier without a score.weight; start from its base model")
 
     @cache
-    def state() -> dict[str, Tensor]:
+    def state() -> dict:
         return load_whole(folder, optional="lm_head" if arch.reward_head else "").state_dict()
 
-    weights = read_lazily(state, TransformersModel(arch).their_names())
-    if arch.reward_head:
-        if "score.weight" not in tensors:
-            raise UserError(f"{folder} is a classifier without a score.weight; start from its base model")
-        weights["score.weight"] = partial(tensors.__getitem__, "score.weight")
-    return TrainedModel(name, folder, arch, weights, weights)
+    def read(name: str) -> torch.Tensor:
+        return stored[name] if name == "score.weight" else state()[name].clone()
+
+    return {ours: partial(read, theirs) for ours, theirs in TransformersModel(arch).their_names().items()}

@@ -10,7 +10,7 @@ from data.tokenizer import Tokenizer
 from engine.build import load_model
 from engine.source import open_source
 from hf.export_tokenizer import convert_tokenizer
-from hf.quantizing import quantized
+from hf.lora import quantized
 from resume import find_checkpoint
 from tools import evaluate, export
 from trainer_config import Architecture
@@ -182,7 +182,7 @@ def test_an_adapter_that_peft_saved_loads_and_trains_on(kind, config, options):
             train("init_from=resume")
         saved = json.loads(Path("adapter/adapter_config.json").read_text())
         for change, message in [
-            ({"target_modules": ["q_proj"]}, "there is no place for"),
+            ({"target_modules": ["q_proj"]}, "and its base differ in .*k_proj"),
             ({"init_lora_weights": "pissa_niter_2"}, "a base that peft had changed"),
             ({"base_model_name_or_path": "gone"}, "correct its base_model_name_or_path"),
         ]:
