@@ -83,13 +83,12 @@ def save_gguf(stock: Any, arch: Architecture, converted: Any, stop: list[int], f
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
     write_shape(writer, arch)
     write_tokenizer(writer, converted, arch.vocab_size, stop)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], arch.n_layer)
+    names: Any = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], arch.n_layer)
 
-    def add(hub_name: str, weight: Tensor) -> None:
-        name = names.get_name(hub_name, try_suffixes=(".weight", ".bias"))
-        if half and weight.ndim > 1 and not hub_name.endswith((".gate.weight", ".wpe.weight")):
+    def add(name: str, weight: Tensor) -> None:
+        if half and weight.ndim > 1 and not name.endswith((".gate.weight", ".wpe.weight")):
             weight = weight.half()
-        writer.add_tensor(name, weight.contiguous().numpy())
+        writer.add_tensor(names.get_name(name, (".weight", ".bias")), weight.contiguous().numpy())
 
     for name, weight in stock.named_parameters():
         if kind == "gpt2" and ".c_" in name:

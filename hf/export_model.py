@@ -193,7 +193,7 @@ def save_family(model: Any, token_ids: dict, folder: Path, dtype: torch.dtype) -
     causal_lm.save_pretrained(folder, state_dict=state)
     save_config(config, folder)
 
-    ids = torch.arange(3, 3 + min(16, arch.block_size))[None] % (arch.vocab_size - 1)
+    ids = torch.arange(3, 19)[None, : arch.block_size] % (arch.vocab_size - 1)
     ours = model.float()(ids)[0]
     with explained("the export"), torch.no_grad():
         loader = getattr(transformers, auto_class(arch)).from_pretrained

@@ -72,9 +72,6 @@ def lora_forward(layer: Any, x: Tensor) -> Tensor:
 
 
 def inject(block: nn.Module, targets: dict, cfg: AdapterConfig) -> None:
-    narrowest = min(min(layer.weight.shape) for layer in targets.values())
-    if cfg.pissa and cfg.lora_rank > narrowest:
-        raise UserError(f"pissa needs lora_rank={narrowest} or less for this model")
     config = peft.LoraConfig(
         r=cfg.lora_rank,
         lora_alpha=cfg.lora_alpha,

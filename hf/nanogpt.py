@@ -1,7 +1,6 @@
 """nanoGPT's ckpt.pt as a model folder in the cache. It is read without running any code that it may hold."""
 
 import json
-import pickle
 import re
 from functools import partial
 from pathlib import Path
@@ -33,19 +32,8 @@ def find_ckpt(name: str) -> Path | None:
     return path.resolve() if path.is_file() else None
 
 
-def read_ckpt(file: Path) -> dict:
-    try:
-        saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, ValueError, OSError):
-        saved = None
-    if not isinstance(saved, dict) or not {"model", "model_args"} <= saved.keys():
-        raise UserError(f"{file} is no whole ckpt.pt of nanoGPT's; name one, a run, or a model's folder")
-    return saved
-
-
-def find_tokenizer(file: Path, saved: dict) -> Tokenizer:
+def find_tokenizer(file: Path, saved: dict, size: int) -> Tokenizer:
     """GPT-2's, or the characters in the meta.pkl of the data set that it was trained on."""
-    size = saved["model_args"]["vocab_size"]
     if GPT2_SIZE <= size < GPT2_SIZE + 128:
         return load_tokenizer("gpt2", cache_folder(None))
     in_checkout = Path("data", str(saved.get("config", {}).get("dataset", "DATASET")), "meta.pkl")
@@ -57,20 +45,19 @@ def find_tokenizer(file: Path, saved: dict) -> Tokenizer:
 
 def convert(file: Path, folder: Path) -> None:
     """Its model is transformers' GPT-2, with the exact GELU and the matrices transposed."""
-    saved, theirs = read_ckpt(file), {}
-    for name, value in saved["model"].items():
-        name = name.removeprefix("_orig_mod.").removeprefix("transformer.")
-        theirs[name] = value.t() if ".c_" in name else value
-    mismatched = [name for name in theirs if not NANOGPT_WEIGHT.fullmatch(name)]
-    mismatched += [name for name in ("wte.weight", "lm_head.weight") if name not in theirs]
-    mismatched += [key for key in SIZES if key not in saved["model_args"]]
-    if mismatched:
-        raise UserError(f"{file} and model.py differ in {name_list(mismatched)}; only nanoGPT's unedited model loads")
-    values = GPT2_SWITCHES | {key: saved["model_args"][key] for key in SIZES}
-    values |= {"mlp": "exact_gelu", "tie_embeddings": theirs["lm_head.weight"].equal(theirs["wte.weight"])}
-    arch = Architecture(**as_stored(values))
+    try:
+        saved, theirs = torch.load(file, map_location="cpu", weights_only=True, mmap=True), {}
+        for name, value in saved["model"].items():
+            theirs[name.removeprefix("_orig_mod.").removeprefix("transformer.")] = value.t() if ".c_" in name else value
+        values = {key: saved["model_args"][key] for key in SIZES}
+        values |= {"mlp": "exact_gelu", "tie_embeddings": theirs["lm_head.weight"].equal(theirs["wte.weight"])}
+        arch = Architecture(**as_stored(GPT2_SWITCHES | values))
+    except Exception:  # the file may hold anything
+        raise UserError(f"{file} is no whole ckpt.pt of nanoGPT's; name one, a run, or a model's folder") from None
+    if others := [name for name in theirs if not NANOGPT_WEIGHT.fullmatch(name)]:
+        raise UserError(f"{file} and model.py differ in {name_list(others)}; only nanoGPT's unedited model loads")
     folder.mkdir()
-    (folder / "vocabulary.json").write_text(find_tokenizer(file, saved).dumps())
+    (folder / "vocabulary.json").write_text(find_tokenizer(file, saved, arch.vocab_size).dumps())
     (folder / "config.json").write_text(json.dumps({"model_type": "trainlet", "trainlet": arch.model_dump()}))
     weights = {name: read().contiguous() for name, read in read_weights(theirs, arch, file).items()}
     save_tensors(weights, folder / "model.safetensors")

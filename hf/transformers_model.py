@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from checkpoint import stored_tensors
 from model import Model, linear
+from sample import left_pad
 from trainer_config import Architecture
 from utils import UserError, require, say
 
@@ -64,22 +65,20 @@ def n_trained(module: nn.Module) -> int:
 
 
 def similar_lengths(lengths: list[int]) -> Iterator[list[int]]:
-    """Indices in groups, longest first. A new group starts where that spares more padding than its call costs."""
-    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    group = order[:1]
-    for place, index in enumerate(order[1:], 1):
-        spared = (lengths[group[0]] - lengths[index]) * (len(order) - place)
-        if spared > CALL_COST and lengths[index] < 0.8 * lengths[group[0]]:
-            yield group
-            group = []
-        group.append(index)
-    yield group
+    """Indices in groups, longest first. A group ends where a new one spares more padding than its call costs."""
+    left = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+    while left:
+        shortest = 0.8 * lengths[left[0]] - CALL_COST / len(left)
+        group = [index for index in left if lengths[index] >= shortest]
+        yield group
+        del left[: len(group)]
 
 
 class TheirCache:
     """The family's own cache. Indexing keeps those rows, as with the tensors that it lies among."""
 
     held: Any = None
+    seen = 0
 
     def __getitem__(self, rows: Tensor) -> "TheirCache":
         self.held.reorder_cache(rows)
@@ -170,29 +169,30 @@ class TransformersModel(Model):
             places.append(index[real])
         return torch.cat(states)[torch.cat(places).argsort()].unflatten(0, ids.shape)
 
-    def cached(self, ids: Tensor, positions: Tensor, cache: TheirCache, padded: bool) -> Tensor:
-        """The states of `ids`, which `cache` then holds too. `positions` are also those of the tokens before them."""
+    def cached(self, ids: Tensor, positions: Any, cache: TheirCache) -> Tensor:
+        """The states of `ids`, which `cache` then holds too."""
         name = next(name for name in CACHE_NAMES if name in self.takes)
         inputs = {name: cache.held}
-        if padded:
-            from_the_end = torch.arange(positions.shape[1], device=ids.device).flip(0)
+        cache.seen += ids.shape[1]
+        if positions is not None:
+            from_the_end = torch.arange(cache.seen, device=ids.device).flip(0)
             inputs["attention_mask"] = (from_the_end <= positions[:, -1:]).long()
-        if padded and "position_ids" in self.takes:
-            inputs["position_ids"] = positions[:, -ids.shape[1] :]
+            if "position_ids" in self.takes:
+                inputs["position_ids"] = positions
         hidden, output = self.run(ids, use_cache=True, **inputs)
         cache.held = output[name]
         return hidden
 
     def try_cache(self, device: torch.device, padded: bool) -> bool:
         """Some families' caches mistake padding on the left, or cannot drop a row. So do what generation does."""
-        ids = torch.arange(10, 28, device=device).view(2, 9) % self.arch.vocab_size
-        positions = (torch.arange(9, device=device) - ids.new_tensor([[0], [6 * padded]])).clamp(min=0)
+        ids, positions = left_pad([range(10, 19), range(25 if padded else 19, 28)], device)
+        ids %= self.arch.vocab_size
         rows, cache = ids.new_tensor([1, 1, 0]), TheirCache()
         expected = self.documents_apart(ids, positions)[rows, -1:].float()
         tolerance = 0.1 if torch.is_autocast_enabled(device.type) else 1e-3
         with suppress(Exception):  # each family fails in its own way
-            self.cached(ids[:, :-1], positions[:, :-1], cache, padded)
-            found = self.cached(ids[rows, -1:], positions[rows], cache[rows], padded)
+            self.cached(ids[:, :-1], positions[:, :-1] if padded else None, cache)
+            found = self.cached(ids[rows, -1:], positions[rows, -1:] if padded else None, cache[rows])
             if torch.dist(found, expected) <= tolerance * expected.norm():
                 return True
         say("note: this family's cache gives other results here, so it generates slowly, without", sys.stderr)
@@ -206,10 +206,9 @@ class TransformersModel(Model):
         past, padded = cache[0], positions is not None  # in generation, only rows that are padded come with positions
         if padded not in self.cache_works:
             self.cache_works[padded] = self.try_cache(ids.device, padded)
-        text = past["ids"] = torch.cat((past.get("ids", ids[:, :0]), ids), 1)
-        index = torch.arange(text.shape[1], device=ids.device).expand_as(text)
-        if padded:
-            index = (index - index[:, -1:] + positions[:, -1:]).clamp(min=0)
         if self.cache_works[padded]:
-            return self.cached(ids, index, past.setdefault("theirs", TheirCache()), padded), []
-        return self.documents_apart(text, index)[:, -ids.shape[1] :], []
+            return self.cached(ids, positions, past.setdefault("theirs", TheirCache())), []
+        text = past["ids"] = torch.cat((past.get("ids", ids[:, :0]), ids), 1)
+        if padded:
+            positions = past["positions"] = torch.cat((past.get("positions", ids[:, :0]), positions), 1)
+        return self.features(text, positions)[0][:, -ids.shape[1] :], []
