@@ -1,16 +1,17 @@
-"""What is measured in a process of its own: python -m tools.bench.jobs FUNCTION JSON RESULT_FILE
+"""What is measured in a process of its own: python -m tools.bench.jobs FUNCTION JSON
 
 Each function imports what only it needs, so that no side's memory holds another's libraries.
 """
 
-import importlib
 import json
+import math
 import os
 import runpy
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
@@ -19,21 +20,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tools.bench import nanochat_peer
-from tools.bench.race import as_arguments, native_dtype
+from tools.bench.race import Trial, as_arguments, native_dtype
 from tools.bench.reward import letters
+from utils import HOME, autocast, require
 
-Result = dict[str, float]
-GPT2 = "openai-community/gpt2"
-THE = 464  # its id for the prompt "The"
+THE = 464  # gpt2's id for the prompt "The"
+
+
+def time_call(function: Callable, *arguments: Any) -> Trial:
+    start = perf_counter()
+    function(*arguments)
+    return {"seconds": perf_counter() - start}
 
 
 def read_ids(file: str) -> Tensor:
-    return torch.from_numpy(np.fromfile(file, np.uint16).astype(np.int64))
+    return torch.tensor(np.fromfile(file, np.uint16)).long()
 
 
 @torch.no_grad()
-def windows_loss(logits_of: Callable[[Tensor], Tensor], ids: Tensor, block_size: int) -> float:
+def windows_loss(logits_of: Callable, ids: Tensor, block_size: int) -> float:
     """The mean loss over consecutive windows, as `eval_tokens=0` takes it."""
     total = 0.0
     for inputs, targets in zip(ids[:-1].split(block_size), ids[1:].split(block_size), strict=True):
@@ -41,60 +46,96 @@ def windows_loss(logits_of: Callable[[Tensor], Tensor], ids: Tensor, block_size:
     return total / (len(ids) - 1)
 
 
+# ---- nanochat
+
+
+def our_rows(settings: dict) -> tuple[Tensor, Tensor, dict, int]:
+    """A run's rows for each step, all of its validation ids, its shape, and how many steps an epoch has."""
+    launch = require("settings:read_launch")([f"{HOME}/configs/gpu.yaml", *as_arguments(settings)])
+    task = require("train:Task")(launch, None, None)
+    steps, size, val = settings["max_iters"], settings["batch_size"], task.data.val[""]
+    epoch = len(task.data.train[""]) // size
+    assert steps <= epoch, f"the text has tokens for {epoch} steps of {steps}; give more, or lower steps"
+    rows = np.array(list(map(task.data.row, range(steps * size))), int).reshape(steps, size, -1)
+    shape = task.arch.model_dump(include={"vocab_size", "n_layer", "n_head", "n_embd"})
+    return torch.tensor(rows), torch.tensor(val.read(0, len(val.span))).long(), shape, epoch
+
+
+def set_schedules(optimizer: Any, step: int, steps: int) -> None:
+    """40 steps of warm-up; over the last 65% of the run the rates fall to 5%, and the momentum to 0.9."""
+    cooled = max(0, (step / steps - 0.35) / 0.65)
+    height = (step + 1) / 40 if step < 40 else 1 - 0.95 * cooled
+    for group in optimizer.param_groups:
+        group["lr"] = height * group["initial_lr"]
+        if group["kind"] == "muon":
+            group["momentum"] = 0.85 + 0.12 * step / 400 if step < 400 else 0.97 - 0.07 * cooled
+            group["weight_decay"] = 0.1 * math.cos(math.pi / 2 * step / steps) ** 2
+
+
+def nanochat(checkout: str, scale: float, **settings: Any) -> Trial:
+    """nanochat's own model and optimiser, on the rows of trainlet's run with these settings.
+
+    Its training script needs its own tokenizer and data, so this loop stands in for it, with that script's default
+    rates and schedules (commit 92d63d4). Two things differ, both in its favour at small sizes: the rates are not
+    scaled down for a small batch, and the weight decay is 0.1.
+    """
+    batches, val, shape, epoch = our_rows(settings)
+    device, context = settings["device"], settings["block_size"]
+    os.environ["NANOCHAT_DTYPE"] = settings["dtype"]  # which it reads on import
+    sys.path.insert(0, checkout)
+    from nanochat.gpt import GPT, GPTConfig
+
+    torch.manual_seed(settings["seed"])
+    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
+    model = GPT(GPTConfig(sequence_len=context, n_kv_head=shape["n_head"], window_pattern="L", **shape)).to(device)
+    model.init_weights()
+    rates = {"unembedding_lr": 0.008, "embedding_lr": 0.3, "matrix_lr": 0.02, "scalar_lr": 0.5}
+    optimizer = model.setup_optimizer(**{name: scale * rate for name, rate in rates.items()}, weight_decay=0.1)
+    forward = torch.compile(model, dynamic=False)
+    times = []
+    for step, ids in enumerate(batches.to(device)):
+        start = perf_counter()
+        set_schedules(optimizer, step, len(batches))
+        loss = forward(ids[:, :-1].contiguous(), ids[:, 1:].contiguous())
+        loss.backward()
+        optimizer.step()
+        model.zero_grad()
+        loss.item()  # waits for a GPU, as trainlet's side does to log
+        times.append(perf_counter() - start)
+    millions = sum(map(torch.numel, model.parameters())) / 1e6
+    loss = windows_loss(model, val.to(device), context)
+    return {"times": times, "loss": loss, "M parameters": millions, "rate scale": scale, "epoch": epoch}
+
+
+# ---- other training
+
+
 def nanogpt_model(checkout: str, **shape: Any) -> Any:
     code = runpy.run_path(f"{checkout}/model.py")
     return code["GPT"](code["GPTConfig"](**shape)).eval()
 
 
-def nanogpt_loss(checkout: str, out_dir: str, data: str) -> Result:
-    saved = torch.load(f"{out_dir}/ckpt.pt", "cpu", weights_only=True)
+def nanogpt_loss(checkout: str, settings: dict) -> Trial:
+    saved = torch.load(f"{settings['out_dir']}/ckpt.pt", "cpu")
     model = nanogpt_model(checkout, **saved["model_args"])
     model.load_state_dict({name.removeprefix("_orig_mod."): value for name, value in saved["model"].items()})
-    return {"loss": windows_loss(lambda ids: model(ids, ids)[0], read_ids(f"{data}/val.bin"), model.config.block_size)}
+    val = read_ids(f"{settings['dataset']}/val.bin")
+    return {"loss": windows_loss(lambda ids: model(ids, ids)[0], val, settings["block_size"])}
 
 
-def nanochat(checkout: str, file: str, **settings: Any) -> Result:
-    sys.path.insert(0, checkout)
-    data = torch.load(file, settings["device"])
-    model, seconds = nanochat_peer.train(data["batches"], data["shape"], **settings)
-    loss = windows_loss(model, data["val"], model.config.sequence_len)
-    return {"seconds": seconds, "loss": loss, "M parameters": sum(p.numel() for p in model.parameters()) / 1e6}
-
-
-def record_rows(file: str, **settings: Any) -> Result:
-    """Save what a run with these settings trains on, in its order, all that it validates on, and its shape."""
-    from settings import read_launch
-    from train import Task
-
-    task = Task(read_launch(["configs/gpu.yaml", *as_arguments(settings)]), torch.device("cpu"), "float32")
-    steps, val = task.config.max_iters, task.data.val[""]
-    rows = np.stack(list(map(task.data.row, range(steps * task.config.batch_size))))
-    saved = {
-        "batches": torch.tensor(rows).int().unflatten(0, (steps, -1)),
-        "val": torch.tensor(val.read(0, len(val.span))).long(),
-        "shape": task.arch.model_dump(include={"vocab_size", "n_layer", "n_head", "n_embd"}),
-    }
-    torch.save(saved, file)
-    return {}
-
-
-def profile(**settings: Any) -> Result:
+def profile(**settings: Any) -> Trial:
     """Print where the time goes between the optimiser's fifth step and its sixth."""
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    import train
-
-    on_gpu = settings["device"] == "cuda"
     profiler = torch.profiler.profile(schedule=torch.profiler.schedule(wait=4, warmup=1, active=1, repeat=1))
 
     def after_step(*_: object) -> None:
-        if on_gpu:
-            torch.cuda.synchronize()
+        torch.get_device_module().synchronize()
         profiler.step()
 
     with register_optimizer_step_post_hook(after_step), profiler:
-        train.main(["configs/gpt2.yaml", *as_arguments(settings)])
-    print(profiler.key_averages().table("self_device_time_total" if on_gpu else "self_cpu_time_total", row_limit=30))
+        require("train:main")([f"{HOME}/configs/gpt2.yaml", *as_arguments(settings)])
+    print(profiler.key_averages().table("self_device_time_total", row_limit=30))
     return {}
 
 
@@ -107,23 +148,20 @@ def trainer_arguments(settings: dict) -> dict:
         "gradient_checkpointing": False,
         "save_strategy": "no",
         "report_to": "none",
-        "disable_tqdm": True,
     }
 
 
 def time_steps(trainer: Any) -> np.ndarray:
     """Train, and return the seconds of each step after the first."""
-    from transformers import TrainerCallback
-
     marks = []
-    clock = TrainerCallback()
+    clock = require("transformers:TrainerCallback")()
     clock.on_step_end = lambda *_, **__: marks.append(perf_counter())
     trainer.add_callback(clock)
     trainer.train()
     return np.diff(marks)
 
 
-def trainer(out_dir: str, dataset: str, **settings: Any) -> Result:
+def trainer(out_dir: str, dataset: str, **settings: Any) -> Trial:
     """The median step of transformers' Trainer, given nanoGPT's settings and token files."""
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
@@ -139,75 +177,71 @@ def trainer(out_dir: str, dataset: str, **settings: Any) -> Result:
         logging_steps=1,  # which waits for a GPU, as ours does
         **trainer_arguments(settings),
     )
-    return {"seconds": np.median(time_steps(Trainer(GPT2LMHeadModel(config), arguments, train_dataset=rows)))}
+    return {"step": np.median(time_steps(Trainer(GPT2LMHeadModel(config), arguments, train_dataset=rows)))}
 
 
-def trl(method: str, ours: dict, out_dir: str, attention: str = "sdpa", **theirs: Any) -> Result:
+def trl(method: str, ours: dict, attention: str = "sdpa", **theirs: Any) -> Trial:
     """The mean step of trl's SFT, DPO or GRPO with LoRA, after two of warm-up."""
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    library, name = importlib.import_module("trl"), ours["init_from"]
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    tokenizer.pad_token = tokenizer.eos_token
+    name = ours["init_from"]
     rewards = {"reward_funcs": lambda completions, **_: list(map(letters, completions))} if method == "GRPO" else {}
-    trainer = getattr(library, f"{method}Trainer")(
+    trainer = require(f"trl:{method}Trainer")(
         AutoModelForCausalLM.from_pretrained(name, dtype=native_dtype(ours["device"]), attn_implementation=attention),
-        args=getattr(library, f"{method}Config")(out_dir, learning_rate=1e-4, **trainer_arguments(ours), **theirs),
+        args=require(f"trl:{method}Config")(learning_rate=1e-4, **trainer_arguments(ours), **theirs),
         train_dataset=Dataset.from_list(json.loads(Path(ours["train"]).read_text())),
-        processing_class=tokenizer,
+        processing_class=AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>"),
         peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
         **rewards,
     )
     return {"seconds": time_steps(trainer)[1:].mean()}
 
 
+# ---- writing and tokenizing text
+
+
 @torch.inference_mode()
-def time_sample(write: Callable[[int], object], tokens: int) -> Result:
+def time_sample(write: Callable, tokens: int) -> Trial:
     write(2)
-    start = perf_counter()
-    write(tokens)  # each token is read on the host, so a GPU has finished too
-    return {"seconds": perf_counter() - start}
+    return time_call(write, tokens)  # each token is read on the host, so a GPU has finished too
 
 
-def our_sample(tokens: int, device: str, dtype: str) -> Result:
+def our_sample(tokens: int, **settings: Any) -> Trial:
     from options import DeviceOptions
     from sample import Sampling, complete
-    from utils import autocast
 
-    options = DeviceOptions.model_validate({"init_from": "gpt2", "device": device, "dtype": dtype})
-    model, tokenizer, place, _ = options.load()
-    with autocast(place, dtype):
+    model, tokenizer, device, dtype = DeviceOptions(init_from="gpt2", **settings).load()
+    with autocast(device, dtype):
         return time_sample(lambda n: complete(model, [[THE]], Sampling(n, tokenizer.size, 0.8, 200), [0]), tokens)
 
 
-def transformers_sample(tokens: int, device: str, dtype: str) -> Result:
+def transformers_sample(tokens: int, device: str, dtype: str) -> Trial:
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(GPT2, dtype=dtype).to(device)
+    model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2", dtype=dtype).to(device)
     prompt = torch.tensor([[THE]], device=device)
     sampling = {"do_sample": True, "temperature": 0.8, "top_k": 200}
     return time_sample(lambda n: model.generate(prompt, max_new_tokens=n, min_new_tokens=n, **sampling), tokens)
 
 
-def nanogpt_sample(tokens: int, checkout: str) -> Result:
-    model = nanogpt_model(checkout, vocab_size=50257)  # its speed does not depend on the weights
-    return time_sample(lambda n: model.generate(torch.tensor([[THE]]), n, 0.8, 200), tokens)
+def nanogpt_sample(tokens: int, device: str, checkout: str) -> Trial:
+    model = nanogpt_model(checkout, vocab_size=50257).to(device)  # its speed does not depend on the weights
+    return time_sample(lambda n: model.generate(torch.tensor([[THE]], device=device), n, 0.8, 200).cpu(), tokens)
 
 
-def our_tokenize(file: str, cache: str) -> Result:
+def our_tokenize(file: str) -> Trial:
     """From the text file to a token file on disk."""
     from tools import prepare
 
-    arguments = ["configs/gpt2.yaml", f"cache_dir={cache}", "block_size=8"]
-    prepare.main([*arguments, "train=README.md"])  # fetches the vocabulary
-    start = perf_counter()
-    prepare.main([*arguments, f"train={file}"])
-    return {"seconds": perf_counter() - start}
+    with TemporaryDirectory() as cache:
+        arguments = [f"{HOME}/configs/gpt2.yaml", f"cache_dir={cache}", "block_size=8"]
+        prepare.main([*arguments, f"train={HOME}/README.md"])  # fetches the vocabulary
+        return time_call(prepare.main, [*arguments, f"train={file}"])
 
 
-def bare_tokenize(file: str) -> Result:
+def bare_tokenize(file: str) -> Trial:
     """tiktoken is handed the text in memory, in pieces."""
     from data.files import cache_folder
     from data.tokenizer import load_tokenizer
@@ -215,12 +249,10 @@ def bare_tokenize(file: str) -> Result:
     encoding = load_tokenizer("gpt2", cache_folder(None)).base.core
     with open(file, encoding="utf-8") as stream:
         pieces = list(iter(lambda: stream.read(1 << 18), ""))
-    start = perf_counter()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(encoding.encode_to_numpy, pieces))
-    return {"seconds": perf_counter() - start}
+    pool = ThreadPoolExecutor(os.cpu_count())
+    return time_call(lambda: list(pool.map(encoding.encode_to_numpy, pieces)))
 
 
 if __name__ == "__main__":
-    function, arguments, result = sys.argv[1:]
-    Path(result).write_text(json.dumps(globals()[function](**json.loads(arguments))))
+    _, function, arguments = sys.argv
+    print("result:", json.dumps(globals()[function](**json.loads(arguments))))
