@@ -19,16 +19,15 @@ class Writer:
 
     def __init__(self, name: str, options: dict) -> None:
         texts = {key: as_text(value) for key, value in options.items() if value is not None}
-        given = validate(DeviceOptions, {"dtype": "float32"} | texts)
-        self.name = name
-        self.model, self.tokenizer, self.device, self.dtype = given.model_copy(update={"init_from": name}).load()
+        given = validate(DeviceOptions, {"dtype": "float32"} | texts | {"init_from": name})
+        self.model, self.tokenizer, self.device, self.dtype = given.load()
 
     def write(self, prompt: str | Messages = "", **options: Any) -> str:
         given = validate(SamplingOptions, options)
         if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(isinstance(m, dict) for m in prompt))):
             raise UserError("generate takes one text, or one list of messages; call it once for each prompt")
         if self.model.arch.reward_head:
-            raise UserError(f"{self.name} is a reward model, which writes no text; its `model(ids)` gives scores")
+            raise UserError("this is a reward model, which writes no text; its `model(ids)` gives scores")
         chat = bool(self.tokenizer.spec.get("chat_template")) if given.chat is None else given.chat
         if isinstance(prompt, str) and not chat:
             start, ids = prompt, self.tokenizer.prompt_ids(prompt)

@@ -7,64 +7,72 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-PANELS = {
-    "loss": ("train/loss", "val/loss", "eval_train/loss"),
-    "accuracy": ("train/accuracy", "val/accuracy"),
-    "reward": ("train/reward", "val/reward"),
-    "learning rate": ("lr",),
-    "tokens per second": ("tokens_per_s",),
+import numpy as np
+
+PANEL_OF = {
+    "train/loss": "loss",
+    "val/loss": "loss",
+    "eval_train/loss": "loss",
+    "train/accuracy": "accuracy",
+    "val/accuracy": "accuracy",
+    "train/reward": "reward",
+    "val/reward": "reward",
+    "lr": "learning rate",
+    "tokens_per_s": "tokens per second",
 }
-STYLES: dict[str, dict[str, Any]] = {"train": {"alpha": 0.4}, "val": {"marker": "o", "markersize": 4}}
+STYLES: dict = {"train": {"alpha": 0.4}, "val": {"marker": "."}}
 MOST_POINTS = 4000  # of one curve
 
 
-def metric_rows(path: Path) -> Iterator[dict[str, Any]]:
+def metric_rows(path: Path) -> Iterator[dict]:
     with suppress(FileNotFoundError), path.open("rb") as lines:
         for line in lines:
             with suppress(ValueError):  # a kill tore it
                 yield json.loads(line)
 
 
-def read_metrics(path: Path) -> list[dict[str, Any]]:
+def read_metrics(path: Path) -> list[dict]:
     return list(metric_rows(path))
 
 
 def curves(path: Path, x: str) -> dict[str, list]:
     """The points of each quantity that is drawn. Of a long run, evenly spaced ones and the last."""
     points = defaultdict(list)
-    drawn = {name for names in PANELS.values() for name in names}
     for row in metric_rows(path):
-        for name in drawn & row.keys() if x in row else ():
+        for name in PANEL_OF.keys() & row:
             points[name].append((row[x], row[name]))
     return {name: [*every[: -1 : 1 + len(every) // MOST_POINTS], every[-1]] for name, every in points.items()}
 
 
 def draw(runs: list[Path], to: Path, x: str = "iter") -> None:
     """One panel per quantity and one colour per run. Validation is drawn with dots, over a faint training curve."""
+    panels = defaultdict(list)
+    all_curves = [curves(run / "metrics.jsonl", x) for run in runs]
+    for name, title in PANEL_OF.items():
+        split = name.rpartition("/")[0]
+        for index, run in enumerate(runs):
+            if points := all_curves[index].get(name):
+                panels[title].append((f"{run.name} {split}", [points], {"color": f"C{index}"} | STYLES.get(split, {})))
+    draw_panels(panels or {"loss": []}, x, to, 4.4)
+
+
+def draw_panels(panels: dict, x: str, to: Path, width: float) -> None:
+    """A panel's curves have a label, the points of each seed, and a style. A band spans the lowest to the highest."""
     from matplotlib.figure import Figure
 
-    all_curves = [curves(run / "metrics.jsonl", x) for run in runs]
-    logged = {name for of_run in all_curves for name in of_run}
-    panels = {title: names for title, names in PANELS.items() if title == "loss" or logged & set(names)}
-    figure = Figure(figsize=(4.4 * len(panels), 3.6), layout="constrained")
-    for axes, (title, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for index, (run, of_run) in enumerate(zip(runs, all_curves, strict=True)):
-            for name in names:
-                if points := of_run.get(name):
-                    split = name.rpartition("/")[0]
-                    style = STYLES.get(split, {})
-                    label = f" {run.name} {split}".replace("$", r"\$")  # as text: no formulas, and `_x` is not hidden
-                    axes.plot(*zip(*points, strict=True), color=f"C{index}", label=label, **style)
-        axes.set(title=title, xlabel="step" if x == "iter" else x)
+    figure = Figure(figsize=(width * len(panels), 4), layout="constrained")
+    for title, axes in figure.subplot_mosaic([list(panels)]).items():
+        axes.set(title=title, xlabel=x.replace("iter", "steps"), xscale="log" if x == "flops" else "linear")
         axes.grid(alpha=0.3)
-        if len(names) == 1:
-            axes.set_ylim(bottom=0)
-        elif axes.lines:
-            axes.legend(fontsize="small")
+        for label, points, style in panels[title]:
+            xs, ys = np.reshape(points, (len(points), -1, 2)).T
+            label = " " + label.replace("$", r"\$")  # as text: no formulas, and `_x` is not hidden
+            axes.plot(xs.mean(1), ys.mean(1), label=label, **style)
+            axes.fill_between(xs.mean(1), ys.min(1), ys.max(1), facecolor=style["color"], alpha=0.2)
+            axes.legend(fontsize="x-small")
     temporary = to.with_name(f".{to.name}.{uuid.uuid4().hex[:12]}.tmp")
-    figure.savefig(temporary, format=to.suffix[1:] or "png", dpi=110)
+    figure.savefig(temporary, format=to.suffix[1:], dpi=110)
     temporary.replace(to)
 
 

@@ -8,8 +8,8 @@ import statistics
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
-import torch
 
 import sample
 from engine.study import fit_power_law
@@ -139,8 +139,8 @@ def test_seeds_are_pooled_also_when_resumed_or_forked_and_other_code_is_named(ca
 
 
 def test_a_scaling_law_is_fitted_over_depths(capsys):
-    flops = torch.logspace(12, 16, 5, dtype=torch.float64)
-    assert fit_power_law(flops.tolist(), (1.7 + 90 * flops**-0.15).tolist()) == pytest.approx((1.7, 90, 0.15), rel=0.02)
+    flops = np.logspace(12, 16, 5)
+    assert fit_power_law(flops, 1.7 + 90 * flops**-0.15) == pytest.approx((1.7, 90, -0.15), rel=0.02)
     for depth in (1, 2, 3):
         train(f"depth={depth} ngram=1 max_iters={2 * depth} out_dir=sizes/{depth}")
     call(compare, "out_dir=sizes to=table.csv")
