@@ -10,33 +10,26 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-COLOURS, SHAPES = ["red", "green", "blue", "yellow"], ["circle", "square", "triangle"]
+COLOURS = ["red", "green", "blue", "yellow"]
+SIDES = {"circle": 64, "square": 4, "triangle": 3}
+folder, rng = Path(sys.argv[1]), random.Random(0)
 
 
-def draw(path: Path, colour: str, shape: str, rng: random.Random) -> None:
-    image = Image.new("RGB", (112, 112), (grey := rng.randint(200, 255), grey, grey))
+def make_row(split: str, index: int) -> dict:
+    colour, shape, name = rng.choice(COLOURS), rng.choice(list(SIDES)), f"images/{split}-{index}.png"
+    image = Image.new("RGB", (112, 112), (rng.randint(200, 255),) * 3)
     radius = rng.randint(22, 40)
     x, y = (rng.randint(radius, 112 - radius) for _ in "xy")
-    sides = {"circle": 64, "square": 4, "triangle": 3}[shape]
-    ImageDraw.Draw(image).regular_polygon((x, y, radius), sides, rng.uniform(-15, 15), fill=colour)
-    image.save(path)
+    ImageDraw.Draw(image).regular_polygon((x, y, radius), SIDES[shape], rng.uniform(-15, 15), fill=colour)
+    image.save(folder / name)
+    topic, answer = ("shape", shape) if index % 2 else ("colour", colour)
+    question = {"role": "user", "content": f"<image>What {topic} is this?"}
+    return {"messages": [question, {"role": "assistant", "content": answer}], "images": [name]}
 
 
-def make_rows(folder: Path, split: str, count: int, rng: random.Random) -> list[dict]:
-    rows = []
-    for index in range(count):
-        facts, name = {"colour": rng.choice(COLOURS), "shape": rng.choice(SHAPES)}, f"images/{split}-{index}.png"
-        draw(folder / name, facts["colour"], facts["shape"], rng)
-        topic = ["colour", "shape"][index % 2]
-        question = {"role": "user", "content": f"<image>What {topic} is this?"}
-        rows.append({"messages": [question, {"role": "assistant", "content": facts[topic]}], "images": [name]})
-    return rows
-
-
-if __name__ == "__main__":
-    folder, rng = Path(sys.argv[1]), random.Random(0)
-    (folder / "images").mkdir(parents=True, exist_ok=True)
-    train, val = make_rows(folder, "train", 2000, rng), make_rows(folder, "val", 200, rng)
-    shuffled = [row | {"images": other["images"]} for row, other in zip(val, rng.sample(val, len(val)), strict=True)]
-    for split, rows in {"train": train, "val": val, "shuffled": shuffled}.items():
-        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+(folder / "images").mkdir(parents=True, exist_ok=True)
+train = [make_row("train", index) for index in range(2000)]
+val = [make_row("val", index) for index in range(200)]
+shuffled = [row | {"images": other["images"]} for row, other in zip(val, rng.sample(val, len(val)), strict=True)]
+for split, rows in {"train": train, "val": val, "shuffled": shuffled}.items():
+    (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -46,9 +46,7 @@ def test_it_trains_and_writes_as_the_commands_do(capsys):
     train("out_dir=command keep_steps=1,2 lr_decay_iters=null learning_rate=0.02")
     state = torch.get_rng_state()
     with torch.no_grad():
-        result = trainlet.train(
-            Path("config.yaml"), keep_steps=range(1, 3), lr_decay_iters=None, training={"learning_rate": 0.02}
-        )
+        result = trainlet.train(Path("config.yaml"), keep_steps=range(1, 3), lr_decay_iters=None, learning_rate=0.02)
     assert_same_run("command", "default")
     assert result.metrics == metrics() and torch.get_rng_state().equal(state)
     capsys.readouterr()

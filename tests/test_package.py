@@ -56,7 +56,6 @@ def test_the_wheel_holds_all_but_the_benchmark_under_one_name(site):
         home = site if file.parent == ROOT / "trainlet" else site / "trainlet/trainer"
         assert (home / file.relative_to(ROOT)).read_bytes() == file.read_bytes()
     assert not list(site.rglob("bench"))
-    assert "only in a checkout" in refusal("-m trainlet bench")
 
 
 def test_the_wheel_trains_outside_the_checkout_also_on_ranks():

@@ -13,7 +13,7 @@ from contextlib import redirect_stdout
 
 import torch
 
-from data import Windows, text_batch
+from data import Windows
 from data.chat import Chat
 from data.files import cache_folder
 from data.listing import find_files
@@ -25,12 +25,14 @@ from data.tokenizer import Tokenizer
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.trained import TrainedModel
+from metrics import means
 from model import Model
 from objectives import make_task
 from objectives.judge import Judge
 from objectives.reward_model import score_examples
 from options import DeviceOptions, key, parse_options
 from settings import read_launch
+from train import Task
 from trainer_config import Count, Dtype, EvaluationConfig, Files, Format, TokenDtype, TrainerConfig
 from utils import UserError, autocast, pick_device, pick_dtype, printable, run_command, tune
 
@@ -52,28 +54,23 @@ class Options(EvaluationConfig, DeviceOptions):
     dtype: Dtype = key("float32", "float32 is exact; auto is faster")
 
 
-def text_loss(
-    model: Model, tokenizer: Tokenizer, options: Options, block_size: int, device: torch.device
-) -> dict[str, float]:
-    reading = options.model_dump(include={"format", "token_dtype", "text_field", "encoding", "skip_bad_rows"})
-    source = DataSource(SourceConfig(), TrainerConfig(**reading))
-    corpus = open_corpus(find_files(options.data, source.cache, source.format), source, tokenizer)
-    if len(corpus.ids) < 2:
-        raise UserError(f"{options.data[0]} has one token, so there is nothing to predict; give more text")
-    span = range(len(corpus.ids))[: options.max_tokens and options.max_tokens + 1]
-    windows = Windows(corpus, span, block_size, training=False)
-    nats, tokens, n_bytes, size = 0.0, 0, 0, max(1, 4096 // block_size)
-    for first in range(0, len(windows), size):
-        batch = text_batch([windows.get(index, 0) for index in range(len(windows))[first : first + size]])
-        tokens += batch.tokens
-        n_bytes += int(tokenizer.byte_lengths[batch.inputs["targets"].numpy()].sum())
-        nats += model(**batch.to(device).inputs)[0].item()
-    return {
-        "loss": nats / tokens,
-        "perplexity": math.exp(nats / tokens),
-        "bpb": nats / math.log(2) / max(1, n_bytes),
-        "tokens": tokens,
-    }
+class TextTask(Task):
+    """Scores the text of `data=` as training scores its validation text."""
+
+    def __init__(self, model: Model, tokenizer: Tokenizer, device: torch.device) -> None:
+        self.model, self.tokenizer, self.device = model, tokenizer, device
+
+    def measure(self, options: Options, block_size: int) -> dict:
+        reading = options.model_dump(include={"format", "token_dtype", "text_field", "encoding", "skip_bad_rows"})
+        self.config = TrainerConfig(**reading, batch_size=max(1, 4096 // block_size))
+        source = DataSource(SourceConfig(), self.config)
+        corpus = open_corpus(find_files(options.data, source.cache, source.format), source, self.tokenizer)
+        tokens = min(len(corpus.ids) - 1, options.max_tokens or len(corpus.ids))
+        if tokens < 1:
+            raise UserError("data= has one token, so there is nothing to predict; give more text")
+        windows = Windows(corpus, range(tokens + 1), block_size, training=False)
+        results = means(self.scores(windows, len(windows)))
+        return results | {"perplexity": math.exp(results["loss"]), "tokens": tokens}
 
 
 def own_validation(source: TrainedModel, model: Model, device: torch.device, dtype: str) -> dict[str, float]:
@@ -114,11 +111,9 @@ def main(argv: list[str]) -> None:
     if not (needs_logits or options.score):
         return emit(own_validation(source, model, device, dtype))
     with autocast(device, dtype):
-        if options.data or judge.questions:
-            emit(
-                (text_loss(model, tokenizer, options, block_size, device) if options.data else {})
-                | judge.score_tasks(model)
-            )
+        results = TextTask(model, tokenizer, device).measure(options, block_size) if options.data else {}
+        if results := results | judge.score_tasks(model):
+            emit(results)
         for row in judge.complete_prompts(model):
             emit(row)
         for file in find_files(options.score, cache_folder(None)):

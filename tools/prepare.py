@@ -19,7 +19,7 @@ from data.tokens import open_stream
 from errors import exit_with_help
 from objectives import make_task
 from options import key, parse_options
-from settings import read_launch
+from settings import read_launch, split_arguments
 from trainer_config import Count, Section
 from utils import UserError, replacing, run_command, say, write_atomically
 
@@ -59,14 +59,13 @@ def shard(options: ShardOptions) -> None:
 def main(argv: list[str]) -> None:
     if {"-h", "--help"} & set(argv):
         exit_with_help(__doc__, {"to split a table": ShardOptions})
-    if any(argument.removeprefix("--").startswith("shard=") for argument in argv):
+    if "shard" in split_arguments(argv)[1]:
         return shard(parse_options(ShardOptions, argv, __doc__))
     task = make_task(read_launch(argv), torch.device("cpu"), "float32")  # which reads its data
     for source in () if task.chat else task.sources.values():
         for files in filter(None, (source.train, source.val)):
             stream = open_stream(files, source, task.tokenizer)
-            more = f" and {len(files) - 1} more" * (len(files) > 1)
-            say(f"{files[0]}{more}: {len(stream):,} tokens in {stream.files[0].path}")
+            say(f"{files[0]} (of {len(files)} in all): {len(stream):,} tokens in {stream.files[0].path}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ export     write a Hugging Face model or adapter
 sweep      train every combination of some values
 compare    a table and curves of several runs
 plot       draw one run or several
-bench      compare speed with a peer (in a checkout)
 """
 
 import os
@@ -21,10 +20,11 @@ from trainlet import UserError
 from trainlet.places import INSTALLED, MARK, find_home, source_files
 
 
-def init(choice: str) -> None:
-    code = source_files(INSTALLED) if choice in ("core", "core=true") else []
-    if not code and choice != "core=false":
+def init(arguments: list[str]) -> None:
+    choice = " ".join(arguments).lstrip("-").lower()
+    if choice not in ("", "core=true", "core=false"):
         raise UserError(f"init takes core=true, and not {choice}")
+    code = source_files(INSTALLED) if choice == "core=true" else []
     if code and find_home() == INSTALLED:
         for file in code:
             if os.path.lexists(file.parts[0]):  # also a data/ of texts, to which the source would add itself
@@ -70,11 +70,9 @@ def main() -> None:
         if {"-h", "--help"} & set(arguments if name == "init" else [name]):
             print(__doc__)
         elif name == "init":
-            init(arguments[-1].lstrip("-").lower() if arguments else "core=false")
-        elif name not in ("train", "sample", "prepare", "evaluate", "export", "sweep", "compare", "plot", "bench"):
+            init(arguments)
+        elif name not in ("train", "sample", "prepare", "evaluate", "export", "sweep", "compare", "plot"):
             raise UserError(f"unknown command {name}; `trainlet --help` lists them")
-        elif name == "bench" and not (find_home() / "tools/bench").exists():
-            raise UserError("the benchmark is only in a checkout of trainlet; there, run `python -m tools.bench`")
         elif name == "train" and gpus:
             launch_ranks(gpus[-1].partition("=")[2], [item for item in arguments if item not in gpus])
         else:

@@ -35,16 +35,12 @@ def own_errors(require: Callable) -> Iterator[None]:
         raise UserError(require("errors:how_to_get")(error)) from None
 
 
-def as_arguments(settings: dict, sections: dict) -> Iterator[str]:
-    """A section's name may hold a dict of its keys."""
-    for key, value in settings.items():
-        if isinstance(value, dict) and key in sections:
-            yield from as_arguments({f"{key}.{name}": inner for name, inner in value.items()}, sections)
-        elif value is None or isinstance(value, list | tuple | range | dict):
-            value = list(value) if isinstance(value, range) else value
-            yield f"{key}={json.dumps(value, default=str, ensure_ascii=False)}"
-        else:
-            yield f"{key}={value}"
+def as_argument(key: str, value: Any) -> str:
+    if isinstance(value, range):
+        value = list(value)
+    if isinstance(value, list | tuple | dict | None):
+        value = json.dumps(value, default=str, ensure_ascii=False)
+    return f"{key}={value}"
 
 
 def train(recipe: str | Path | None = None, **settings: Any) -> Result:
@@ -52,9 +48,9 @@ def train(recipe: str | Path | None = None, **settings: Any) -> Result:
     require = find_require()
     torch = require("torch")
     arguments = [str(recipe)] if recipe else []
+    arguments += map(as_argument, settings, settings.values())
     try:
         with own_errors(require), torch.random.fork_rng(devices=[]), torch.enable_grad():
-            arguments += as_arguments(settings, require("trainer_config:SECTIONS"))
             folder = require("train:main")(arguments).resolve()
     except SystemExit as stop:
         if isinstance(stop.code, int) and stop.code > 128:
