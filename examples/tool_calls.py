@@ -148,14 +148,14 @@ NEW_TOOLS = {
 HELD_OUT = ("new_wording", "new_tools")
 
 
-def parameters(texts: list[str]) -> list[str]:
-    return re.findall(r"{(\w+)}", texts[1])
+def parameters(name: str) -> list[str]:
+    return re.findall(r"{(\w+)}", (TOOLS | NEW_TOOLS)[name][1])
 
 
-def schema(name: str, texts: list[str]) -> dict:
-    types = {key: {"type": "integer" if isinstance(VALUES[key][0], int) else "string"} for key in parameters(texts)}
-    about = {"name": name, "description": texts[0], "parameters": {"type": "object", "properties": types}}
-    return {"type": "function", "function": about}
+def schema(name: str) -> dict:
+    types = {key: {"type": "integer" if isinstance(VALUES[key][0], int) else "string"} for key in parameters(name)}
+    about = {"name": name, "description": (TOOLS | NEW_TOOLS)[name][0]}
+    return {"type": "function", "function": about | {"parameters": {"type": "object", "properties": types}}}
 
 
 def make_row(rng: random.Random, part: str) -> dict:
@@ -167,12 +167,11 @@ def make_row(rng: random.Random, part: str) -> dict:
     if part != "new_tools":
         ways = ways[-1:] if is_held_out else ways[:-1]
     arguments = {}
-    for key in parameters(tools[name]):
+    for key in parameters(name):
         arguments[key] = rng.choice([value for at, value in enumerate(VALUES[key]) if (at % 4 == 3) == is_held_out])
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     request = {"role": "user", "content": rng.choice(ways).format(**arguments)}
-    answer = {"role": "assistant", "tool_calls": [call]}
-    return {"messages": [request, answer], "tools": [schema(tool, tools[tool]) for tool in offered]}
+    return {"messages": [request, {"role": "assistant", "tool_calls": [call]}], "tools": list(map(schema, offered))}
 
 
 def write(folder: Path) -> None:

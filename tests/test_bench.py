@@ -8,7 +8,6 @@ import torch
 
 import trainlet
 from tools.bench import cases, gpu_report, jobs, nanochat_race
-from tools.bench.__main__ import main
 from tools.bench.race import Options
 from utils import HOME, UserError
 
@@ -73,12 +72,12 @@ def test_the_race_prints_both_sides(monkeypatch, capsys):
     monkeypatch.setattr(nanochat_race, "TRIES", 1)
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     arguments = ["nanochat=peer", "text=long.txt", "val=long.txt", "depth=1", "repeats=1"]
-    main([*arguments, "steps=3"])
+    cases.main([*arguments, "steps=3"])
     *_, peer, table, plain = capsys.readouterr().out.splitlines()
     assert all("M parameters" in line and "loss" in line for line in (table, plain, peer))
     assert "ngram=1" in plain and "0.00x" not in plain
     with pytest.raises(UserError, match="has tokens for .* steps of 99"):
-        main([*arguments, "steps=99"])
+        cases.main([*arguments, "steps=99"])
 
 
 @pytest.mark.parametrize(
@@ -92,7 +91,7 @@ def test_the_race_prints_both_sides(monkeypatch, capsys):
 )
 def test_a_mistake_is_named_before_anything_runs(argument, problem):
     with pytest.raises(UserError, match=problem):
-        main([argument])
+        cases.main([argument])
 
 
 def test_the_gpu_cases_in_miniature_compare_and_profile(monkeypatch, capsys):

@@ -10,6 +10,7 @@ import json
 import math
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 
 import torch
 
@@ -22,19 +23,17 @@ from data.rows import Row, read_conversation, template_options
 from data.sources import DataSource, SourceConfig
 from data.text import open_corpus
 from data.tokenizer import Tokenizer
-from data.vocabulary import model_tokenizer
-from engine.build import load_model
-from engine.trained import TrainedModel
 from metrics import means
 from model import Model
 from objectives import make_task
 from objectives.judge import Judge
 from objectives.reward_model import score_examples
 from options import DeviceOptions, key, parse_options
-from settings import read_launch
+from resume import is_run
+from settings import make_config, read_launch
 from train import Task
-from trainer_config import Count, Dtype, EvaluationConfig, Files, Format, TokenDtype, TrainerConfig
-from utils import UserError, autocast, pick_device, pick_dtype, printable, run_command, tune
+from trainer_config import Count, Dtype, EvaluationConfig, Files, Format, TokenDtype
+from utils import UserError, autocast, printable, run_command
 
 
 class Options(EvaluationConfig, DeviceOptions):
@@ -62,7 +61,7 @@ class TextTask(Task):
 
     def measure(self, options: Options, block_size: int) -> dict:
         reading = options.model_dump(include={"format", "token_dtype", "text_field", "encoding", "skip_bad_rows"})
-        self.config = TrainerConfig(**reading, batch_size=max(1, 4096 // block_size))
+        self.config = make_config(reading | {"batch_size": max(1, 4096 // block_size)})
         source = DataSource(SourceConfig(), self.config)
         corpus = open_corpus(find_files(options.data, source.cache, source.format), source, self.tokenizer)
         tokens = min(len(corpus.ids) - 1, options.max_tokens or len(corpus.ids))
@@ -73,14 +72,15 @@ class TextTask(Task):
         return results | {"perplexity": math.exp(results["loss"]), "tokens": tokens}
 
 
-def own_validation(source: TrainedModel, model: Model, device: torch.device, dtype: str) -> dict[str, float]:
+def own_validation(run: Path, model: Model, device: torch.device, dtype: str) -> dict[str, float]:
     """What the run's objective measures, on all of its validation data."""
-    if source.config is None:
-        raise UserError(f"{source.name} has no validation data of its own; give data=, tasks=, prompts= or score=")
+    if not is_run(run):
+        raise UserError(
+            "this model is no run, and has no validation data of its own; give data=, tasks=, prompts= or score="
+        )
     alone = ["init_from=resume", "strategy=ddp", "offload=false", "eval_tokens=0", "eval_only=true"]
-    run = source.folder.resolve()
     with redirect_stdout(sys.stderr):
-        objective = make_task(read_launch([str(run / "config.yaml"), f"out_dir={run}", *alone]), device, dtype)
+        objective = make_task(read_launch([f"{run}/config.yaml", f"out_dir={run}", *alone]), device, dtype)
         objective.attach(model)
         if not (results := objective.evaluate(0)):
             raise UserError("the run has no validation data to be scored on; give data=, tasks= or prompts=")
@@ -95,21 +95,18 @@ def emit(row: dict) -> None:
 @torch.no_grad()
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
-    source, device = options.open(), pick_device(options.device)
-    tokenizer, dtype = model_tokenizer(source.name, source.folder), pick_dtype(options.dtype, device)
-    block_size = options.block_size or min(1024, source.arch.block_size)
-    if block_size > source.arch.block_size and source.arch.positions == "learned":
-        raise UserError(f"{source.name} knows {source.arch.block_size} positions; lower block_size")
+    model, tokenizer, device, dtype = options.load()
+    block_size = options.block_size or min(1024, model.arch.block_size)
+    if block_size > model.arch.block_size and model.arch.positions == "learned":
+        raise UserError(f"this model knows {model.arch.block_size} positions; lower block_size")
     judge = Judge(options, tokenizer, block_size, options.encoding)
     needs_logits = options.data or options.tasks or options.prompts
-    if needs_logits if source.arch.reward_head else options.score:
+    if needs_logits if model.arch.reward_head else options.score:
         raise UserError("score= is for reward models, and data=, tasks= and prompts= are for the others")
     if (options.max_tokens and not options.data) or (options.block_size and not (options.data or judge.questions)):
         raise UserError("max_tokens and block_size do nothing without data=; give that, or drop them")
-    tune(device)
-    model = load_model(source, device, dtype)
     if not (needs_logits or options.score):
-        return emit(own_validation(source, model, device, dtype))
+        return emit(own_validation(options.open().folder.resolve(), model, device, dtype))
     with autocast(device, dtype):
         results = TextTask(model, tokenizer, device).measure(options, block_size) if options.data else {}
         if results := results | judge.score_tasks(model):

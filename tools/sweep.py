@@ -139,7 +139,8 @@ def run_all(runs: Runs, ranks: int, environments: list[dict], logs: Path) -> lis
     program = ["-m", "trainlet", "train"] if command("train") == "trainlet train" else [str(HOME / "train.py")]
     if ranks > 1:
         program = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}", *program]
-    waiting, failed = iter(runs), []
+    waiting = iter(runs)
+    failed = []
 
     def work(environment: dict) -> None:
         while not signals and (name := next(waiting, None)):

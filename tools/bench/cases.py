@@ -1,19 +1,33 @@
-"""The cases against nanoGPT, transformers, tiktoken and trl. Each runs its sides in turn, and prints a table."""
+"""Run trainlet and a peer in turn, on the same data and threads, and print how they compare.
 
-import itertools
+    python -m tools.bench nanogpt=CHECKOUT text=tinyshakespeare.txt pairs=preferences.json
+    python -m tools.bench nanochat=CHECKOUT text=CORPUS val=FILE depth=2
+    python -m tools.bench cases=small,tokenize          without a checkout, the peer is transformers' Trainer
+
+The cases are recipe, small, gpt2, sample, decoding, tokenize, sft, dpo, grpo and nanochat, and for a GPU gpu-gpt2,
+gpu-profile and gpu-recipe. A peer with several settings runs once in each, and then again in its best.
+"""
+
 import json
 import math
+import os
 import pickle
 import re
 from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import median
-from tempfile import mkdtemp
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
+from data.files import cache_folder, default_corpus
+from options import parse_options
+from tools.bench import nanochat_race
 from tools.bench.race import TIMED, Options, Sides, Trial, compare, job, native_dtype, run, train
+from utils import UserError, pick_device, say
 
 ON_A_CPU: dict = {"device": "cpu", "gradient_accumulation_steps": 1}
 ON_A_GPU: dict = {"device": "cuda", "dtype": "bfloat16", "compile": True}
@@ -29,11 +43,12 @@ def character_files(text: Path, vocab_size: int = 0) -> Path:
     folder, ids, cut = Path(mkdtemp()), ids.astype(np.uint16), int(0.9 * len(ids))
     ids[:cut].tofile(folder / "train.bin")
     ids[cut:].tofile(folder / "val.bin")
-    (folder / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": vocab_size or len(alphabet)}))
+    meta = {"vocab_size": vocab_size or len(alphabet), "itos": list(map(chr, alphabet))}
+    (folder / "meta.pkl").write_bytes(pickle.dumps(meta))
     return folder
 
 
-def nanogpt(options: Options, cold: bool = False, **settings: Any) -> Trial:
+def nanogpt(options: Options, **settings: Any) -> Trial:
     """Its config for characters, with these changes, and with no evaluation that a case does not ask for.
 
     "step" is the median of the logged steps after the first, which may compile.
@@ -41,7 +56,7 @@ def nanogpt(options: Options, cold: bool = False, **settings: Any) -> Trial:
     usual = ON_A_CPU | {"dtype": "float32", "dropout": 0.0, "out_dir": mkdtemp()}
     usual |= {"log_interval": 1, "eval_interval": 10**6, "eval_iters": 1}
     flags = [f"--{name}={value}" for name, value in (usual | settings).items()]
-    trial = run("train.py", "config/train_shakespeare_char.py", *flags, cwd=options.nanogpt, cold=cold)
+    trial = run("train.py", "config/train_shakespeare_char.py", *flags, cwd=options.nanogpt)
     return trial | {"step": median(map(float, re.findall(r"iter .* time ([\d.]+)ms", trial["output"])[1:])) / 1000}
 
 
@@ -53,18 +68,23 @@ def recipe(options: Options) -> None:
     """nanoGPT's CPU recipe is from its README. Whole processes are timed, and each round of ours has a new seed."""
     theirs: dict = {"n_layer": 4, "n_head": 4, "n_embd": 128, "block_size": 64, "batch_size": 12, "log_interval": 50}
     theirs |= {"max_iters": 2000, "lr_decay_iters": 2000, "eval_interval": 2000}
-    theirs |= {"dataset": character_files(options.text), "out_dir": mkdtemp()}
     same_size = {"n_layer": 4, "n_head": 2, "n_embd": 128, "n_hidden": 256, "ngram_rows": 2048, "max_iters": 52}
 
+    def empty_caches() -> Any:
+        return patch.dict(os.environ, TRAINLET_CACHE=mkdtemp(), TORCHINDUCTOR_CACHE_DIR=mkdtemp())
+
     def peer(compile: bool) -> Trial:
-        trial = nanogpt(options, cold=True, compile=compile, **theirs)
-        return trial | {"loss": job("nanogpt_loss", checkout=options.nanogpt, settings=theirs)["loss"]}
+        folder = character_files(options.text)
+        with empty_caches():
+            trial = nanogpt(options, compile=compile, dataset=folder, out_dir=folder, **theirs)
+            scores = run("-m", "tools.evaluate", f"init_from={folder}", f"data={folder}/val.bin")["output"]
+        return trial | {"loss": float(re.findall(r'"loss": ([\d.]+)', scores)[0])}
 
-    def ours(**settings: Any) -> Any:
-        seeds = itertools.count(1)
-        return lambda: train("fast", cold=True, train=options.text, seed=next(seeds), **settings)
+    def ours(seeds: Any, **settings: Any) -> Trial:
+        with empty_caches():
+            return train("fast", train=options.text, seed=next(seeds), **settings)
 
-    sides = {"fast.yaml": ours(), "at 4 x 128": ours(**same_size)}
+    sides: Sides = {"fast.yaml": partial(ours, count(1)), "at 4 x 128": partial(ours, count(1), **same_size)}
     compare(options, "nanoGPT's CPU recipe; the loss is on the last tenth", sides, eager_and_compiled(peer))
 
 
@@ -204,3 +224,35 @@ def grpo(options: Options) -> None:
     ours: dict = {"group_size": 8, "max_new_tokens": 64, "kl_weight": 0.0, "max_iters": 4, "batch_size": 16}
     ours |= {"block_size": 512, "learning_rate": 1e-4, "reward_fn": f"{Path(__file__).parent}/reward.py:letters"}
     against_trl(options, "grpo", rows, {"trl": theirs}, **ours | endless)
+
+
+# ---- the command
+
+
+def runnable(options: Options) -> dict:
+    """The cases whose inputs are given. `decoding` fills GPT-2's context, where the cache matters most."""
+    cases: dict = {"small": small, "gpt2": gpt2, "sample": sample, "decoding": partial(sample, tokens=1023)}
+    cases |= {"tokenize": tokenize, "grpo": grpo, "gpu-gpt2": gpu_gpt2, "gpu-profile": gpu_profile}
+    if options.pairs:
+        cases |= {"sft": sft, "dpo": dpo}
+    if options.nanogpt:
+        cases |= {"recipe": recipe, "gpu-recipe": gpu_recipe}
+    if options.nanochat:
+        cases["nanochat"] = nanochat_race.race
+    return cases
+
+
+def main(argv: list[str]) -> None:
+    options = parse_options(Options, argv, __doc__)
+    options.text = options.text or default_corpus(cache_folder(None))
+    cases = runnable(options)
+    names = options.cases or (["nanochat"] if options.nanochat else [name for name in cases if "gpu" not in name])
+    if not cases.keys() >= set(names):
+        raise UserError(f"the cases are {', '.join(cases)}; the others need pairs=, nanogpt= or nanochat=")
+    # With several GPUs in sight, transformers would spread over all.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    device = pick_device("cuda" if any("gpu" in name for name in names) else options.device)
+    say(f"{device}, {native_dtype(device.type)}; `peer` is {options.nanogpt or 'the Trainer of transformers'}")
+    with TemporaryDirectory() as scratch, patch("tempfile.tempdir", scratch):
+        for name in names:
+            cases[name](options)

@@ -33,10 +33,6 @@ def time_call(function: Callable, *arguments: Any) -> Trial:
     return {"seconds": perf_counter() - start}
 
 
-def read_ids(file: str) -> Tensor:
-    return torch.tensor(np.fromfile(file, np.uint16)).long()
-
-
 @torch.no_grad()
 def windows_loss(logits_of: Callable, ids: Tensor, block_size: int) -> float:
     """The mean loss over consecutive windows, as `eval_tokens=0` takes it."""
@@ -110,19 +106,6 @@ def nanochat(checkout: str, scale: float, **settings: Any) -> Trial:
 # ---- other training
 
 
-def nanogpt_model(checkout: str, **shape: Any) -> Any:
-    code = runpy.run_path(f"{checkout}/model.py")
-    return code["GPT"](code["GPTConfig"](**shape)).eval()
-
-
-def nanogpt_loss(checkout: str, settings: dict) -> Trial:
-    saved = torch.load(f"{settings['out_dir']}/ckpt.pt", "cpu")
-    model = nanogpt_model(checkout, **saved["model_args"])
-    model.load_state_dict({name.removeprefix("_orig_mod."): value for name, value in saved["model"].items()})
-    val = read_ids(f"{settings['dataset']}/val.bin")
-    return {"loss": windows_loss(lambda ids: model(ids, ids)[0], val, settings["block_size"])}
-
-
 def profile(**settings: Any) -> Trial:
     """Print where the time goes between the optimiser's fifth step and its sixth."""
     from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -168,7 +151,8 @@ def trainer(out_dir: str, dataset: str, **settings: Any) -> Trial:
     length = settings["block_size"]
     shape = {name: settings[name] for name in ("n_layer", "n_head", "n_embd")}
     config = GPT2Config(n_positions=length, use_cache=False, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **shape)
-    rows = [{"input_ids": row, "labels": row} for row in read_ids(f"{dataset}/train.bin").unfold(0, length, length)]
+    ids = torch.tensor(np.fromfile(f"{dataset}/train.bin", np.uint16)).long()
+    rows = [{"input_ids": row, "labels": row} for row in ids.unfold(0, length, length)]
     arguments = TrainingArguments(
         out_dir,
         gradient_accumulation_steps=settings["gradient_accumulation_steps"],
@@ -227,7 +211,10 @@ def transformers_sample(tokens: int, device: str, dtype: str) -> Trial:
 
 
 def nanogpt_sample(tokens: int, device: str, checkout: str) -> Trial:
-    model = nanogpt_model(checkout, vocab_size=50257).to(device)  # its speed does not depend on the weights
+    code = runpy.run_path(f"{checkout}/model.py")
+    model = (
+        code["GPT"](code["GPTConfig"](vocab_size=50257)).eval().to(device)
+    )  # its speed does not depend on the weights
     return time_sample(lambda n: model.generate(torch.tensor([[THE]], device=device), n, 0.8, 200).cpu(), tokens)
 
 

@@ -26,7 +26,8 @@ def shortest_run(run: Callable[[int], Trial], target: float, steps: int, most: i
 
     The loss is taken to fall with the logarithm of the length, as steeply as it did since the first run.
     """
-    trials, first, slope = {}, steps, SLOPE
+    trials: dict = {}
+    first, slope = steps, SLOPE
     while steps not in trials and len(trials) < TRIES:
         trial = trials[steps] = run(steps)
         if steps != first:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from subprocess import PIPE, STDOUT, Popen
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import numpy as np
@@ -51,11 +51,9 @@ def as_arguments(settings: dict) -> list[str]:
     return [f"{name}={value}" for name, value in settings.items()]
 
 
-def run(*arguments: Any, cwd: Any = None, cold: bool = False) -> Trial:
-    """Python in a process of its own, with empty caches if it is to start `cold`."""
-    variables = os.environ | {"PYTHONPATH": str(cwd or HOME)}
-    if cold:
-        variables["TRAINLET_CACHE"] = variables["TORCHINDUCTOR_CACHE_DIR"] = mkdtemp()
+def run(*arguments: Any, cwd: Any = None) -> Trial:
+    """Python in a process of its own."""
+    variables = os.environ | {"PYTHONPATH": str(HOME)}
     start = time.perf_counter()
     process: Any = Popen([sys.executable, *arguments], cwd=cwd, env=variables, stdout=PIPE, stderr=STDOUT, text=True)
     output = process.stdout.read()
@@ -72,11 +70,11 @@ def job(name: str, **arguments: Any) -> Trial:
     return trial | json.loads(re.findall("result: (.*)", trial["output"])[-1])
 
 
-def train(recipe: str, cold: bool = False, **settings: Any) -> Trial:
+def train(recipe: str, **settings: Any) -> Trial:
     """A run of train.py that neither samples nor plots. With `log_interval=1`, "times" are the seconds of its steps."""
     with TemporaryDirectory() as folder:
         usual = {"out_dir": folder, "plot": False, "sample_tokens": 0, "device": "cpu"}
-        trial = run(HOME / "train.py", HOME / f"configs/{recipe}.yaml", *as_arguments(usual | settings), cold=cold)
+        trial = run(HOME / "train.py", HOME / f"configs/{recipe}.yaml", *as_arguments(usual | settings))
         rows = read_metrics(Path(folder, "metrics.jsonl"))
     parameters = re.findall(r"([\d,]+) parameters", trial["output"])[0].replace(",", "")
     times = np.diff([row["seconds"] for row in rows], prepend=0)
