@@ -18,9 +18,9 @@ from engine.trained import BY_TOKEN, TrainedModel, lora_scale, trains_whole_deco
 from errors import name_list, refuse_random_buffers
 from layers.trust import trusted
 from model import Model
-from resume import Checkpoint, Weights, differences, fitted, is_adapter, note_other_code, plain_name, require_same_names
-from trainer_config import Architecture, TrainerConfig
-from utils import rank, say
+from resume import Checkpoint, Weights, differences, fitted, note_other_code, plain_name, require_same_names
+from trainer_config import AdapterConfig, Architecture, TrainerConfig
+from utils import rank, require, say
 
 LARGE_PARTS = ("layers", "embed", "lm_head")
 
@@ -28,9 +28,7 @@ LARGE_PARTS = ("layers", "embed", "lm_head")
 def blank_model(arch: Architecture) -> Model:
     """With matrices that a loader is to fill. They take no memory until then."""
     if arch.transformers:
-        from hf.transformers_model import TransformersModel
-
-        return TransformersModel(arch)
+        return require("hf.transformers_model:TransformersModel")(arch)
     model = Model(arch.model_copy(update={"to_be_loaded": LARGE_PARTS}))
     model.arch = arch
     return model
@@ -40,9 +38,7 @@ def model_for(arch: Architecture, weights: Weights, draws: bool = True) -> Model
     """Blank if `weights` can fill it. Otherwise an edit may derive a new weight from any other, so all are drawn."""
     with torch.random.fork_rng(devices=[]):
         model = blank_model(arch)
-    lacking = [
-        name for name in stored_tensors(model) if name not in weights and not name.startswith(("score", "vision"))
-    ]
+    lacking = any(not name.startswith(("score", "vision")) for name in stored_tensors(model).keys() - weights)
     return Model(arch) if lacking and draws and not arch.transformers else model
 
 
@@ -57,18 +53,7 @@ def multiplied_params(model: Model) -> int:
 
 def freeze(model: Model, config: TrainerConfig, start: TrainedModel | None) -> None:
     if config.vision_encoder or not trains_whole_decoder(config.adapter):
-        from hf.freezing import freeze_parts
-
-        freeze_parts(model, config, start.weights if start else {})
-
-
-def read_weight(name: str, weights: Weights, shape: torch.Size, may_grow: bool) -> Tensor:
-    """With `may_grow`, added tokens start as the mean of the others."""
-    value = weights[name]()
-    if may_grow and name in BY_TOKEN and len(value) < shape[0]:
-        value = value.float()
-        value = torch.cat((value, value.mean(0).expand(shape[0] - len(value), *shape[1:])))
-    return fitted(name, value, shape)
+        require("hf.freezing:freeze_parts")(model, config, start.weights if start else {})
 
 
 def filled_units(
@@ -77,6 +62,7 @@ def filled_units(
     """Give each block and then the rest of the model its values on `device`, and yield it with its names' prefix.
 
     What `weights` lacks starts as model.py says: if `drawn_once`, on rank 0 alone.
+    With `may_grow`, added tokens start as the mean of the others.
     Tensors change in place, so weights that are tied stay tied.
     """
     precision = torch.bfloat16 if dtype == "pure_bfloat16" else torch.float32
@@ -87,15 +73,14 @@ def filled_units(
     for prefix, unit in [*blocks, ("", model)]:
         for name in [name for name in left if name.startswith(prefix)]:
             tensor = left.pop(name)
-            is_weight = isinstance(tensor, nn.Parameter)
-            if name in weights:
-                value = read_weight(name, weights, tensor.shape, may_grow)
-            else:
-                value = tensor.data
-                if drawn_once:
-                    torch.distributed.broadcast(value, 0)
-            kind = precision if is_weight and tensor.is_floating_point() else tensor.dtype
-            tensor.data = value.to(device, kind).contiguous()
+            value = weights[name]() if name in weights else tensor.data
+            if drawn_once and name not in weights:
+                torch.distributed.broadcast(value, 0)
+            if may_grow and name in BY_TOKEN and len(value) < len(tensor):
+                added = value.float().mean(0).expand_as(tensor[len(value) :])
+                value = torch.cat((value, added))
+            kind = precision if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() else tensor.dtype
+            tensor.data = fitted(name, value, tensor.shape).to(device, kind).contiguous()
         yield prefix, unit
 
 
@@ -136,11 +121,10 @@ def build_model(
     weights = dict(start.starting_weights(config.adapter)) if start else {}
     if checkpoint:
         weights = checkpoint.weights(weights)
-    elif config.model.vision_encoder and not (start and start.arch.vision):
-        from hf.encoder import encoder_weights
-
-        weights |= encoder_weights(config.model.vision_encoder)
-    model = model_for(arch, weights, draws=not checkpoint and not (is_sharded(config) and rank()))
+    elif config.vision_encoder and not (start and start.arch.vision):
+        weights |= require("hf.encoder:encoder_weights")(config.vision_encoder)
+    sharded = is_sharded(config)
+    model = model_for(arch, weights, draws=not checkpoint and not (sharded and rank()))
     if not arch.transformers:
         refuse_random_buffers(model)
     if checkpoint:
@@ -152,22 +136,17 @@ def build_model(
         if unused:
             say(f"weights of {start.name} that this model has no place for: {name_list(unused)}")
     freeze(model, config, start)
-    mesh = make_mesh(config.parallel, device) if is_sharded(config) else None
-    for prefix, unit in filled_units(model, weights, device, dtype, may_grow=True, drawn_once=is_sharded(config)):
-        is_block = unit is not model
-        if is_block and config.adapter.lora_rank:
-            from hf.lora import add_lora
-
-            add_lora(unit, prefix, config.adapter, weights, config.training.seed)
-        if not is_block and model.arch.new_tokens:
-            from hf.new_tokens import add_token_rows
-
-            add_token_rows(model, weights)
-        if is_block and config.parallel.activation_checkpointing:
+    mesh = make_mesh(config.parallel, device) if sharded else None
+    for prefix, unit in filled_units(model, weights, device, dtype, may_grow=True, drawn_once=sharded):
+        if prefix and config.lora_rank:
+            require("hf.lora:add_lora")(unit, prefix, config.adapter, weights, config.seed)
+        if not prefix and arch.new_tokens:
+            require("hf.new_tokens:add_token_rows")(model, weights)
+        if prefix and config.activation_checkpointing:
             unit.forward = MethodType(recomputed_forward, unit)
-        if mesh is not None:
+        if sharded:
             shard(unit, config.parallel, mesh, dtype)
-        elif is_block:
+        elif prefix:
             halve_frozen(unit, dtype)
     if config.init_from != "scratch":
         keep_logits_exact(model)
@@ -182,8 +161,8 @@ def frozen_model(
         model = model_for(arch, weights, draws=not exactly_as).requires_grad_(False).eval()
     if exactly_as:
         require_same_names(model, weights, exactly_as)
-    for _, unit in filled_units(model, weights, device, dtype, may_grow=not exactly_as):
-        if unit is not model:
+    for prefix, unit in filled_units(model, weights, device, dtype, may_grow=not exactly_as):
+        if prefix:
             halve_frozen(unit, dtype)
     if dtype != "float32":
         keep_logits_exact(model)
@@ -196,25 +175,21 @@ def load_model(source: TrainedModel, device: torch.device, dtype: str) -> Model:
     return frozen_model(source.arch, source.weights, device, dtype, exactly_as=source.name)
 
 
-def unsharded(model: Model, config: TrainerConfig, device: torch.device, dtype: str) -> Model:
-    """A model to generate with. Ranks finish at different lengths, which would deadlock FSDP, so it gets a copy."""
-    if not is_sharded(config):
-        return model
+def gathered_weights(model: Model, cfg: AdapterConfig) -> Weights:
+    """Those of a sharded model, with its adapter merged in. All ranks must read them in the same order."""
 
     def read(tensor: Tensor) -> Tensor:
         return whole(tensor.detach()).cpu()
 
     weights: Weights = {plain_name(name): partial(read, tensor) for name, tensor in stored_tensors(model).items()}
-    if config.adapter.lora_rank:
-        from hf.merging import merge_adapter
-
-        adapter = {name: value for name, value in weights.items() if is_adapter(name) and ".pissa_" not in name}
-        weights = merge_adapter(weights, adapter, lora_scale(config.adapter), model.arch)
-    return frozen_model(model.arch, weights, device, dtype)
+    if not cfg.lora_rank:
+        return weights
+    adapter = {name: value for name, value in weights.items() if ".lora_" in name}
+    return require("hf.merging:merge_adapter")(weights, adapter, lora_scale(cfg), model.arch)
 
 
-def frozen_weights(model: Model, start: TrainedModel | None) -> list[str]:
+def frozen_weights(model: Model, start: TrainedModel) -> list[str]:
     """Those that are still as the starting model has them, which checkpoints can therefore leave out."""
     names = [plain_name(name) for name, weight in model.named_parameters() if not weight.requires_grad]
-    grown = BY_TOKEN if start and model.arch.vocab_size > start.arch.vocab_size else ()
-    return [name for name in names if start and name in start.weights and name not in grown]
+    grown = BY_TOKEN if model.arch.vocab_size > start.arch.vocab_size else ()
+    return [name for name in names if name in start.weights and name not in grown]

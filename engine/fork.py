@@ -10,56 +10,56 @@ from pathlib import Path
 from checkpoint import State, run_folder
 from data.listing import moved_files
 from engine.study import lineage
-from resume import THIS_LAUNCH_ONLY, Checkpoint, but_for, find_checkpoint, is_run, read_record, with_changes
-from settings import Launch, Settings, checked, make_config, only
+from resume import THIS_LAUNCH_ONLY, but_for, find_checkpoint, read_record, with_changes
+from settings import Launch, Settings, make_config, only
 from trainer_config import TrainerConfig
 from utils import UserError, say
 
 NOT_INHERITED = (*THIS_LAUNCH_ONLY, "training.wandb_run_name", "training.keep_steps")
 
 
-def find_parent(name: str, root: str, folder: Path) -> Checkpoint:
-    named = re.fullmatch(r"(.+)@(\d+|best|last)", name)
-    run, which = named.groups() if named else (name, "last")
-    parent = run_folder(run, root)
-    if not is_run(parent):
-        raise UserError(f"fork={name}, but there is no run in {parent}; write fork=RUN@STEP, with a step, best or last")
-    if folder.resolve().is_relative_to(parent.resolve()):
-        raise UserError(f"a fork leaves {parent} as it is, so it needs an out_dir of its own; add out_dir=NEW")
-    return find_checkpoint(parent, which, "")
-
-
 def fork(folder: Path, record: dict, recipe: Settings, arguments: Settings, named: bool) -> Launch:
     """The recipe counts only if the command names it, or it asks for the fork itself."""
-    place = only(recipe | arguments, "out_dir|pretrained_models|fork|init_from")
+    place = only(recipe | arguments, "out_dir|pretrained_models|fork")
     again = "{folder}@{step}".format(**record["parent"]) if "parent" in record else None  # it was killed unsaved
-    checkpoint = find_parent(again or place.fork, place.pretrained_models, folder)
-    theirs, step = read_record(checkpoint.run), checkpoint.state.step
-    stored = but_for(theirs["settings"], NOT_INHERITED)
-    stored |= {"training.out_dir": place.out_dir, "outputs.pretrained_models": place.pretrained_models}
-    stored["training.fork"] = place.fork
+    run, *which = re.split(r"@(\d+|best|last)$", again or place.fork)[:2]
+    parent = run_folder(run, place.pretrained_models)
+    theirs = read_record(parent)
+    if folder.resolve().is_relative_to(parent.resolve()):
+        raise UserError(f"a fork leaves {parent} as it is, so it needs an out_dir of its own; add out_dir=NEW")
+    checkpoint = find_checkpoint(parent, which[0] if which else "last", "")
+    step = checkpoint.state.step
+
+    stored = but_for(theirs["settings"], NOT_INHERITED) | {
+        "training.out_dir": place.out_dir,
+        "outputs.pretrained_models": place.pretrained_models,
+        "training.fork": place.fork,
+    }
+    stored |= moved_files(make_config(stored), Path(theirs["cwd"]))
     if not named and "training.fork" in arguments:
         recipe = {}
     if only(recipe | arguments, "init_from").init_from not in ("scratch", stored["training.init_from"]):
         raise UserError("fork and init_from both say where to start; keep one")
     # Of the parent's own recipe only the edits apply, so that the arguments it was launched with still hold.
-    is_theirs = not again and (record["recipe"] == theirs["recipe"] or recipe == theirs["recipe_values"])
-    edits = {key: value for key, value in recipe.items() if not is_theirs or theirs["recipe_values"].get(key) != value}
-    settings, config = with_changes(stored, edits, arguments, checkpoint.run, "a fork", "training.block_size")
+    launched = theirs["recipe_values"]
+    if not again and (record["recipe"] == theirs["recipe"] or recipe == launched):
+        recipe = {key: value for key, value in recipe.items() if launched.get(key) != value}
+    _, config = with_changes(stored, recipe, arguments, parent, "a fork", "training.block_size")
     before = make_config(stored)
     if config.data == before.data and config.block_size == before.block_size:
         record["data"] = theirs["data"]  # so that a change to the files themselves gets its warning
-    config = checked(settings | moved_files(config, Path(theirs["cwd"])), {}, {})
-    carry_over(checkpoint.state, make_config(stored | moved_files(before, Path(theirs["cwd"]))), config)
+    carry_over(checkpoint.state, before, config)
 
     known = theirs["architecture"]["block_size"]
     if config.block_size > known and config.positions == "learned":
-        raise UserError(f"{checkpoint.run} knows {known} positions; set block_size={known} or less")
-    record["architecture"] = theirs["architecture"] | {"block_size": max(known, config.block_size)}
-    record["parent"] = {"folder": str(checkpoint.run.resolve()), "id": theirs["id"], "step": step}
-    record["parent"]["lineage"] = lineage(theirs, step)
-    record |= {"code": theirs.get("code", {}), "partial": theirs["partial"]}
-    return Launch(folder, config, record, checkpoint.run, parent=checkpoint)
+        raise UserError(f"{parent} knows {known} positions; set block_size={known} or less")
+    record |= {
+        "architecture": theirs["architecture"] | {"block_size": max(known, config.block_size)},
+        "parent": {"folder": str(parent.resolve()), "id": theirs["id"], "step": step, "lineage": lineage(theirs, step)},
+        "code": theirs.get("code", {}),
+        "partial": theirs["partial"],
+    }
+    return Launch(folder, config, record, parent, parent=checkpoint)
 
 
 def training_files(config: TrainerConfig) -> set[Path | str]:
@@ -69,8 +69,8 @@ def training_files(config: TrainerConfig) -> set[Path | str]:
         names = source.get(config.train_or_dev) or []
         for name in [names] if isinstance(names, str) else names:
             path = Path(name).expanduser()
-            found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))
-            files |= {file.resolve() for top in found for file in [top, *top.glob("**/*")] if file.is_file()} or {name}
+            found = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
+            files |= {file.resolve() for top in found for file in [top, *top.rglob("*")] if file.is_file()} or {name}
     return files
 
 
@@ -81,8 +81,9 @@ def carry_over(state: State, before: TrainerConfig, after: TrainerConfig) -> Non
         state.rows, state.earlier_rows = -(-state.rows * old // new), state.earlier_rows * old // new
         if after.shuffle:
             say("note: rows of another length come in another order, so some of the parent's text may come again")
-    if training_files(after) and not training_files(before) & training_files(after):
+    files = training_files(after)
+    if files and files.isdisjoint(training_files(before)):
         say("the data is new, so the fork reads it from its start")
-        state.rows, state.earlier_rows = 0, state.earlier_rows + state.rows
-        state.recent_losses, state.spikes = [], []
+        state.earlier_rows += state.rows
+        state.rows, state.recent_losses, state.spikes = 0, [], []
     state.stalls, state.kept = 0, []

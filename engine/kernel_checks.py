@@ -1,90 +1,80 @@
 """A GPU's kernel is used only after it has matched the plain path here, forward and backward, on a small input."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from layers import documents, experts
 from layers.trust import trusted
 from model import MLP, attend, linear
-from trainer_config import Architecture
+from trainer_config import Architecture, check
 from utils import autocast, gather, warn
 
 TOLERANCE = 0.03  # of the largest value; bfloat16 rounds at 0.004
-Path = Callable[[], Tensor]
 
 
-def agrees(name: str, prepare: Callable[[], tuple[Path, Path, list[Tensor]]]) -> bool:
-    """`prepare` gives the fast path, the plain one, and what they are differentiated by. All ranks decide alike."""
-    problem = None
+@contextmanager
+def trial(kernel: str, title: str, device: torch.device) -> Iterator[None]:
+    """The kernel is trusted if what runs inside fails on no rank."""
+    problem = ""
     try:
         with torch.random.fork_rng(devices=[]):
-            fast, plain, inputs = prepare()
-            results = []
-            for path in (fast, plain):
-                output = path().float()
-                results.append([output, *torch.autograd.grad(output.sin().sum(), inputs)])
-        for ours, theirs in zip(*results, strict=True):
-            error, size = (ours - theirs).abs().max().item(), theirs.abs().max().item()
-            if not error <= TOLERANCE * size:
-                problem = f"it is off by {error:.2g} in {size:.2g}"
+            yield
     except Exception as error:  # a kernel can fail in any way
-        problem = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-    if problem := next(filter(None, gather(problem)), None):
-        warn(f"{name} fails its check ({problem}), so this run takes the plain and slower path")
-    return not problem
+        problem = repr(error)[:200]
+    if problem := max(gather(problem)):
+        warn(f"{title} fails its check ({problem}), so this run takes the plain and slower path")
+    else:
+        trusted[kernel] = device.type
+
+
+def compare(fast: Tensor, plain: Tensor, *inputs: Tensor) -> None:
+    """Two outputs, and their gradients by `inputs`."""
+    results = [[output, *torch.autograd.grad(output.sin().sum(), inputs)] for output in (fast.float(), plain.float())]
+    for ours, theirs in zip(*results, strict=True):
+        error, size = (ours - theirs).abs().max(), theirs.abs().max()
+        check(error <= TOLERANCE * size, f"it is off by {error:.2g} in {size:.2g}")
 
 
 def check_flex(arch: Architecture, device: torch.device, dtype: str) -> None:
-    """One document is as long as the context, up to 8,192 tokens, so that an edit to `attend` shows."""
-    from layers import documents
-
-    def prepare() -> tuple[Path, Path, list[Tensor]]:
-        positions = torch.cat([torch.arange(n) for n in (5, 1, 130, min(arch.block_size, 8192))])[None].to(device)
-        kind = getattr(torch, dtype.removeprefix("pure_"))
-        shapes = [
-            (1, heads, positions.shape[1], arch.head_width) for heads in (arch.n_head, arch.kv_heads, arch.kv_heads)
-        ]
-        q, k, v = (torch.randn(shape).to(device, kind).requires_grad_() for shape in shapes)
-        tiles, pieces = documents.tiles(positions), documents.pieces(positions)
-        fast = torch.compile(lambda: tiles.attend(attend, q, k, v, 0.0), dynamic=False)
-        return fast, lambda: pieces.attend(attend, q, k, v, 0.0), [q, k, v]
-
-    def prepare_large_scores() -> tuple[Path, Path, list[Tensor]]:
-        """FlexAttention would skip an edit that shows only at those, such as a cap."""
-        q, k, v = (torch.randn(1, 1, 64, arch.head_width, requires_grad=True) for _ in range(3))
-        stock = partial(F.scaled_dot_product_attention, is_causal=True)
-        return lambda: stock(30 * q, k, v), lambda: attend(30 * q, k, v, None, 0.0), [q, k, v]
-
     if arch.dropout:  # FlexAttention has none
         return
-    if agrees("FlexAttention", prepare_large_scores) and agrees("FlexAttention", prepare):
-        trusted["flex"] = device.type
+    with trial("flex", "FlexAttention", device):
+        # It would skip an edit to `attend` that shows only at large scores, such as a cap,
+        q, k, v = torch.randn(3, 1, 1, 64, arch.head_width, requires_grad=True)
+        compare(F.scaled_dot_product_attention(30 * q, k, v, is_causal=True), attend(30 * q, k, v, None, 0.0), q, k, v)
+
+        # or only in a long document, such as a window.
+        positions = torch.cat([torch.arange(n) for n in (5, 1, 130, min(arch.block_size, 8192))])[None].to(device)
+        kind = getattr(torch, dtype.removeprefix("pure_"))
+        q, k, v = (
+            torch.randn(1, heads, positions.numel(), arch.head_width).to(device, kind).requires_grad_()
+            for heads in (arch.n_head, arch.kv_heads, arch.kv_heads)
+        )
+        fast = torch.compile(documents.tiles(positions).attend, dynamic=False)
+        plain = documents.pieces(positions).attend
+        compare(fast(attend, q, k, v, 0.0), plain(attend, q, k, v, 0.0), q, k, v)
 
 
 def check_grouped(task: Any) -> bool:
     """On three new experts of the model's shape, of which one stays idle."""
-    from layers import experts
-
-    model, device, dtype = task.model, task.device, task.dtype
-
-    def prepare() -> tuple[Path, Path, list[Tensor]]:
-        layer = experts.Experts(model.arch.model_copy(update={"n_expert": 3}), "", linear, MLP)
-        weights = list(layer.experts.parameters())
-        for weight in weights:
-            weight.data = torch.randn(weight.shape) * weight.shape[-1] ** -0.5
-        layer.to(device)
-        x = torch.randn(37, model.arch.n_embd).to(device).requires_grad_()
-        owners = (torch.arange(37, device=device) > 10) * 2
-        fast, plain = (autocast(device, dtype)(path) for path in (layer.grouped, layer.in_turn))
-        return lambda: fast(x, owners), lambda: plain(x, owners), [x, *weights]
-
-    first: nn.Module = model.get_submodule("layers.0.mlp.experts.0")
+    arch, device = task.model.arch, task.device
+    first = task.model.layers[0].mlp.experts[0]
     owned = [weight for layer in first.children() if type(layer) is nn.Linear for weight in layer.parameters()]
     only_linear = len(owned) == len([*first.parameters(), *first.buffers()])  # so no adapter, and no other weight
-    if "bfloat16" in dtype and only_linear and agrees("the grouped product of experts", prepare):
-        trusted["grouped"] = device.type
+    if "bfloat16" in task.dtype and only_linear:
+        with trial("grouped", "the grouped product of experts", device):
+            layer = experts.Experts(arch.model_copy(update={"n_expert": 3}), "", linear, MLP)
+            for weight in layer.parameters():
+                nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
+            layer.to(device)
+            x = torch.randn(37, arch.n_embd).to(device).requires_grad_()
+            owners = (torch.arange(37, device=device) > 10) * 2
+            with autocast(device, task.dtype):
+                fast, plain = layer.grouped(x, owners), layer.in_turn(x, owners)
+            compare(fast, plain, x, *layer.experts.parameters())
     return "grouped" in trusted

@@ -1,13 +1,15 @@
 """nanoGPT's config/*.py as a recipe. The file is parsed and never run: it may assign constants, and sums of them."""
 
 import ast
-import functools
-import operator
+import math
+from functools import cache
+from operator import add, floordiv, mod, mul, sub, truediv
 from pathlib import Path
 from typing import Any
 
-from errors import KEYS, suggest
-from settings import FIELDS, Settings, full_key
+from resume import but_for
+from settings import Settings, full_key
+from trainer_config import SECTION_OF
 from utils import UserError, say
 
 # What nanoGPT trains where its config is silent. The device, the precision and compiling are left to `auto`.
@@ -19,81 +21,65 @@ DEFAULTS = {
 }  # fmt: skip
 DECAY_DEFAULTS = {"warmup_iters": 2000, "lr_decay_iters": 600_000, "min_lr": 6e-5}
 OPERATORS: dict[type, Any] = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow,
+    ast.Add: add, ast.Sub: sub, ast.Mult: mul, ast.Div: truediv, ast.FloorDiv: floordiv, ast.Mod: mod, ast.Pow: pow,
 }  # fmt: skip
-LARGEST = 1e30  # of any number, so that no line can take long
-say_once = functools.cache(say)  # a launch reads its recipe several times
+say_once = cache(say)  # a launch reads its recipe several times
 
 
-def evaluate(node: ast.expr, known: dict[str, Any]) -> Any:
-    """Raises a ValueError or an ArithmeticError for what is no constant."""
-    if isinstance(node, ast.Constant) and isinstance(node.value, int | float | str | None):
-        return node.value
-    if isinstance(node, ast.Name) and node.id in known:
-        return known[node.id]
-    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        return evaluate(ast.BinOp(ast.Constant(0), ast.Sub(), node.operand), known)
-    if isinstance(node, ast.BinOp) and type(node.op) in OPERATORS:
-        left, right = evaluate(node.left, known), evaluate(node.right, known)
-        work = OPERATORS[type(node.op)]
-        if isinstance(left, str) and isinstance(right, str) and work is operator.add and len(left + right) < 4096:
-            return left + right
-        numbers = isinstance(left, int | float) and isinstance(right, int | float)
-        if numbers and abs(work(float(left), float(right))) < LARGEST:
-            return work(left, right)
-    raise ValueError
+def evaluate(node: ast.expr, known: Settings) -> Any:
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return known[name]
+        case ast.UnaryOp(ast.USub(), operand):
+            return -evaluate(operand, known)
+        case ast.BinOp(left, operation, right):
+            work, a, b = OPERATORS[type(operation)], evaluate(left, known), evaluate(right, known)
+            if work is not add:
+                work(1.0 * a, 1.0 * b)  # floats fail at once on text, and on a result that would fill the memory
+            return work(a, b)
+    raise TypeError
 
 
-def assignments(path: Path) -> tuple[dict[str, Any], list[str]]:
-    """The values of the file's keys, and the lines that cannot be read. A name that only later lines use is no key."""
-    if path.stat().st_size > 2**20:
-        raise UserError(f"{path} is over 1 MB, so it is no config; to train on it, pass data.train={path}")
+def assignments(path: Path) -> Settings:
+    """The values of the file's keys. A name that only later lines use is no key."""
     try:
-        tree = ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        line, cause = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
-        raise UserError(f"{path}, line {line}: {cause}; write `key = value`, and save it as UTF-8") from None
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-    known, values, problems = DEFAULTS | DECAY_DEFAULTS, {}, []
+        tree = ast.parse(path.read_bytes(), path)
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"{error}; write lines of `key = value`, and save {path} as UTF-8") from None
+    values: Settings = {}
     for line in tree.body:
         where = f"{path}, line {line.lineno}"
-        is_comment = isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
-        if is_comment or isinstance(line, ast.Import | ast.ImportFrom):
-            continue
-        if not (isinstance(line, ast.Assign) and len(line.targets) == 1 and isinstance(line.targets[0], ast.Name)):
-            problems.append(f"{where}: this file is parsed and not run; write `key = value`")
-            continue
-        name = line.targets[0].id
-        try:
-            known[name] = evaluate(line.value, known)
-            if name == "dataset" or full_key(name) in FIELDS:
-                values[name] = known[name]
-            elif name not in used:
-                problems.append(f"{where}: unknown key {name}; {suggest(name, KEYS)}")
-        except (ValueError, ArithmeticError, RecursionError):
-            if name == "wandb_run_name":  # nanoGPT's own configs put the time there
-                say_once(f"note: {where}: {name} is no constant, so wandb gets the run folder's name")
-            else:
-                problems.append(f"{where}: {name} is no constant, and this file is parsed and not run; write its value")
-    return values, problems if values or problems else [f"{path} sets nothing; write lines of `key = value`"]
+        match line:
+            case ast.Import() | ast.ImportFrom() | ast.Expr(ast.Constant()):
+                pass
+            case ast.Assign([ast.Name(name)], value):
+                try:
+                    values[name] = evaluate(value, DEFAULTS | DECAY_DEFAULTS | values)
+                except (KeyError, TypeError, ArithmeticError):
+                    if name != "wandb_run_name":  # nanoGPT's own configs put the time there
+                        raise UserError(f"{where}: {name} is no constant, and no code is run; write it out") from None
+                    say_once(f"note: {where}: {name} is no constant, so wandb gets the run folder's name")
+            case _:
+                raise UserError(f"{where}: this file is parsed and not run; write `key = value`")
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    return but_for(values, used - {"dataset", *SECTION_OF})
 
 
 def read_nanogpt_config(path: Path) -> Settings:
-    given, problems = assignments(path)
-    if problems:
-        raise UserError("\n".join(problems))
-    values: dict[str, Any] = DEFAULTS | (DECAY_DEFAULTS if given.get("decay_lr", True) else {}) | given
+    given = assignments(path)
+    values: Settings = DEFAULTS | (DECAY_DEFAULTS if given.get("decay_lr", True) else {}) | given
     values.pop("always_save_checkpoint", None)  # there it chooses between the best and the last; a run here keeps both
     if not values.get("wandb_log"):
-        values = {name: value for name, value in values.items() if not name.startswith("wandb_")}
-    sizes = [values[name] for name in ("eval_iters", "batch_size", "block_size")]
+        values = but_for(values, ("wandb_project", "wandb_run_name"))
+    sizes = [values["eval_iters"], values["batch_size"], values["block_size"]]
     if all(isinstance(size, int) for size in sizes):
-        values.setdefault("eval_tokens", sizes[0] * sizes[1] * sizes[2])
+        values.setdefault("eval_tokens", math.prod(sizes))
         del values["eval_iters"]
-    data = Path("data", str(values.pop("dataset")))
-    in_checkout = path.resolve().parent.parent / data
-    data = in_checkout if in_checkout.exists() and not data.exists() else data
+    data = Path(f"data/{values.pop('dataset')}")
+    if not data.exists():  # then it is in the config's own checkout
+        data = path.resolve().parent.parent / data
     values.setdefault("train", data / "train.bin")
     if (data / "val.bin").exists():
         values.setdefault("val", data / "val.bin")

@@ -3,21 +3,14 @@
 train.py sets each group's `lr` before every step. An optimiser's `state_dict()` is saved and resumed.
 """
 
-from typing import Any
-
 import torch
 
 from engine.choices import Choices
 from optim import quick_start
 
-Groups = list[dict[str, Any]]  # from optim.py's parameter_groups
-
 
 class Lion(torch.optim.Optimizer):
     """Steps by the sign of a moving mean of the gradient (Chen et al., 2023)."""
-
-    def __init__(self, groups: Groups, lr: float, betas: tuple[float, float]) -> None:
-        super().__init__(groups, {"lr": lr, "betas": betas})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -34,11 +27,11 @@ class Lion(torch.optim.Optimizer):
                 mean.lerp_(weight.grad, 1 - beta2)
 
 
-# By name, a function of the groups and the `training` section.
+# By name, a function of optim.py's parameter groups and the `training` section.
 OPTIMIZERS = Choices(
     "optimizer",
     {
-        "lion": lambda groups, cfg: quick_start(Lion)(groups, cfg.learning_rate, (cfg.beta1, cfg.beta2)),
+        "lion": lambda groups, cfg: quick_start(Lion)(groups, {"betas": (cfg.beta1, cfg.beta2)}),
         "sgd": lambda groups, cfg: torch.optim.SGD(groups, cfg.learning_rate, cfg.momentum),
         "adagrad": lambda groups, cfg: torch.optim.Adagrad(groups, cfg.learning_rate),
         "adafactor": lambda groups, cfg: torch.optim.Adafactor(groups, cfg.learning_rate),

@@ -1,5 +1,6 @@
 """Keeping a model that a run depends on, inside the run's folder. engine/source.py opens it again."""
 
+import itertools
 import json
 import os
 import shutil
@@ -43,10 +44,14 @@ class KeptModels:
 
     def write(self) -> None:
         """Into the run's folder."""
+        folder = self.launch.folder
         for role, source in self.kept.items():
-            if not (self.launch.resumed and (self.launch.folder / role).exists()):
-                note_holder(self.launch.folder)
-                with replacing(self.launch.folder / role) as temporary:
+            if not (self.launch.resumed and (folder / role).exists()):
+                # Runs may lie anywhere, so the cache keeps a list of those that point to other models.
+                with suppress(OSError, UserError):  # only a precaution
+                    place = str(folder.resolve())
+                    write_atomically(cache_folder(None) / f"{digest(place)}.run", place)
+                with replacing(folder / role) as temporary:
                     pin(source, temporary)
 
 
@@ -73,18 +78,12 @@ def pin(source: TrainedModel, to: Path) -> None:
         pin(source.base, to / "base")
 
 
-def note_holder(run: Path) -> None:
-    """Runs may lie anywhere, so the cache keeps a list of those that point to other models."""
-    with suppress(OSError, UserError):  # only a precaution
-        write_atomically(cache_folder(None) / f"{digest(str(run.resolve()))}.run", str(run.resolve()))
-
-
 def run_that_needs(model: Path, roots: list[Path]) -> Path | None:
-    """A run that points to the folder `model`, among those on that list and those in `roots`."""
+    """A run that points to the folder `model`, among those that the cache lists and those in `roots`."""
     runs = [Path(note.read_text("utf-8")) for note in cache_folder(None).glob("*.run")]
     runs += [record.parent for root in roots for record in root.glob("*/run.json")]
-    for run in runs:
-        for pointer in (pointer for role in ROLES for pointer in (run / role).rglob("origin.json")):
+    for run, role in itertools.product(runs, ROLES):
+        for pointer in (run / role).rglob("origin.json"):
             if json.loads(pointer.read_bytes()).get("name") == str(model):
                 return run
     return None

@@ -33,25 +33,14 @@ def between(cfg: TrainingConfig, height: float) -> float:
     return cfg.min_lr + (cfg.learning_rate - cfg.min_lr) * height
 
 
-def constant(cfg: TrainingConfig, step: int, history: History) -> float:
-    return cfg.learning_rate
-
-
-def linear(cfg: TrainingConfig, step: int, history: History) -> float:
-    return between(cfg, 1 - progress(cfg, step))
-
-
-def polynomial(cfg: TrainingConfig, step: int, history: History) -> float:
-    return between(cfg, (1 - progress(cfg, step)) ** cfg.polynomial_power)
-
-
 def inverse_sqrt(cfg: TrainingConfig, step: int, history: History) -> float:
     timescale = cfg.warmup_iters or 10_000
     return max(cfg.min_lr, cfg.learning_rate * math.sqrt(timescale / (step - cfg.warmup_iters + timescale)))
 
 
 def cosine_with_restarts(cfg: TrainingConfig, step: int, history: History) -> float:
-    into, period = float(step - cfg.warmup_iters), float(cfg.restart_period)
+    into: float = step - cfg.warmup_iters
+    period: float = cfg.restart_period
     while into >= period and cfg.restart_period_mul > 1:
         into -= period
         period *= cfg.restart_period_mul
@@ -74,9 +63,9 @@ def reduce_lr_on_plateau(cfg: TrainingConfig, step: int, history: History) -> fl
 SCHEDULES = Choices(
     "lr_schedule",
     {
-        "constant_with_warmup": constant,
-        "linear": linear,
-        "polynomial": polynomial,
+        "constant_with_warmup": lambda cfg, step, history: cfg.learning_rate,
+        "linear": lambda cfg, step, history: between(cfg, 1 - progress(cfg, step)),
+        "polynomial": lambda cfg, step, history: between(cfg, (1 - progress(cfg, step)) ** cfg.polynomial_power),
         "inverse_sqrt": inverse_sqrt,
         "cosine_with_restarts": cosine_with_restarts,
         "reduce_lr_on_plateau": reduce_lr_on_plateau,
@@ -85,13 +74,11 @@ SCHEDULES = Choices(
 
 
 def check_schedule(cfg: TrainingConfig, validates: bool) -> None:
-    schedule = SCHEDULES[cfg.lr_schedule]
-    if schedule is reduce_lr_on_plateau and not validates:
+    if SCHEDULES[cfg.lr_schedule] is reduce_lr_on_plateau and not validates:
         raise UserError("reduce_lr_on_plateau follows the validation loss; set val_fraction above 0, or name data.val")
-    unread = {
-        "min_lr": [constant],
-        "lr_decay_iters": [constant, inverse_sqrt, cosine_with_restarts, reduce_lr_on_plateau],
-    }
-    for key, value in cfg.model_dump(exclude_defaults=True).items():
-        if value and schedule in unread.get(key, []):
+    unread = {"lr_decay_iters"} if cfg.lr_schedule in (*ENDLESS, "reduce_lr_on_plateau") else set()
+    if cfg.lr_schedule == "constant_with_warmup":
+        unread = {"lr_decay_iters", "min_lr"}
+    for key, value in cfg.model_dump(include=unread, exclude_defaults=True).items():
+        if value:
             say(f"note: training.{key} does nothing without another lr_schedule, such as cosine")

@@ -2,7 +2,6 @@
 
 import math
 import os
-import socket
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +14,7 @@ from ddp import Ddp
 from model import Model
 from optim import Muon, Strategy, orthogonalize
 from trainer_config import ParallelConfig, TrainerConfig, TrainingConfig
-from utils import UserError, gather, rank, say, tune, world_size
+from utils import UserError, gather, say, tune, world_size
 
 
 def is_sharded(config: TrainerConfig) -> bool:
@@ -43,7 +42,7 @@ def make_mesh(cfg: ParallelConfig, device: torch.device) -> Any:
         return DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if world_size() % per_node:
-        raise UserError(f"strategy=hybrid needs equally many ranks on each node, and {socket.gethostname()} differs")
+        raise UserError("strategy=hybrid needs equally many ranks on each node; use zero3")
     grid, timeout = torch.arange(world_size()).view(-1, per_node), timedelta(seconds=cfg.timeout)
     groups = [dist.new_subgroups_by_enumeration(lines.tolist(), timeout)[0] for lines in (grid.T, grid)]
     return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("nodes", "ranks"))
@@ -79,20 +78,8 @@ def local(tensor: Any) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def first_row(tensor: Any) -> int:
-    mesh = getattr(tensor, "device_mesh", None)
-    return mesh.get_coordinate()[-1] * -(-len(tensor) // mesh.shape[-1]) if mesh else 0
-
-
 def whole(tensor: Any) -> Tensor:
     return tensor.to(tensor.device_mesh.device_type).full_tensor() if hasattr(tensor, "device_mesh") else tensor
-
-
-def saved_here(tensor: Any) -> bool:
-    """Whether this rank writes its part of `tensor` to a checkpoint. Of several copies, the first is written."""
-    if not hasattr(tensor, "device_mesh"):
-        return rank() == 0
-    return len(local(tensor)) > 0 and not any(tensor.device_mesh.get_coordinate()[:-1])
 
 
 class ShardedMuon(Muon):
@@ -130,16 +117,25 @@ class Fsdp(Strategy):
         return whole(super().clip(weights))
 
     def shards(self, tensors: dict) -> dict:
-        return {f"{name}@{first_row(tensor)}": local(tensor) for name, tensor in tensors.items() if saved_here(tensor)}
+        """Of several copies of a shard, the first is written."""
+        mine = {}
+        for name, tensor in tensors.items():
+            if not hasattr(tensor, "device_mesh"):
+                mine |= super().shards({name: tensor})
+                continue
+            *node, place = tensor.device_mesh.get_coordinate()
+            first_row = place * math.ceil(len(tensor) / tensor.device_mesh.shape[-1])
+            if first_row < len(tensor) and not any(node):
+                mine[f"{name}@{first_row}"] = local(tensor)
+        return mine
 
     def placed(self, value: Tensor, weight: Any) -> Tensor:
         """This rank's part of a stored tensor of the optimiser. What has a row for each of the weight's is sharded."""
         if weight is None or value.shape[:1] != weight.shape[:1]:
             return value
-        like = weight.detach() if value.shape == weight.shape else weight.detach()[:, : value.shape[1]]
-        part = torch.empty_like(like, dtype=value.dtype)
-        local(part).copy_(value[first_row(weight) :][: len(local(weight))])
-        return part
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None).to(weight.device)
 
 
 class Offloaded(Fsdp):

@@ -12,7 +12,7 @@ from engine.trained import TrainedModel, describe_files, lora_scale
 from resume import Weights, find_checkpoint, is_adapter, is_run, read_record
 from settings import make_config
 from trainer_config import Architecture
-from utils import UserError
+from utils import UserError, require
 
 
 def open_source(name: str, root: str = ".", checkpoint: str = "best") -> TrainedModel:
@@ -41,10 +41,8 @@ def open_foreign(name: str, revision: str | None = None, pinned_base: Path | Non
     folder = hub_folder(name, revision)
     if not is_peft_folder(folder):
         return open_pretrained(name, folder)
-    from hf.peft_source import open_adapter
-
     base = open_source(str(pinned_base)) if pinned_base else open_foreign(adapter_base(folder))
-    return open_adapter(name, folder, base)
+    return require("hf.peft_source:open_adapter")(name, folder, base)
 
 
 def open_run_source(folder: Path, which: str) -> TrainedModel:
@@ -59,9 +57,7 @@ def open_run_source(folder: Path, which: str) -> TrainedModel:
     adapter = {name: read for name, read in stored.items() if is_adapter(name)}
     weights = unmerged = {name: read for name, read in stored.items() if not is_adapter(name)}
     if adapter:
-        from hf.merging import merge_adapter
-
-        weights = merge_adapter(unmerged, adapter, lora_scale(config.adapter), arch)
+        weights = require("hf.merging:merge_adapter")(unmerged, adapter, lora_scale(config.adapter), arch)
     return TrainedModel(
         str(folder), folder, arch, weights, unmerged, adapter, config, checkpoint.folder, checkpoint, base, record
     )

@@ -2,7 +2,6 @@
 
 import re
 from fractions import Fraction
-from typing import Any
 
 DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 POWER = r"(?:[eE]|\s*(?:\\times|\\cdot|×)\s*10\^\{?)(?P<power>[-+]?\d{1,2})\}?"
@@ -11,23 +10,24 @@ NUMBER = re.compile(
     rf"(?: ?/ ?(?P<under>{DIGITS})|{POWER}|\^\{{?(?P<exponent>-?\d{{1,2}})(?![\d.]\d)\}}?)?"
     r"(?: ?(?P<word>thousand|million|billion)\b)?"
 )
+MARKED = re.compile(rf"####\s*{NUMBER.pattern}")
 WORDS = {None: 1, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 LONGEST = 200  # characters of an answer that are compared
 # In this order, each pattern and what stands for it.
-PLAINER: list[tuple[str, Any]] = [
-    ("\u2212", "-"),
-    (r"\\[dt]frac", r"\\frac"),
-    (r"\{,\}|(?<=\d)(?:\\[,;! ]|[\u202f\u2009])(?=\d{3}(?!\d))", ","),
-    (r"\\(?:left|right|displaystyle)(?![a-z])|\\[,;! ()\[\]]|\\?\$", ""),
-    (r"\\frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}"),
-    (r"(\d+)\s*\\frac\{(\d+)\}\{(\d+)\}", r"\1 \2/\3"),
-    (r"\\frac\{(-?[\d.]+)\}\{([\d.]+)\}", r"\1/\2"),
-    (r"\\sqrt\s*(\w)", r"\\sqrt{\1}"),
-    (r"(?<=\d)\s*\\(?:text|mbox|mathrm)\{\s*([^{}]*)\}", r" \1"),
-    (r"\\(?:text|textbf|mathbf|mbox|mathrm)\{([^{}]*)\}", r"\1"),
-    (r"(?<![\d.,])\d{1,3}(?: \d{3})+(?![\d/])", lambda digits: digits[0].replace(" ", ",")),
-    (r"\b([cdkm]?m|ft|in|units?)\^\{?[23]\}?", r"\1"),  # an area's or a volume's
-]
+PLAINER: dict = {
+    "\u2212": "-",
+    r"\\[dt]frac": r"\\frac",
+    r"\{,\}|(?<=\d)(?:\\[,;! ]|[\u202f\u2009])(?=\d{3}(?!\d))": ",",
+    r"\\(?:left|right|displaystyle)(?![a-z])|\\[,;! ()\[\]]|\\?\$": "",
+    r"\\frac\s*(\d)\s*(\d)": r"\\frac{\1}{\2}",
+    r"(\d+)\s*\\frac\{(\d+)\}\{(\d+)\}": r"\1 \2/\3",
+    r"\\frac\{(-?[\d.]+)\}\{([\d.]+)\}": r"\1/\2",
+    r"\\sqrt\s*(\w)": r"\\sqrt{\1}",
+    r"(?<=\d)\s*\\(?:text|mbox|mathrm)\{\s*([^{}]*)\}": r" \1",
+    r"\\(?:text|textbf|mathbf|mbox|mathrm)\{([^{}]*)\}": r"\1",
+    r"(?<![\d.,])\d{1,3}(?: \d{3})+(?![\d/])": lambda digits: digits[0].replace(" ", ","),
+    r"\b([cdkm]?m|ft|in|units?)\^\{?[23]\}?": r"\1",  # an area's or a volume's
+}
 # A name before a number, or a unit after it. A letter that touches it, as in 2x, is none.
 ORNAMENT = re.compile(r"^[a-zA-Z]\s*=\s*|\s*(\\?%|\^\{?\\circ\}?|°[CF]?)$")
 UNIT = re.compile(r"(?: (?!(?:pi|or|and|to|not)\b)[a-zA-Z/]+){0,3}")
@@ -36,18 +36,19 @@ FORMULA_AFTER = re.compile(r"\s*(?:\\pi|π|\\sqrt|√|\^(?!\{?\\circ))")
 
 
 def plainer(text: str) -> str:
-    for pattern, simple in PLAINER:
+    for pattern, simple in PLAINER.items():
         text = re.sub(pattern, simple, text)
     return text.strip()
 
 
 def boxed(text: str) -> str | None:
     """What the last \\boxed{...} holds, if it is closed."""
-    start, depth = text.rfind("\\boxed{"), 0
-    for brace in re.finditer("[{}]", text[start:]) if start >= 0 else ():
-        depth += 1 if brace[0] == "{" else -1
+    _, found, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for place, character in enumerate(rest if found else ""):
+        depth += (character == "{") - (character == "}")
         if not depth:
-            return text[start + len("\\boxed{") : start + brace.start()]
+            return rest[:place]
     return None
 
 
@@ -71,8 +72,7 @@ def value_of(text: str) -> Fraction | None:
 
 def last_value(text: str) -> Fraction | None:
     """Of the number after `####`, or else of the last one. It has none if it is only a part of a formula."""
-    marked = [NUMBER.match(text, mark.end()) for mark in re.finditer(r"####\s*", text)]
-    numbers = list(filter(None, marked)) or list(NUMBER.finditer(text))
+    numbers = list(MARKED.finditer(text)) or list(NUMBER.finditer(text))
     if not numbers:
         return None
     last = numbers[-1]

@@ -1,44 +1,78 @@
 """What every objective shares: a model that may be pretrained, adapted or sharded; data; and how it is evaluated."""
 
 import json
-from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from checkpoint import State
 from data.batch import bucketed
 from data.order import Batch, Dataset
-from data.sources import DataSource, data_sources
+from data.sources import data_sources
 from data.tokenizer import read_tokenizer
 from data.vocabulary import run_tokenizer
-from engine.build import blank_model, build_model, frozen_weights, multiplied_params, unsharded
+from engine.build import (
+    blank_model,
+    build_model,
+    frozen_model,
+    frozen_weights,
+    gathered_weights,
+    keep_logits_exact,
+    multiplied_params,
+)
 from engine.means import Sums
 from engine.pinning import KeptModels
 from engine.sharding import is_sharded, reshard
-from engine.trained import trains_whole_decoder
+from engine.trained import TrainedModel, trains_whole_decoder
 from metrics import means
 from model import Model
-from objectives.checks import check_adapter, new_architecture
+from objectives.balance import auxiliary_loss
+from objectives.judge import Judge
+from resume import is_adapter
 from sample import stream_text
 from settings import Launch
 from train import Task, architecture
 from trainer_config import TrainerConfig
-from utils import UserError, optional, rank, say, write_atomically
-
-SECTIONS = ("dpo", "reward", "grpo", "distill")  # of the config, each read by one objective
+from utils import UserError, gather, optional, rank, require, say, write_atomically
 
 
-class Objective(Task, ABC):
-    """An objective supplies `load_data`, `collate` and `loss`. The loop does the rest, and never asks which it has."""
+def new_architecture(config: TrainerConfig, start: TrainedModel | None, vocab_size: int) -> dict:
+    """What a new run's Architecture has besides the config's own values."""
+    if 0 < config.n_expert < config.experts_per_token:
+        raise UserError("experts_per_token is above n_expert; lower it")
+    values: dict = {"vocab_size": vocab_size}
+    context = start.arch.block_size if start else config.block_size
+    if start:
+        values = start.arch.model_dump(include={"transformers", "vision"})
+        values |= {"vocab_size": max(vocab_size, start.arch.vocab_size), "block_size": max(context, config.block_size)}
+        if config.block_size > context and config.positions == "learned":
+            raise UserError(f"{start.name} knows {context} positions; set block_size={context} or less")
+        if config.block_size > context and not config.rope_scaling:
+            say(f"note: {start.name} was trained on {context} positions; model.rope_scaling may help")
+    if scaling := config.rope_scaling:
+        values["rope_scaling"] = scaling.model_dump() | {"original_length": scaling.original_length or context}
+        if scaling.type != "llama3":
+            for key in scaling.model_dump(include={"low_freq_factor", "high_freq_factor"}, exclude_defaults=True):
+                say(f"note: model.rope_scaling.{key} does nothing without type=llama3")
+    if config.vision_encoder and not values.get("vision"):
+        values["vision"] = require("hf.encoder:describe_encoder")(config.vision_encoder, config.image_size)
+    return values
 
-    reads: ClassVar[Literal["text", "conversations", "either"]] = "conversations"
-    section: ClassVar[str | None] = None  # the one of SECTIONS that it reads
-    defaults: ClassVar[dict] = {}  # by "section.key", in place of trainer_config.py's
-    weighs_tokens: ClassVar[bool] = True  # whether mask_prompt and critical_tokens reach its loss
-    sees_images: ClassVar[bool] = False
-    reward_head: ClassVar[bool] = False  # whether its model ends in one score, in place of logits
+
+class Objective(Task):
+    """An objective supplies `load_data`, `collate` and `loss`. The loop does the rest, and never asks which it has.
+
+    `collate` may be given no rows. `loss` gives a sum over `batch.count`, from one call of the model, and sums to log.
+    """
+
+    reads = "conversations"  # or "text", or "either"
+    section = ""  # of the config, if it has one of its own
+    defaults: dict = {}  # by "section.key", in place of trainer_config.py's
+    weighs_tokens = True  # whether mask_prompt and critical_tokens reach its loss
+    sees_images = False
+    reward_head = False  # whether its model ends in one score, in place of logits
+    notes_folder = "samples"  # where an evaluation writes what `score` has added to `self.notes`
 
     def __init__(self, launch: Launch, device: torch.device, dtype: str) -> None:
         config, origin = launch.config, launch.origin
@@ -47,7 +81,7 @@ class Objective(Task, ABC):
         self.pack_to = config.block_size if config.pack else 0  # see data.batch.collate
         self.fixed_shapes = self.data_kind(config) == "text" and not config.quantize
         self.sources = data_sources(config, is_new=not origin)
-        self.chat = self.reads_conversations(config, self.sources)
+        self.chat = self.reads_conversations()
         start = launch.start
         self.tokenizer = read_tokenizer(origin) if origin else run_tokenizer(config, self.sources, start, self.chat)
         new = {} if origin else new_architecture(config, start, self.tokenizer.size)
@@ -57,64 +91,30 @@ class Objective(Task, ABC):
         elif start:
             say("running on model.py")
         if self.chat and start and not trains_whole_decoder(config.adapter):
-            from hf.new_tokens import tokens_to_train
-
-            self.arch.new_tokens = tokens_to_train(start, self.tokenizer, config)
+            self.arch.new_tokens = require("hf.new_tokens:tokens_to_train")(start, self.tokenizer, config)
         self.judge = None
         if config.tasks or config.prompts:
-            from objectives.judge import Judge
-
             self.judge = Judge(config.evaluation, self.tokenizer, config.block_size, config.encoding)
         self.data = self.load_data()
-        self.seen: list[dict] = []  # what `score` has noted of this evaluation's validation rows
+        self.notes: list[dict] = []
 
     @classmethod
     def data_kind(cls, config: TrainerConfig) -> str:
         """One class serves as both `pretrain` and `sft`, and only the name tells which data it gets."""
         return "text" if config.objective == "pretrain" else cls.reads
 
-    @classmethod
-    def reads_conversations(cls, config: TrainerConfig, sources: dict[str, DataSource]) -> bool:
-        return cls.data_kind(config) == "conversations"
+    def reads_conversations(self) -> bool:
+        return self.data_kind(self.config) == "conversations"
 
-    @classmethod
-    def check_config(cls, config: TrainerConfig) -> None:
-        """Raise a UserError for a config that this objective cannot run."""
-        kind = cls.data_kind(config)
-        if kind == "conversations" and not (config.train or config.sources):
-            raise UserError(f"objective={config.objective} needs data.train=FILE; docs/post-training.md shows the rows")
-        if config.vision_encoder and not (cls.sees_images and kind == "conversations"):
-            raise UserError("a model with a vision_encoder needs objective=sft")
-        check_adapter(config)
-
-    @classmethod
-    def idle_keys(cls, config: TrainerConfig) -> dict[str, str]:
-        """The patterns of the keys that it does not read, each with what would read them."""
-        idle = {rf"{section}\..*": f"objective={section}" for section in SECTIONS if section != cls.section}
-        kind = cls.data_kind(config)
-        if kind == "conversations":
-            idle["long_documents|mask_documents|text_field"] = "objective=pretrain or distill"
-        if kind == "text":
-            idle["chat_template|template_args.*|pack|show_example"] = "an objective that reads conversations"
-        if kind == "text" or not cls.weighs_tokens:
-            idle["mask_prompt|critical_.*"] = "objective=sft"
-        return idle
-
-    @abstractmethod
-    def load_data(self) -> Dataset: ...
-
-    @abstractmethod
-    def collate(self, rows: list) -> Batch:
-        """A micro-batch of these rows, of which there may be none."""
-
-    @abstractmethod
-    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
-        """The loss summed over `batch.count`, from one call of the model, and other sums to log."""
+    def load_data(self) -> Dataset:
+        """The place to refuse a config that it cannot run, and to `self.run.keep` a model that it needs."""
+        raise NotImplementedError
 
     def make_model(self, checkpoint: Any) -> None:
-        model = build_model(self.arch, self.config, self.run.start, checkpoint, self.device, self.dtype)
+        start = self.run.start
+        model = build_model(self.arch, self.config, start, checkpoint, self.device, self.dtype)
         self.multiplied_params = multiplied_params(blank_model(self.arch) if self.config.lora_rank else model)
-        self.frozen = frozen_weights(model, self.run.start)
+        self.frozen = frozen_weights(model, start) if start else []
         if self.frozen:
             self.run.keep("base")
         self.attach(model)
@@ -122,6 +122,29 @@ class Objective(Task, ABC):
     def attach(self, model: Model) -> None:
         """Called once the model is built. The place to load a reference or a teacher."""
         self.model = model
+
+    def reference_model(self) -> Model:
+        """The policy as it was before the first step. Under a new LoRA adapter its weights are still there to share."""
+        policy, config, weights = self.model, self.config, self.run.keep("base").weights
+        arch = policy.arch.model_copy(update={"dropout": 0.0})
+        trained = [name for name, weight in policy.named_parameters() if weight.requires_grad]
+        only_adapter = trained and all(map(is_adapter, trained))  # a model loaded to be judged trains nothing
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(config.seed % 2**64)  # so new weights start as the policy's did
+            if not only_adapter or config.pissa or config.continue_adapter or is_sharded(config):
+                return frozen_model(arch, weights, self.device, self.dtype)
+            reference = blank_model(arch).eval()
+        for name, buffer in reference.named_buffers():
+            buffer.data = (weights[name]() if name in weights else buffer.data).to(self.device)
+        for name in dict(reference.named_parameters(remove_duplicate=False)):
+            owner, _, leaf = name.rpartition(".")
+            theirs = policy.get_submodule(owner)
+            if hasattr(theirs, "base_layer") or isinstance(theirs, torch.nn.Linear):  # it may be quantised
+                reference.set_submodule(owner, getattr(theirs, "base_layer", theirs))
+            else:
+                setattr(reference.get_submodule(owner), leaf, getattr(theirs, leaf))
+        keep_logits_exact(reference)
+        return reference
 
     def begin(self) -> None:
         self.run.write()
@@ -139,8 +162,6 @@ class Objective(Task, ABC):
         sums = {"loss": (loss.detach(), batch.count)} | sums
         if not routings:
             return loss, sums
-        from objectives.balance import auxiliary_loss
-
         auxiliary, more_sums = auxiliary_loss(routings, batch, self.arch.experts_per_token)
         return loss + self.arch.aux_loss_coef * auxiliary, sums | more_sums
 
@@ -148,7 +169,7 @@ class Objective(Task, ABC):
         """The validation sums of some rows."""
         return self.loss(self.model, self.collate(rows).to(self.device))[1]
 
-    def mean_scores(self, split: dict, most: float, prefix: str) -> dict[str, float]:
+    def mean_scores(self, split: dict, most: float, prefix: str) -> dict:
         """A named source also gets means of its own."""
         many = []
         for name, rows in split.items():
@@ -156,26 +177,35 @@ class Objective(Task, ABC):
                 many += [sums, {f"{key}/{name}": sums[key] for key in sums if name and "/" not in key}]
         return means(many, prefix)
 
-    def evaluate(self, step: int) -> dict[str, float]:
+    def evaluate(self, step: int) -> dict:
         with self.evaluating():
-            as_many = max(map(len, self.data.val.values()), default=float("inf"))  # so that it takes no longer
+            as_many = max(map(len, self.data.val.values()), default=torch.inf)  # so that it takes no longer
             results = self.mean_scores(self.data.train, as_many, "eval_train/") if self.config.eval_train else {}
-            self.seen = []
+            self.notes = []
             results = self.mean_scores(self.data.val, as_many, "val/") | results
+            self.write_rows(self.notes_folder, step, sum(gather(self.notes), []))
             reshard(self.model)
             if self.judge:
-                model = unsharded(self.model, self.config, self.device, self.dtype)
+                model = self.whole_model()
                 results |= self.judge.score_tasks(model)
-                self.write_rows("generations", step, self.judge.complete_prompts(model) if rank() == 0 else [])
+                if rank() == 0:
+                    self.write_rows("generations", step, self.judge.complete_prompts(model))
         return results
+
+    def whole_model(self) -> Model:
+        """One to generate with. Ranks finish at different lengths, which would deadlock FSDP, so that gets a copy."""
+        if not is_sharded(self.config):
+            return self.model
+        return frozen_model(self.arch, gathered_weights(self.model, self.config.adapter), self.device, self.dtype)
 
     def write_rows(self, subfolder: str, step: int, rows: list[dict]) -> None:
         """What an evaluation produced, as JSON Lines."""
+        folder = self.launch.folder / subfolder
         if rows and rank() == 0 and not self.config.eval_only:
             with optional(f"saving the {subfolder} of step {step}"):
-                (self.launch.folder / subfolder).mkdir(exist_ok=True)
+                folder.mkdir(exist_ok=True)
                 lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-                write_atomically(self.launch.folder / subfolder / f"step-{step:08d}.jsonl", lines)
+                write_atomically(folder / f"step-{step:08d}.jsonl", lines)
 
     def sample(self) -> str:
         """Continue the start of the validation data, or answer its first prompt."""

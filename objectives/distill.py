@@ -8,13 +8,11 @@ from torch import Tensor, nn
 
 from data.formats import TABLES, format_of
 from data.order import Batch, Dataset
-from data.sources import DataSource
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from engine.means import Sums
 from model import Model
 from objectives.lm import LanguageModel
-from trainer_config import TrainerConfig
 from utils import UserError
 
 
@@ -25,38 +23,32 @@ class Distill(LanguageModel):
     section = "distill"
     sees_images = False
 
-    @classmethod
-    def check_config(cls, config: TrainerConfig) -> None:
-        super().check_config(config)
-        if not config.distill.teacher:
-            raise UserError("objective=distill needs teacher=RUN_OR_HUB_ID")
-
-    @classmethod
-    def reads_conversations(cls, config: TrainerConfig, sources: dict[str, DataSource]) -> bool:
+    def reads_conversations(self) -> bool:
         """It goes by the first row."""
-        source = next(iter(sources.values()))
+        source = next(iter(self.sources.values()))
         if format_of(source.train[0], source.format) not in TABLES:
             return False
         _, row = next(source.reader().rows(source.train[0]), ("", None))
         return isinstance(row, dict) and source.text_field not in row
 
     def load_data(self) -> Dataset:
-        name = self.config.distill.teacher or ""
-        self.source = self.run.keep("teacher", name)
-        arch = self.source.arch
-        theirs = model_tokenizer(self.source.name, self.source.folder, self.config.outputs.cache_dir)
+        name = self.config.teacher
+        if not name:
+            raise UserError("objective=distill needs teacher=RUN_OR_HUB_ID")
+        source = self.run.keep("teacher", name)
+        arch, theirs = source.arch, model_tokenizer(source.name, source.folder, self.config.cache_dir)
         if not theirs.same_vocabulary(self.tokenizer) or arch.vocab_size < self.arch.vocab_size or arch.reward_head:
             raise UserError(
                 f"teacher={name} has another vocabulary than the student; "
-                f"train from scratch with tokenizer={self.source.folder if self.source.config else name}"
+                f"train from scratch with tokenizer={source.folder if source.config else name}"
             )
-        if arch.positions == "learned" and arch.block_size < self.config.training.block_size:
+        if arch.positions == "learned" and arch.block_size < self.config.block_size:
             raise UserError(f"teacher={name} knows {arch.block_size} positions; lower block_size")
         return super().load_data()
 
     def attach(self, model: Model) -> None:
         super().attach(model)
-        self.teacher = load_model(self.source, self.device, self.dtype)
+        self.teacher = load_model(self.run.kept["teacher"], self.device, self.dtype)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
         with torch.no_grad():

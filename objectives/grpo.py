@@ -11,15 +11,12 @@ from checkpoint import State
 from data.batch import Example, collate
 from data.examples import Converter, example_dataset
 from data.order import Batch, Dataset, my_share
-from engine.build import unsharded
 from engine.means import Sums
 from model import Model
 from objectives.base import Objective
 from objectives.judge import logprobs
-from objectives.reference import reference_model
-from objectives.reward_functions import UserReward, load_reward, short_names
+from objectives.reward_functions import load_rewards
 from sample import Sampling, complete
-from trainer_config import TrainerConfig
 from utils import UserError, gather, say, seed_from, warn
 
 Completion = dict  # plain values, so that a rollout can be saved with the loop's state
@@ -33,41 +30,29 @@ class Grpo(Objective):
     defaults = {"training.dropout": 0.0}  # it compares forward passes, which dropout would blur
     weighs_tokens = False
 
-    @classmethod
-    def check_config(cls, config: TrainerConfig) -> None:
-        super().check_config(config)
-        if config.training.rows_per_step % config.grpo.group_size:
-            raise UserError("batch_size x gradient_accumulation_steps must be a multiple of group_size")
-        if config.grpo.max_new_tokens >= config.training.block_size:
-            raise UserError("max_new_tokens must be below block_size")
-        if config.reward_weights and len(config.reward_weights) != len(config.reward_fn):
-            raise UserError(
-                f"reward_weights needs a weight for each of the {len(config.reward_fn)} rewards in reward_fn"
-            )
-        if config.reward_weights and not any(config.reward_weights):
-            raise UserError("reward_weights are all 0, which leaves nothing to learn from; raise one")
-
     def load_data(self) -> Dataset:
-        cfg = self.config.grpo
-        if any(not 0 <= token < self.tokenizer.size for token in cfg.suppress_tokens):
-            raise UserError(f"suppress_tokens must be ids below {self.tokenizer.size}; drop the others")
-        self.base = self.run.keep("base")
-        names = zip(short_names(cfg.reward_fn), cfg.reward_fn, strict=True)
-        self.rewards = {short: load_reward(name, self.run.keep, self.device, self.dtype) for short, name in names}
-        converter = Converter(self.config, self.tokenizer)
-        self.stop_ids = converter.chat.stop_ids
-        convert = partial(converter.prompt, is_for_a_reward=self.is_for_a_reward)
-        data = example_dataset(self.config, self.sources, converter, convert)
-        return replace(data, repeats=cfg.group_size * cfg.grpo_steps)
+        config, size = self.config, self.tokenizer.size
+        if config.training.rows_per_step % config.group_size:
+            raise UserError("batch_size x gradient_accumulation_steps must be a multiple of group_size")
+        if config.max_new_tokens >= config.block_size:
+            raise UserError("max_new_tokens must be below block_size")
+        weights = config.reward_weights
+        if weights and (len(weights) != len(config.reward_fn) or not any(weights)):
+            raise UserError("reward_weights needs a weight for each reward in reward_fn, and not all of them 0")
+        if any(token not in range(size) for token in config.suppress_tokens):
+            raise UserError(f"suppress_tokens must be ids below {size}; drop the others")
 
-    def is_for_a_reward(self, field: str) -> bool:
-        return any(isinstance(reward, UserReward) and reward.takes(field) for reward in self.rewards.values())
+        self.run.keep("base")
+        self.rewards, functions = load_rewards(self)
+        converter = Converter(config, self.tokenizer)
+        self.stop_ids = converter.chat.stop_ids
+        convert = partial(converter.prompt, is_for_a_reward=lambda field: any(f.takes(field) for f in functions))
+        data = example_dataset(config, self.sources, converter, convert)
+        return replace(data, repeats=config.group_size * config.grpo_steps)
 
     def attach(self, model: Model) -> None:
         super().attach(model)
-        self.reference = None
-        if self.config.grpo.kl_weight:
-            self.reference = reference_model(model, self.base, self.config, self.device, self.dtype)
+        self.reference = self.reference_model() if self.config.kl_weight else None
 
     def completions(self, model: Model, rows: list, seeds: list[int], temperature: float) -> list[Completion]:
         if not rows:
@@ -82,104 +67,82 @@ class Grpo(Objective):
             self.stop_ids,
             cfg.suppress_tokens,
         )
-        tokens, old = complete(model, prompts, sampling, seeds)
-        texts = [self.tokenizer.decode([token for token in row if token not in self.stop_ids]) for row in tokens]
+        answers, old = complete(model, prompts, sampling, seeds)
+        texts = [self.tokenizer.decode([token for token in row if token not in self.stop_ids]) for row in answers]
         judged = [reward(texts, [about for _, about in rows]) for reward in self.rewards.values()]
         weights = cfg.reward_weights or [1.0] * len(judged)
-        completions = []
-        for index, values in enumerate(zip(*judged, strict=True)):
-            total = sum(weight * (value or 0.0) for weight, value in zip(weights, values, strict=True))
-            completion = {
-                "prompt": prompts[index],
-                "tokens": tokens[index],
-                "logprobs": old[index],
-                "text": texts[index],
-                "reward": total,
+        return [
+            {
+                "prompt": prompt,
+                "tokens": tokens,
+                "logprobs": logp,
+                "text": text,
+                "reward": sum(weight * (value or 0.0) for weight, value in zip(weights, values, strict=True)),
                 "rewards": dict(zip(self.rewards, values, strict=True)),
             }
-            completions.append(completion)
-        return completions
+            for prompt, tokens, logp, text, *values in zip(prompts, answers, old, texts, *judged, strict=True)
+        ]
 
     def tallies(self, completions: list[Completion]) -> dict:
         """Sums to log. Each of several rewards is a mean over the completions that it judged."""
-        totals = {
-            "reward": sum(completion["reward"] for completion in completions),
-            "length": sum(len(completion["tokens"]) for completion in completions),
-            "cut_off": sum(completion["tokens"][-1] not in self.stop_ids for completion in completions),
+        columns = {
+            "reward": [c["reward"] for c in completions],
+            "length": [len(c["tokens"]) for c in completions],
+            "cut_off": [c["tokens"][-1] not in self.stop_ids for c in completions],
+            "no_variance": [c.get("flat") for c in completions],
         }
-        sums = {name: (total, len(completions)) for name, total in totals.items()}
         for name in self.rewards if len(self.rewards) > 1 else ():
-            values = [completion.get("rewards", {}).get(name) for completion in completions]
-            sums[f"reward/{name}"] = (sum(filter(None, values)), len(values) - values.count(None))
-        return sums
+            columns[f"reward/{name}"] = [c.get("rewards", {}).get(name) for c in completions]
+        return {name: (sum(filter(None, values)), len(values) - values.count(None)) for name, values in columns.items()}
 
-    def watch_variance(self, kept: dict) -> None:
-        completions = kept["rollout"]
-        unused = kept.setdefault("unused_rewards", dict.fromkeys(self.rewards, 0))  # rollouts before its first verdict
-        for name in [name for name in unused if name in self.rewards]:
-            unused[name] += 1
-            if any(completion["rewards"][name] is not None for completion in completions):
-                del unused[name]
-            elif unused[name] == PATIENCE:
-                warn(f"the reward {name} has returned None for every answer of {PATIENCE} rollouts; check it")
-        kept["flat_rollouts"] = kept.get("flat_rollouts", 0) + 1 if all(c["flat"] for c in completions) else 0
-        if kept["flat_rollouts"] == PATIENCE:
-            all_cut = self.tallies(completions)["cut_off"][0] == len(completions)
-            fix = "every answer was cut off, so raise max_new_tokens" if all_cut else "check reward_fn"
-            warn(
-                f"nothing to learn from: in {PATIENCE} rollouts, all answers to a prompt got the same reward, such as "
-                f"{completions[0]['reward']:g}; {fix}, or use a start or prompts that sometimes succeed"
-            )
-
-    @torch.no_grad()
     def rollout(self, first_prompt: int) -> list[Completion]:
         """Ranks share the sampling, and each ends up with every completion."""
-        cfg, group = self.config.training, self.config.grpo.group_size
-        model = unsharded(self.model, self.config, self.device, self.dtype)
-        mine = []
+        config, group, model = self.config, self.config.group_size, self.whole_model()
+        first, mine = first_prompt * group, []
         with self.evaluating():
-            for part in my_share(range(first_prompt * group, first_prompt * group + cfg.rows_per_step), cfg.batch_size):
+            for part in my_share(range(first, first + config.training.rows_per_step), config.batch_size):
                 rows = [self.data.row(number // group) for number in part]
-                seeds = [seed_from(cfg.seed, number) for number in part]
-                mine += self.completions(model, rows, seeds, self.config.grpo.temperature)
-        completions = [completion for part in gather(mine) for completion in part]
-        rewards = np.array([completion["reward"] for completion in completions]).reshape(-1, group)
-        advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)
-        flat = np.repeat(np.ptp(rewards, axis=1) == 0, group)
-        for index, completion in enumerate(completions):
-            completion |= {"advantage": float(advantages.flat[index]), "flat": bool(flat[index])}
+                seeds = [seed_from(config.seed, number) for number in part]
+                mine += self.completions(model, rows, seeds, config.temperature)
+        completions: list[Completion] = sum(gather(mine), [])
+        for start in range(0, len(completions), group):
+            members = completions[start : start + group]
+            rewards = np.array([c["reward"] for c in members])
+            for c in members:
+                c["advantage"] = float((c["reward"] - rewards.mean()) / (rewards.std(ddof=1) + 1e-4))
+                c["flat"] = not np.ptp(rewards)
         return completions
 
     def next_step(self, state: State) -> list[Batch]:
-        cfg, kept = self.config.training, state.objective
-        if kept.get("uses", 0) % self.config.grpo.grpo_steps == 0 or len(kept["rollout"]) != cfg.rows_per_step:
+        config, kept, size = self.config, state.objective, self.config.training.rows_per_step
+        if kept.get("uses", 0) % config.grpo_steps == 0 or len(kept["rollout"]) != size:
             first = kept.get("prompts", 0)
-            kept |= {
-                "rollout": self.rollout(first),
-                "uses": 0,
-                "prompts": first + cfg.rows_per_step // self.config.grpo.group_size,
-            }
-            self.watch_variance(kept)
+            rollout = self.rollout(first)
+            flat = kept.get("flat_rollouts", 0) + 1 if all(c["flat"] for c in rollout) else 0
+            kept |= {"rollout": rollout, "uses": 0, "prompts": first + size // config.group_size, "flat_rollouts": flat}
+            if flat == PATIENCE:
+                warn(
+                    f"nothing to learn from: in {PATIENCE} rollouts, all answers to a prompt got the same reward; "
+                    "check reward_fn and cut_off, or use a start or prompts that sometimes succeed"
+                )
         kept["uses"] += 1
-        parts = my_share(range(cfg.rows_per_step), cfg.batch_size)
+        parts = my_share(range(size), config.batch_size)
         return self.shaped([self.collate([kept["rollout"][index] for index in part]) for part in parts])
 
     def collate(self, rows: list) -> Batch:
         """Each completion counts once, however long it is: its tokens weigh 1 / length."""
-        examples = [
-            Example(
-                np.array(row["prompt"] + row["tokens"]),
-                np.repeat([0, 1 / len(row["tokens"])], [len(row["prompt"]), len(row["tokens"])]),
-            )
-            for row in rows
-        ]
+        examples = []
+        for row in rows:
+            prompt, tokens = row["prompt"], row["tokens"]
+            weights = [0] * len(prompt) + [1 / len(tokens)] * len(tokens)
+            examples.append(Example(np.array(prompt + tokens), np.array(weights)))
         batch = collate(examples, self.pack_to)
         batch.count = len(rows)
-        batch.extra["old"] = torch.tensor([value for row in rows for value in row["logprobs"]] or [0.0])
-        batch.extra["advantage"] = torch.tensor([row["advantage"] for row in rows for _ in row["tokens"]] or [0.0])
-        flat = sum(row.get("flat", not row["advantage"]) for row in rows)
-        sums = self.tallies(rows) | {"no_variance": (flat, len(rows))}
-        batch.extra["sums"] = {name: torch.tensor(pair, dtype=torch.float32).unbind() for name, pair in sums.items()}
+        batch.extra |= {
+            "old": torch.tensor([value for row in rows for value in row["logprobs"]] or [0.0]),
+            "advantage": torch.tensor([row["advantage"] for row in rows for _ in row["tokens"]] or [0.0]),
+            "sums": {name: torch.tensor(pair, dtype=torch.float32) for name, pair in self.tallies(rows).items()},
+        }
         return batch
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
@@ -198,19 +161,17 @@ class Grpo(Objective):
     def score(self, rows: list) -> Sums:
         """Greedy completions. The loss is minus their reward, so the best checkpoint is the most rewarded."""
         completions = self.completions(self.sampler, rows, [0] * len(rows), temperature=0)
-        self.seen += [
-            {"prompt": self.tokenizer.decode(c["prompt"]), "completion": c["text"], "reward": c["reward"]}
-            for c in completions
-        ]
+        for c in completions:
+            self.notes.append(
+                {"prompt": self.tokenizer.decode(c["prompt"]), "completion": c["text"], "reward": c["reward"]}
+            )
         sums = self.tallies(completions)
         return {"loss": (-sums["reward"][0], len(rows))} | sums
 
-    def evaluate(self, step: int) -> dict[str, float]:
-        self.sampler = unsharded(self.model, self.config, self.device, self.dtype)
+    def evaluate(self, step: int) -> dict:
+        self.sampler = self.whole_model()
         results = super().evaluate(step)
         del self.sampler
-        seen = [row for rows in gather(self.seen) for row in rows]
-        self.write_rows("samples", step, seen)
-        if seen:
-            say(f"{seen[0]['prompt'][-200:]!r} -> {seen[0]['completion']!r}, reward {seen[0]['reward']:g}")
+        for note in self.notes[:1]:
+            say(f"{note['prompt'][-200:]!r} -> {note['completion']!r}, reward {note['reward']:g}")
         return results

@@ -1,10 +1,13 @@
 """Judging a model beyond its loss: how likely it finds given text, and what it writes."""
 
+from functools import partial
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from data.batch import collate, per_example
+from data.batch import Example, collate, per_example
 from data.order import Batch, my_share
 from data.tasks import read_prompts, read_questions
 from data.tokenizer import Tokenizer
@@ -25,11 +28,16 @@ def logprobs(model: nn.Module, batch: Batch, temperature: float = 1.0) -> tuple[
 
         # A token's weight is known only in the backward pass, so of several chunks each is computed again there.
         chunks = model.chunks(hidden, targets)
-        if len(chunks) == 1 or not torch.is_grad_enabled():
-            return torch.cat([of_chunk(*chunk) for chunk in chunks])
-        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+        again = len(chunks) > 1 and torch.is_grad_enabled()
+        run = partial(checkpoint, of_chunk, use_reentrant=False) if again else of_chunk
+        return torch.cat([run(*chunk) for chunk in chunks])
 
     return model(**batch.inputs, head=head)
+
+
+def last_token(example: Example) -> Example:
+    """For a reward model. Collating takes the last id as a target only; here it is the input whose position is read."""
+    return Example(np.append(example.ids, 0), np.append(0 * example.weights, 1))
 
 
 def is_right(scores: Tensor, answer: int) -> bool:
@@ -66,12 +74,16 @@ class Judge:
     def complete_prompts(self, model: Model) -> list[dict]:
         """With fixed seeds, so that what changes from one evaluation to the next is the model."""
         cfg, rows = self.cfg, []
-        sampling: dict = {
-            "temperature": cfg.generation_temperature,
-            "top_k": cfg.generation_top_k,
-            "top_p": cfg.generation_top_p,
-        }
         for seed, (text, ids) in enumerate(self.prompts):
-            pieces = stream_text(model, self.tokenizer, ids, cfg.generation_tokens, seed, **sampling)
+            pieces = stream_text(
+                model,
+                self.tokenizer,
+                ids,
+                cfg.generation_tokens,
+                seed,
+                temperature=cfg.generation_temperature,
+                top_k=cfg.generation_top_k,
+                top_p=cfg.generation_top_p,
+            )
             rows.append({"content": text, "completion": "".join(pieces)})
         return rows

@@ -1,8 +1,5 @@
 """Next-token prediction: pretraining on text, and SFT on conversations."""
 
-import math
-
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +11,7 @@ from data.tokenizer import IMAGE
 from engine.means import Sums
 from layers.vision import patch_count
 from objectives.base import Objective
+from train import Task
 
 
 def document_positions(ids: Tensor, end_id: int) -> Tensor:
@@ -55,9 +53,5 @@ class LanguageModel(Objective):
         return self.balanced(loss, routings, batch, {})
 
     def score(self, rows: list) -> Sums:
-        """Plain cross-entropy, for a student too, so that runs compare. Bits per byte compares across tokenizers."""
-        batch = self.collate(rows)
-        lengths = self.tokenizer.byte_lengths[batch.inputs["targets"].numpy()]
-        n_bytes = float((lengths * np.asarray(batch.inputs.get("weights", 1))).sum())
-        sums = LanguageModel.loss(self, self.model, batch.to(self.device))[1]
-        return sums | {"bpb": (sums["loss"][0] / math.log(2), n_bytes)}
+        """Plain cross-entropy, for a student too, so that runs compare."""
+        return Task.score(self, rows)

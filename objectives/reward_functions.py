@@ -6,35 +6,32 @@ import numbers
 import re
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 
+from data.batch import Example
 from data.chat import Chat
 from data.rows import unanswered
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
-from engine.trained import TrainedModel
 from objectives.answers import matches
+from objectives.base import Objective
 from objectives.reward_model import score_examples
 from utils import UserError
 
-# From completions, and what data/examples.py knows of each one's prompt, to a number each, or None for no judgement.
-RewardFunction = Callable[[list[str], list[dict]], Sequence[float | None]]
+
+def whole_answer(completion: str, about: dict) -> str:
+    """With its start, if the prompt ends in one."""
+    last = about["messages"][-1]
+    return last["content"] + completion if last["role"] == "assistant" else completion
 
 
-def answer_reward(completions: list[str], rows: list[dict]) -> list[float | None]:
-    return [
-        float(any(matches(begun(about) + text, answer) for answer in about["answers"])) if about["answers"] else None
-        for text, about in zip(completions, rows, strict=True)
-    ]
-
-
-def begun(about: dict) -> str:
-    """The start of the answer, if the prompt ends in one."""
-    return about["messages"][-1]["content"] if about["messages"][-1]["role"] == "assistant" else ""
+def answer_reward(completion: str, about: dict) -> float | None:
+    verdicts = [matches(whole_answer(completion, about), answer) for answer in about["answers"]]
+    return float(any(verdicts)) if verdicts else None
 
 
 class UserReward:
@@ -42,13 +39,12 @@ class UserReward:
 
     def __init__(self, name: str) -> None:
         file, _, function_name = name.rpartition(":")
-        if not Path(file).is_file():
-            raise UserError(f"reward_fn={name}: there is no file {file or name}; write FILE.py:FUNCTION")
         sys.path.append(str(Path(file).resolve().parent))  # it may import its neighbours
-        function = runpy.run_path(file).get(function_name)
+        function = Path(file).is_file() and runpy.run_path(file).get(function_name)
         if not callable(function):
-            raise UserError(f"{file} defines no function {function_name}; check reward_fn")
-        self.name, self.function, self.signature = name, function, inspect.signature(function)
+            raise UserError(f"reward_fn={name}, but there is no such file or function; write FILE.py:NAME")
+        self.name, self.function = name, function
+        self.signature = inspect.signature(function)
         self.first, *others = self.signature.parameters or [""]
         self.spellings = {other.lower(): other for other in others}
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in self.signature.parameters.values())
@@ -72,46 +68,36 @@ class UserReward:
             raise UserError(f"{about['where']}: {self.name} returned {value!r}; return one finite number, or None")
         return float(value)
 
-    def __call__(self, completions: list[str], rows: list[dict]) -> list[float | None]:
-        return list(map(self.judge, completions, rows))
 
-
-def is_function(name: str) -> bool:
-    return bool(re.search(r"\.py(:|$)", name))
-
-
-def short_name(name: str) -> str:
-    if is_function(name):
-        return name.rpartition(":")[2]
-    return name if name == "answer" else "model"
-
-
-def short_names(names: list[str]) -> list[str]:
-    """For the log. A run holds on to one reward model, so there can be no second."""
-    short = list(map(short_name, names))
-    if len(set(short)) < len(short):
-        raise UserError("reward_fn takes functions whose names differ, and at most one reward model; change it")
-    return short
-
-
-def load_reward(
-    name: str, keep: Callable[[str, str], TrainedModel], device: torch.device, dtype: str
-) -> RewardFunction:
-    """The reward that `reward_fn` names. `keep` is the run's, and opens a reward model."""
-    if name == "answer":
-        return answer_reward
-    if is_function(name):
-        return UserReward(name)
-    source = keep("reward_model", name)
+def model_reward(name: str, task: Objective) -> Callable:
+    source = task.run.keep("reward_model", name)
     if not source.arch.reward_head:
         raise UserError(f"reward_fn={name} is no reward model; train one with objective=reward")
-    model, chat = load_model(source, device, dtype), Chat(model_tokenizer(source.name, source.folder))
+    model, chat = load_model(source, task.device, task.dtype), Chat(model_tokenizer(source.name, source.folder))
 
-    def reward(texts: list[str], rows: list[dict]) -> list[float]:
-        examples = []
-        for text, about in zip(texts, rows, strict=True):
-            talk = [*unanswered(about["messages"]), {"role": "assistant", "content": begun(about) + text}]
-            examples.append(chat.last_answer(talk, about["options"]))
-        return score_examples(model, examples)
+    def example(completion: str, about: dict) -> Example:
+        answer = {"role": "assistant", "content": whole_answer(completion, about)}
+        return chat.last_answer([*unanswered(about["messages"]), answer], about["options"])
 
-    return reward
+    return lambda *columns: score_examples(model, list(map(example, *columns)))
+
+
+def load_rewards(task: Objective) -> tuple[dict[str, Callable], list[UserReward]]:
+    """The rewards of `reward_fn` by their names in the log, and those among them that are the user's functions.
+
+    A reward takes completions, and what data/examples.py knows of each one's prompt. It yields a number for each, or
+    None for no judgement.
+    """
+    rewards: dict[str, Callable] = {}
+    functions = []
+    for name in task.config.reward_fn:
+        if name == "answer":
+            rewards[name] = partial(map, answer_reward)
+        elif re.search(r"\.py(:|$)", name):
+            functions.append(UserReward(name))
+            rewards[name.rpartition(":")[2]] = partial(map, functions[-1].judge)
+        else:
+            rewards["model"] = model_reward(name, task)
+    if len(rewards) < len(task.config.reward_fn):
+        raise UserError("reward_fn takes functions whose names differ, and at most one reward model; change it")
+    return rewards, functions

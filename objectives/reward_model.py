@@ -2,7 +2,6 @@
 
 import warnings
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,20 +10,14 @@ from data.batch import Example, collate, per_example
 from data.order import Batch
 from engine.means import Sums
 from model import Model
-from objectives.pairs import Pairs, pair_sums
-from utils import UserError, gather, say
-
-
-def last_token(example: Example) -> Example:
-    """Collating takes the last id as a target only. Here it is an input, and its position is the one read."""
-    return Example(np.append(example.ids, 0), np.append(np.zeros(len(example.ids)), 1))
+from objectives.dpo import Pairs, pair_sums
+from objectives.judge import last_token
+from utils import UserError, say
 
 
 def scores(model: nn.Module, batch: Batch) -> tuple[Tensor, list[Tensor]]:
     """A reward model's score for each example that `last_token` prepared."""
-    values, routings = model(
-        batch.inputs["ids"], positions=batch.inputs.get("positions"), select=batch.inputs["select"]
-    )
+    values, routings = model(**batch.inputs | {"targets": None})
     return per_example(values[:, 0].float(), batch), routings
 
 
@@ -43,6 +36,7 @@ class Reward(Pairs):
 
     section = "reward"
     reward_head = True
+    notes_folder = "margins"
 
     def attach(self, model: Model) -> None:
         super().attach(model)
@@ -54,9 +48,6 @@ class Reward(Pairs):
             with torch.no_grad():
                 model.get_parameter("score.weight").mul_(0.1)
 
-    def prepare(self, example: Example) -> Example:
-        return last_token(example)
-
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
         values, routings = scores(model, batch)
         self.margins = values[0::2] - values[1::2]
@@ -64,14 +55,7 @@ class Reward(Pairs):
 
     def score(self, rows: list) -> Sums:
         sums = super().score(rows)
-        self.seen += [
-            {"row": about["where"], "margin": margin}
-            for (_, about), margin in zip(rows, self.margins.tolist(), strict=True)
-        ]
+        if self.config.save_delta_scores:
+            for (_, about), margin in zip(rows, self.margins.tolist(), strict=True):
+                self.notes.append({"row": about["where"], "margin": margin})
         return sums
-
-    def evaluate(self, step: int) -> dict[str, float]:
-        results = super().evaluate(step)
-        if self.config.reward.save_delta_scores:
-            self.write_rows("margins", step, [row for rows in gather(self.seen) for row in rows])
-        return results

@@ -97,20 +97,13 @@ def test_a_config_is_a_recipe_with_nanogpts_defaults(capsys):
 
 
 def test_what_a_config_cannot_say_is_named_with_its_line():
-    lines = [
-        "seed = open('ran', 'w')",
-        "if True: seed = 1",
-        "n_layers = 2",
-        "seed = 9**9**9",
-        "seed = 'a' * 9",
-        "seed = 1/0",
-    ]
-    Path("bad.py").write_text("\n".join(lines))
-    with pytest.raises(UserError) as error:
+    for line in ("seed = open('ran', 'w')", "if True: seed = 1", "seed = 9**9**9", "seed = 'a' * 9", "seed = 1/0"):
+        Path("bad.py").write_text(f"n_layer = 1\n{line}")
+        with pytest.raises(UserError, match="^bad.py, line 2: "):
+            train("bad.py")
+    Path("bad.py").write_text("n_layers = 2")
+    with pytest.raises(UserError, match="unknown key n_layers; did you mean model.n_layer"):
         train("bad.py")
-    assert [line.partition(":")[0] for line in str(error.value).splitlines()] == [
-        f"bad.py, line {n}" for n in range(1, 7)
-    ]
     assert not Path("ran").exists()
     Path("bad.py").write_text("seed = 1\nseed = = 2")
     with pytest.raises(UserError, match="line 2"):
