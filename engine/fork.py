@@ -10,7 +10,7 @@ from pathlib import Path
 from checkpoint import State, run_folder
 from data.listing import moved_files
 from engine.study import lineage
-from resume import THIS_LAUNCH_ONLY, but_for, find_checkpoint, read_record, with_changes
+from resume import THIS_LAUNCH_ONLY, but_for, find_checkpoint, is_run, read_record, with_changes
 from settings import Launch, Settings, make_config, only
 from trainer_config import TrainerConfig
 from utils import UserError, say
@@ -22,13 +22,15 @@ def fork(folder: Path, record: dict, recipe: Settings, arguments: Settings, name
     """The recipe counts only if the command names it, or it asks for the fork itself."""
     place = only(recipe | arguments, "out_dir|pretrained_models|fork")
     again = "{folder}@{step}".format(**record["parent"]) if "parent" in record else None  # it was killed unsaved
-    run, *which = re.split(r"@(\d+|best|last)$", again or place.fork)[:2]
+    at = re.fullmatch(r"(.+)@(\d+|best|last)", again or place.fork)
+    run, which = at.groups() if at else (place.fork, "last")
     parent = run_folder(run, place.pretrained_models)
-    theirs = read_record(parent)
+    if not is_run(parent):
+        raise UserError(f"there is no run in {parent}; write fork=RUN@STEP, with a step, best or last")
     if folder.resolve().is_relative_to(parent.resolve()):
         raise UserError(f"a fork leaves {parent} as it is, so it needs an out_dir of its own; add out_dir=NEW")
-    checkpoint = find_checkpoint(parent, which[0] if which else "last", "")
-    step = checkpoint.state.step
+    checkpoint = find_checkpoint(parent, which, "")
+    theirs, step = read_record(parent), checkpoint.state.step
 
     stored = but_for(theirs["settings"], NOT_INHERITED) | {
         "training.out_dir": place.out_dir,

@@ -54,11 +54,8 @@ def inherit(start: TrainedModel, given: Settings, arguments: Settings) -> Settin
     theirs = but_for(theirs, given.keys() & map(full_key, adjustable))
     settings = given | theirs
     if arch.transformers:
-        keys = [
-            key
-            for key, value in (settings | arguments).items()
-            if key.startswith("model.") and value != theirs.get(key)
-        ]
+        wanted = settings | arguments
+        keys = [key for key in wanted if key.startswith("model.") and wanted[key] != theirs.get(key)]
         keys += [key for key in ("compile", "log_attention") if getattr(asked, key) is True]
         if keys:
             raise UserError(f"{keys[0]} needs model.py, and {name} runs on transformers' modules; drop it")

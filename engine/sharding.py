@@ -118,7 +118,7 @@ class Fsdp(Strategy):
 
     def shards(self, tensors: dict) -> dict:
         """Of several copies of a shard, the first is written."""
-        mine = {}
+        mine: dict = {}
         for name, tensor in tensors.items():
             if not hasattr(tensor, "device_mesh"):
                 mine |= super().shards({name: tensor})
