@@ -6,7 +6,7 @@ from engine.source import open_source
 from engine.trained import TrainedModel
 from objectives import OBJECTIVES
 from resume import but_for, resolved, show
-from settings import Launch, Settings, checked, dialled, full_key, only
+from settings import Launch, Settings, checked, dialled, full_key, nest, only
 from trainer_config import ModelConfig
 from utils import UserError, say
 
@@ -51,7 +51,8 @@ def inherit(start: TrainedModel, given: Settings, arguments: Settings) -> Settin
         adjustable |= {"rope_scaling", "rope_theta", "aux_loss_coef"}
         if not arch.vision:
             adjustable |= {"vision_encoder", "image_size"}
-    theirs = but_for(theirs, given.keys() & map(full_key, adjustable))
+    adjusted = [f"model.{key}" for key in nest(given).get("model", {}) if key in adjustable]
+    theirs = but_for(theirs, adjusted)
     settings = given | theirs
     if arch.transformers:
         wanted = settings | arguments

@@ -36,7 +36,7 @@ def compare(fast: Tensor, plain: Tensor, *inputs: Tensor) -> None:
     """Two outputs, and their gradients by `inputs`."""
     results = [[output, *torch.autograd.grad(output.sin().sum(), inputs)] for output in (fast.float(), plain.float())]
     for ours, theirs in zip(*results, strict=True):
-        error, size = (ours - theirs).abs().max(), theirs.abs().max()
+        error, size = (ours - theirs).abs().max().item(), theirs.abs().max().item()
         check(error <= TOLERANCE * size, f"it is off by {error:.2g} in {size:.2g}")
 
 

@@ -130,7 +130,7 @@ def test_an_out_dir_that_mixes_with_the_inputs_is_refused(workspace):
     shutil.copy("text.txt", "corpus")
     before = contents("runs")
     for arguments, message in [
-        (f"train=corpus out_dir={workspace}/corpus/run", "would then be read as data"),
+        (f"train=corpus out_dir={workspace}/corpus/run", "would be read as data"),
         ("train=corpus cache_dir=corpus/cache out_dir=new", "would be read as data"),
         ("overwrite=true train=runs/default/generations text_field=completion", "part of the run"),
         ("overwrite=true init_from=runs/default/hf", "both init_from and out_dir"),

@@ -23,6 +23,7 @@ import torch
 import yaml
 
 from checkpoint import saved_steps
+from data.tokens import usable_cores
 from ddp import train_command
 from engine.study import is_finished
 from errors import exit_with_help
@@ -120,11 +121,9 @@ def check_all(runs: Runs, recipe: list[str]) -> list[Launch]:
 
 def slots(options: Options, on_gpu: bool, count: int) -> list[dict[str, str]]:
     """The environment of each run that may go on at one time."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    size = options.gpus_per_run
-    gpus = re.findall("[^,]+", os.getenv("CUDA_VISIBLE_DEVICES", "")) or list(
-        map(str, range(torch.cuda.device_count()))
-    )
+    cores, size = usable_cores(), options.gpus_per_run
+    named = re.findall("[^,]+", os.getenv("CUDA_VISIBLE_DEVICES", ""))
+    gpus = named or list(map(str, range(torch.cuda.device_count())))
     room = len(gpus) // size if on_gpu else max(1, cores // size)
     if not room:
         raise UserError(f"gpus_per_run={size}, but {len(gpus)} GPUs are visible; lower it")
@@ -140,7 +139,7 @@ def run_all(runs: Runs, ranks: int, environments: list[dict], logs: Path) -> lis
     if ranks > 1:
         program = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}", *program]
     waiting = iter(runs)
-    failed = []
+    failed: list[str] = []
 
     def work(environment: dict) -> None:
         while not signals and (name := next(waiting, None)):
