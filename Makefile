@@ -20,9 +20,14 @@ docs: .venv/.base
 	(printf '# Config reference\n\nWhat `python train.py --help` prints; `make docs` writes this page.\n\n```\n'; \
 	 $(BIN)/python train.py --help | sed -n '/^training:/,$$p'; echo '```') > docs/reference.md
 
-# Writes gpu-report.md. To compare with nanoGPT: make gpu ARGS="nanogpt=CHECKOUT"
+# Writes gpu-report.md within 10 minutes, also if the tests fail. To compare with nanoGPT: ARGS="nanogpt=CHECKOUT"
+gpu: SHELL := bash -o pipefail
 gpu: .venv/.dev
-	$(BIN)/python -m tools.bench.gpu_report $(ARGS)
+	(echo '```'; nvidia-smi -L; \
+	 timeout -k 5 240 $(BIN)/python -m pytest -q --tb=short -n 4 tests/test_gpu.py; tests=$$?; \
+	 timeout -k 5 340 $(BIN)/python -m tools.bench repeats=1 cases=gpu-profile,gpu-gpt2 $(ARGS); bench=$$?; \
+	 echo '```'; echo "Exit codes, where 124 is out of time: tests $$tests, benchmark $$bench"; \
+	 exit $$((tests || bench))) 2>&1 | tee gpu-report.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

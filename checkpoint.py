@@ -22,7 +22,7 @@ from torch import nn
 
 import utils
 from optim import Strategy
-from utils import UserError, gather, rank, require
+from utils import UserError, gather, rank, read_json, require
 
 RUN_FORMAT, CHECKPOINT_FORMAT = 2, 3
 PATIENCE = 2  # seconds to wait for a run's lock: a killed predecessor may still be on its way out
@@ -175,7 +175,7 @@ class Saver(ThreadPoolExecutor):
             if rank() == 0 and shards:
                 self.commit(state, manifest | {"files": files}, temporary, final)
             elif rank() == 0:
-                self.commit(state, json.loads((final / "manifest.json").read_bytes()), final, final)
+                self.commit(state, read_json(final / "manifest.json"), final, final)
         except (OSError, UserError) as error:
             utils.remove(temporary)
             raise UserError(f"could not save {final} ({error}); earlier ones are whole: make room and resume") from None

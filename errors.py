@@ -1,6 +1,7 @@
 """What is said when something goes wrong: a cause and its fix, on one line. A run that goes well needs none of this."""
 
 import difflib
+import inspect
 import itertools
 import math
 import os
@@ -18,7 +19,17 @@ import torch.distributed as dist
 import yaml
 from pydantic import ValidationError
 
-from trainer_config import CHOICES, HELP, PRESETS, SECTION_OF, SECTIONS, TrainerConfig, TrainingConfig
+from trainer_config import (
+    CHOICES,
+    HELP,
+    KEY_LINE,
+    PRESETS,
+    SECTION_OF,
+    SECTIONS,
+    Section,
+    TrainerConfig,
+    TrainingConfig,
+)
 from utils import HOME, UserError, printable, rank, say, warn, world_size
 
 ROOMS = ("engine", "hf", "layers", "objectives")  # the folders that a copy of the core may lack
@@ -27,6 +38,11 @@ THEIR_NAMES = {
     "lr": "learning_rate", "max_steps": "max_iters", "computeType": "dtype", "ddpTimeout": "timeout",
     "num_sequences": "batch_size", "booster": "compile", "dataset": "train", "data": "train",
 }  # fmt: skip
+UNREAD_BY = {
+    "constant": ["lr_decay_iters", "min_lr", "warmup_iters", "warmup_ratio", "initial_lr", "lr_schedule"],
+    "constant_with_warmup": ["lr_decay_iters", "min_lr"],
+    **dict.fromkeys(["inverse_sqrt", "cosine_with_restarts", "reduce_lr_on_plateau"], ["lr_decay_iters"]),
+}
 FEWEST = 5  # steps that it takes to tell what a usual loss is
 
 
@@ -143,17 +159,19 @@ def check_effect(config: TrainerConfig, given: list[str], arguments: dict) -> No
             say(f"note: {key} does nothing without {condition}")
 
 
-def note_flat_rate(cfg: TrainingConfig) -> None:
-    """With decay_lr=false or lr_schedule=constant."""
-    unread = {"warmup_iters", "warmup_ratio", "initial_lr", "lr_decay_iters", "min_lr", "lr_schedule"}
-    for key, value in cfg.model_dump(include=unread, exclude_defaults=True).items():
-        if value not in (None, "constant"):
-            say(f"note: training.{key} does nothing without a rate that changes, as decay_lr and lr_schedule say")
+def note_unread_rates(cfg: TrainingConfig) -> None:
+    """For the schedules that leave some keys unread."""
+    schedule = cfg.lr_schedule if cfg.decay_lr else "constant"
+    for key, value in cfg.model_dump(exclude_defaults=True).items():
+        if key in UNREAD_BY.get(schedule, ()) and value not in (None, "constant"):
+            say(f"note: training.{key} does nothing without another schedule, as lr_schedule and decay_lr choose")
 
 
-def help_of(name: str, field: Any) -> str:
+def help_of(section: Any, name: str, field: Any) -> str:
+    """The comment beside the key, and its choices."""
+    source = "".join(inspect.getsource(kind) for kind in reversed(section.__mro__) if issubclass(kind, Section))
     choices = CHOICES.get(name, "").split() or re.findall(r"'(\w+)'(?=[,\]])", str(field.annotation))
-    return (field.description or HELP.get(name, "")) + (f" ({', '.join(choices)})" if choices[1:] else "")
+    return dict(re.findall(KEY_LINE, source)).get(name, "") + (f" ({', '.join(choices)})" if choices[1:] else "")
 
 
 def default_of(field: Any) -> str:
@@ -164,8 +182,9 @@ def default_of(field: Any) -> str:
 def exit_with_help(usage: str | None, sections: dict = SECTIONS) -> NoReturn:
     lines = [usage or ""]
     for title, section in sections.items():
-        lines += [f"{title}:"]
-        lines += [f"  {f'{name}={default_of(f)}':<34}{help_of(name, f)}" for name, f in section.model_fields.items()]
+        lines.append(f"{title}:")
+        for name, field in section.model_fields.items():
+            lines.append(f"  {f'{name}={default_of(field)}':<34}{help_of(section, name, field)}")
     say("\n".join(lines))
     raise SystemExit(0)
 

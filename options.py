@@ -13,22 +13,16 @@ from errors import exit_with_help
 from model import Model
 from resume import find_checkpoint, is_run, no_run, note_other_code, read_record
 from settings import find_recipe, only, read_recipe, split_arguments, typed, validate
-from trainer_config import Architecture, Device, Dtype, Section
+from trainer_config import Amount, Architecture, Count, Device, Dtype, Section, Share
 from utils import UserError, pick_device, pick_dtype, require, tune
-
-
-def key(default: Any, help: str, **limits: Any) -> Any:
-    return Field(default, description=help, **limits)
 
 
 class ModelOptions(Section):
     """How sample.py and the tools name a model."""
 
-    out_dir: str | None = key(None, "the run; null: the one in config.yaml")
-    init_from: str | None = key(None, "in place of a run: gpt2*, a Hub id, or a model folder")
-    checkpoint: str = key(
-        "best", "best, last, a step, or several to average: 400,500", pattern=r"^(best|last|\d+(,\d+)*)$"
-    )
+    out_dir: str | None = None  # the run; null: the one in config.yaml
+    init_from: str | None = None  # in place of a run: gpt2*, a Hub id, or a model folder
+    checkpoint: str = Field("best", pattern=r"^(best|last|\d+(,\d+)*)$")  # or last, a step, or a mean of them: 400,500
 
     def open(self) -> Any:
         """The TrainedModel."""
@@ -42,8 +36,8 @@ class ModelOptions(Section):
 class DeviceOptions(ModelOptions):
     """A model, and where it is to run."""
 
-    device: Device = key("auto", "auto, cpu, mps, cuda or cuda:N")
-    dtype: Dtype = key("auto", "auto, float32, bfloat16 or float16")
+    device: Device = "auto"  # where it runs; also cuda:N
+    dtype: Dtype = "auto"  # auto: as in training
 
     def load(self) -> tuple[Model, Tokenizer, torch.device, str]:
         """Also gives the device and the dtype that were chosen."""
@@ -57,7 +51,7 @@ class DeviceOptions(ModelOptions):
                 model = Model(Architecture(**record["architecture"], to_be_loaded=("",)))
                 find_checkpoint(run, self.checkpoint).load_weights(model)
                 model.arch.to_be_loaded = ()
-                note_other_code(run, record, ["model.py"])
+                note_other_code(run, record, "model.py")
                 return model.to(device).eval(), read_tokenizer(run), device, dtype
         source = self.open()
         tokenizer = require("data.vocabulary:model_tokenizer")(source.name, source.folder)
@@ -67,12 +61,12 @@ class DeviceOptions(ModelOptions):
 class SamplingOptions(Section):
     """How text is written."""
 
-    max_new_tokens: int = key(200, "most tokens to write", ge=0)
-    temperature: float = key(0.8, "0: always the likeliest token", ge=0)
-    top_k: int = key(0, "sample among this many likeliest tokens; 0: all", ge=0)
-    top_p: float = key(1.0, "sample among the likeliest tokens that hold this much probability", gt=0, le=1)
-    seed: int = key(1337, "the same seed gives the same text")
-    chat: bool | None = key(None, "use the chat template; null: if the model has one")
+    max_new_tokens: Count = 200  # most tokens to write
+    temperature: Amount = 0.8  # 0: always the likeliest token
+    top_k: Count = 0  # sample among this many likeliest tokens; 0: all
+    top_p: Share = 1.0  # sample among the likeliest tokens that hold this much probability
+    seed: int = 1337  # the same seed gives the same text
+    chat: bool | None = None  # use the chat template; null: if the model has one
 
 
 def runs_root() -> str:

@@ -9,9 +9,11 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -30,7 +32,7 @@ from checkpoint import (
     saved_steps,
     stored_tensors,
 )
-from errors import ROOMS, name_list
+from errors import name_list
 from optim import Strategy, map_leaves
 from settings import (
     DEFAULTS,
@@ -46,7 +48,7 @@ from settings import (
     read_recipe,
 )
 from trainer_config import Architecture, ModelConfig, TrainerConfig, check
-from utils import HOME, UserError, parse_yaml, replacing, require, say, warn
+from utils import HOME, UserError, parse_yaml, read_json, replacing, require, say, warn
 
 Weights = dict[str, Callable[[], Tensor]]  # by name, a function that reads each
 PLACE = ("training.init_from", "training.out_dir", "outputs.pretrained_models")
@@ -66,7 +68,7 @@ FROM_THE_CONFIG = ("params", "lr", "lr_scale", "weight_decay", "betas", "momentu
 def load_record(run: Path) -> dict | None:
     """The folder's run.json as it stands, if trainlet wrote it. Other tools use that name too."""
     try:
-        record = json.loads((run / "run.json").read_bytes())
+        record = read_json(run / "run.json")
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError:
@@ -81,14 +83,9 @@ def is_run(folder: Path) -> bool:
 
 
 def no_run(folder: Path, root: str) -> UserError:
-    for theirs in (folder, Path(os.path.relpath(folder, root))):
-        if (theirs / "ckpt.pt").exists():
-            return UserError(
-                f"{theirs} holds a ckpt.pt of nanoGPT's, which is no run; start from it: init_from={theirs}"
-            )
     others = sorted(path.parent.name for path in Path(root).glob("*/run.json"))
     fix = f"set out_dir to one of {', '.join(others)}" if others else "set out_dir, or train first"
-    return UserError(f"there is no run in {folder}; {fix}")
+    return UserError(f"there is no run in {folder}; {fix}; a ckpt.pt or a Hub model goes in init_from")
 
 
 def as_stored(values: dict) -> dict:
@@ -113,53 +110,45 @@ def read_record(run: Path) -> dict:
     return record | {"architecture": architecture, "settings": switches | settings}
 
 
-def note_other_code(run: Path, record: dict, names: Any = None) -> None:
-    """Name those of these source files, or of all, that have changed since the run's last launch."""
-    if marks := record.get("code"):
-        names = names or [
-            str(Path(room, file.name)) for room in ("", "data", *ROOMS) for file in (HOME / room).glob("*.py")
-        ]
-        if other := sorted(name for name in names if zlib.crc32((HOME / name).read_bytes()) != marks.get(name)):
-            listed = ", ".join(other[:5]) + ", ..." * (len(other) > 5)
-            say(f"note: the code has changed since the last launch of {run}: {listed}", sys.stderr)
+def note_other_code(run: Path, record: dict, pattern: str = ".*") -> None:
+    """Name the source files, of those that match, that have changed since the run's last launch."""
+    marks = record.get("code") or {}
+    here = [name for name in marks if re.fullmatch(pattern, name) and (HOME / name).exists()]
+    if other := [name for name in here if zlib.crc32((HOME / name).read_bytes()) != marks[name]]:
+        listed = shorten(", ".join(sorted(other)), 100)
+        say(f"note: the code has changed since the last launch of {run}: {listed}", sys.stderr)
 
 
 # ---- checkpoints
 
 
-class Tensors(Mapping[str, Tensor]):
-    """The tensors of some files, each read when it is asked for, and joined if ranks split it.
+def read_tensors(files: Iterable[Path]) -> Weights:
+    """Each tensor is read when it is asked for, and joined if ranks split it.
 
     The files stay open, so they can still be read when a run that trains on has removed them.
     """
-
-    def __init__(self, files: list[Path]) -> None:
-        self.files = files
-        self.parts: dict[str, list] = {}
-        for file in files:
-            try:
-                opened = safe_open(file, "pt", backend="pread")  # a map would keep all that was read in our memory
-            except SafetensorError as error:
-                raise UserError(f"{file} is damaged ({error}); fetch or copy it again") from None
-            for key in opened.keys():  # noqa: SIM118 (it is no dict)
-                name, _, first_row = key.partition("@")
-                self.parts.setdefault(name, []).append((int(first_row or 0), file, partial(opened.get_tensor, key)))
-
-    def __getitem__(self, name: str) -> Tensor:
+    parts = defaultdict(list)
+    for file in files:
         try:
-            pieces = [read() for *_, read in sorted(self.parts[name])]
+            opened = safe_open(file, "pt", backend="pread")  # a map would keep all that was read in our memory
+        except SafetensorError as error:
+            raise UserError(f"{file} is damaged ({error}); fetch or copy it again") from None
+        for key in opened.keys():  # noqa: SIM118 (it is no dict)
+            name, _, first_row = key.partition("@")
+            parts[name].append((int(first_row or 0), file, partial(opened.get_tensor, key)))
+
+    def joined(name: str) -> Tensor:
+        try:
+            pieces = [read() for *_, read in sorted(parts[name])]
         except SafetensorError as error:  # NFS does not keep an open file for another machine
-            raise UserError(f"{self.files[0].parent} went away while it was read ({error}); run this again") from None
+            raise UserError(f"{file.parent} went away while it was read ({error}); run this again") from None
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.parts
+    return {name: partial(joined, name) for name in parts}
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.parts)
 
-    def __len__(self) -> int:
-        return len(self.parts)
+def write_tensors(weights: Weights, file: Path) -> None:
+    save_tensors({name: read().contiguous() for name, read in weights.items()}, file)
 
 
 def plain_name(name: str) -> str:
@@ -171,14 +160,14 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name or ".pissa_" in name
 
 
-def differences(model: nn.Module, weights: Mapping) -> tuple[list[str], list[str]]:
+def differences(model: nn.Module, weights: Weights) -> tuple[list[str], list[str]]:
     """The names that only the model has, and those that only `weights` has. An adapter is added later."""
     new = [name for name in stored_tensors(model) if name not in weights]
     known = {*model.state_dict(), *dict(model.named_buffers())}
     return new, [name for name in weights if name not in known and not is_adapter(name)]
 
 
-def require_same_names(model: nn.Module, weights: Mapping, where: object) -> None:
+def require_same_names(model: nn.Module, weights: Weights, where: object) -> None:
     sides = zip(("model.py", "the stored model"), differences(model, weights), strict=True)
     if problems := [f"only {side} has {name_list(names)}" for side, names in sides if names]:
         raise UserError(
@@ -204,27 +193,27 @@ class Checkpoint:
     def __init__(self, folder: Path, manifest: dict) -> None:
         self.folder, self.run = folder, folder.parent.parent
         self.manifest = manifest
-        self.saved = self.tensors("model")
+        self.saved = read_tensors(self.files("model"))
         if manifest["format"] < CHECKPOINT_FORMAT:
             self.manifest = require("engine.migrate:upgrade_manifest")(self)
         self.state = State(**self.manifest["state"])
 
-    def tensors(self, kind: str) -> Tensors:
-        return Tensors([self.folder / name for name in self.manifest["files"] if name.startswith(kind)])
+    def files(self, kind: str) -> list[Path]:
+        return [self.folder / name for name in self.manifest["files"] if name.startswith(kind)]
 
     def weights(self, base: Weights) -> Weights:
         """All of the model: what is saved here, and the frozen weights of the `base` that the run began from."""
         weights = {name: base[name] for name in self.manifest["frozen"] if name in base}
-        return weights | {plain_name(name): partial(self.saved.__getitem__, name) for name in self.saved}
+        return weights | {plain_name(name): read for name, read in self.saved.items()}
 
     def load_weights(self, model: nn.Module) -> None:
         require_same_names(model, self.saved, self.run)
         for name, tensor in stored_tensors(model).items():
-            tensor.data.copy_(fitted(name, self.saved[name], tensor.shape))
+            tensor.data.copy_(fitted(name, self.saved[name](), tensor.shape))
 
     def load_optimizer(self, strategy: Strategy) -> None:
         """The config decides the rates and the like. All else is as the optimiser's `state_dict()` gave it."""
-        tensors, names = self.tensors("optim"), strategy.local_names()
+        tensors, names = read_tensors(self.files("optim")), strategy.local_names()
         stored_as = self.manifest.get("tensor_names", {})
         placed = getattr(strategy, "placed", lambda value, weight: value)
 
@@ -233,7 +222,7 @@ class Checkpoint:
             if name not in tensors:
                 return value
             is_scalar = weight is not None and weight.numel() == 1 and not path.endswith("/step")
-            tensor = tensors[name]
+            tensor = tensors[name]()
             return placed(tensor.reshape(weight.shape) if is_scalar and tensor.numel() == 1 else tensor, weight)
 
         saved, weights = dict(self.manifest["optimizer"]), dict(strategy.model.named_parameters())
@@ -302,7 +291,7 @@ def find_checkpoint(run: Path, which: str = "last", kinds: Any = "model") -> Che
 
 def save_weights(checkpoint: Path, to: Path) -> None:
     with replacing(to) as temporary:
-        save_tensors(dict(Tensors(list(checkpoint.glob("model-*")))), temporary)
+        write_tensors(read_tensors(checkpoint.glob("model-*")), temporary)
 
 
 def go_on(launch: Launch, checkpoint: Checkpoint, strategy: Strategy, facts: dict, learning_rate: Callable) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from checkpoint import claim, saved_steps
 from resume import is_run
 from settings import Launch, changed
-from utils import UserError, discard, rank, remove, replacing, warn
+from utils import UserError, discard, rank, remove, warn, write_atomically
 
 REPLACED = ".replaced"
 SUBFOLDERS = ("checkpoints", "generations", "margins", "samples")  # each has its own .replaced/: it may be another disk
@@ -114,14 +114,8 @@ def make_way(launch: Launch, step: int) -> Iterator[None]:
 
 def keep_metrics(source: Path, to: Path, step: int) -> None:
     """The lines before `step`, whose own is in the checkpoint. Later steps will be made again."""
-    with source.open("rb") as lines:
-        starts = (re.match(rb'\{"iter": (\d+).*\n', line) for line in lines)
-        size = sum(found.end() for found in starts if found and int(found[1]) < step)
-    if source == to:
-        os.truncate(to, size)
-    else:
-        with replacing(to) as temporary, source.open("rb") as lines:
-            temporary.write_bytes(lines.read(size))
+    lines = re.finditer(r'(?m)^\{"iter": (\d+).*\n', source.read_text(errors="replace"))
+    write_atomically(to, "".join(line[0] for line in lines if int(line[1]) < step))
 
 
 def replaced_folders(folder: Path) -> list[Path]:

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from data.tokenizer import IMAGE, Tokenizer
 from model import Model
-from options import DeviceOptions, SamplingOptions, key, parse_options
-from trainer_config import Files
+from options import DeviceOptions, SamplingOptions, parse_options
+from trainer_config import Files, Size
 from utils import UserError, autocast, printable, require, warn
 
 SKIPPED_EDIT = "Model.forward does more than `features` and `logits`, which sampling and exports call; edit those"
@@ -106,20 +106,22 @@ def generate(
     prompts: list[list[int]],
     sampling: Sampling,
     seeds: Sequence[int],
-    images: tuple[Tensor, Tensor] | None = None,
-) -> Iterator[list[tuple[int, int, float]]]:
-    """For each new position: (row, token, its log-probability at the temperature) of every unfinished row.
+    images: Any = None,
+) -> Iterator[tuple]:
+    """After each new position: every row's new tokens so far, and their log-probabilities at the temperature.
 
     Each row draws from its own seed, so its text does not depend on the rest of the batch.
     """
     weight, context = model.head_weight, model.arch.block_size
     device = weight.device
-    texts, rows = [list(prompt) for prompt in prompts], list(range(len(prompts)))
+    rows = list(range(len(prompts)))  # those that go on
+    tokens: list[list[int]] = [[] for _ in rows]
+    logprobs: list[list[float]] = [[] for _ in rows]
     generators = [random.Random(seed) for seed in seeds]
     window, seen = context, 0
     for _ in range(sampling.max_new_tokens):
         if seen in (0, context):  # read the prompt; once the context is full, read its newer half again
-            windows = [tuple(texts[row][-window:]) for row in rows]
+            windows = [(*prompts[row], *tokens[row])[-window:] for row in rows]
             distinct = list(dict.fromkeys(windows)) if images is None else windows  # a group's prompt is read once
             ids, positions = left_pad(distinct, device)
             padded = len(set(map(len, distinct))) > 1
@@ -134,13 +136,13 @@ def generate(
             logits = model.logits(hidden[:, -1].to(weight.dtype)).float()
         seen, images = seen + ids.shape[1], None
         ids = choose(logits, sampling, torch.tensor([[generators[row].random()] for row in rows], device=device))
-        logprobs = (logits / (sampling.temperature or 1)).log_softmax(-1).gather(1, ids)
-        step = list(zip(rows, ids[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True))
-        yield step
-        for row, token, _ in step:
-            texts[row].append(token)
+        chances = (logits / (sampling.temperature or 1)).log_softmax(-1).gather(1, ids)
+        for row, [token], [logprob] in zip(rows, ids.tolist(), chances.tolist(), strict=True):
+            tokens[row].append(token)
+            logprobs[row].append(logprob)
+        yield tokens, logprobs
         positions = positions[:, -1:] + 1
-        going = [index for index, (_, token, _) in enumerate(step) if token not in sampling.stop]
+        going = [index for index, row in enumerate(rows) if tokens[row][-1] not in sampling.stop]
         if not going:
             return
         if len(going) < len(rows):
@@ -149,21 +151,10 @@ def generate(
             keep_rows(cache, places)
 
 
-def complete(
-    model: Model,
-    prompts: list[list[int]],
-    sampling: Sampling,
-    seeds: Sequence[int],
-    images: tuple[Tensor, Tensor] | None = None,
-) -> tuple[list[list[int]], list[list[float]]]:
-    """Each prompt's new tokens, and their log-probabilities."""
-    tokens: list[list[int]] = [[] for _ in prompts]
-    logprobs: list[list[float]] = [[] for _ in prompts]
-    for step in generate(model, prompts, sampling, seeds, images):
-        for row, token, logprob in step:
-            tokens[row].append(token)
-            logprobs[row].append(logprob)
-    return tokens, logprobs
+def complete(*arguments: Any) -> tuple:
+    """What `generate` ends with."""
+    *_, finished = generate(*arguments)
+    return finished
 
 
 def stop_ids(tokenizer: Tokenizer) -> list[int]:
@@ -172,59 +163,58 @@ def stop_ids(tokenizer: Tokenizer) -> list[int]:
 
 
 def stream_text(
-    model: Model,
-    tokenizer: Tokenizer,
-    prompt: list[int],
-    length: int,
-    seed: int,
-    images: tuple[Tensor, Tensor] | None = None,
-    **options: Any,
+    model: Model, tokenizer: Tokenizer, prompt: list[int], how: SamplingOptions, images: Any = None
 ) -> Iterator[str]:
     """New text, piece by piece, until an end token. A character split over several tokens comes out whole."""
     stop = stop_ids(tokenizer)
     suppress = [tokenizer.added[IMAGE]] if model.vision else []
-    sampling = Sampling(length, tokenizer.size, stop=stop, suppress=suppress, **options)
+    sampling = Sampling(how.max_new_tokens, tokenizer.size, how.temperature, how.top_k, how.top_p, stop, suppress)
     ids = prompt[-4:]  # some decoders treat a text's first token differently
     shown = len(tokenizer.decode(ids))
-    for ((_, token, _),) in generate(model, [prompt], sampling, [seed], images):
-        if token not in stop:
-            ids.append(token)
+    for [tokens], _ in generate(model, [prompt], sampling, [how.seed], images):
+        if tokens[-1] not in stop:
+            ids.append(tokens[-1])
         text = tokenizer.decode(ids).rstrip("\ufffd")
         yield text[shown:]
         shown = max(shown, len(text))
     yield tokenizer.decode(ids)[shown:]
 
 
+def choose_chat(model: Model, tokenizer: Tokenizer, how: SamplingOptions) -> Any:
+    """The Chat that makes prompts, if the model is to answer and not to continue a text."""
+    if model.arch.reward_head:
+        raise UserError(f"this is a reward model; score text with {utils.command('evaluate')} score=FILE")
+    chats = tokenizer.spec.get("chat_template") if how.chat is None else how.chat
+    return require("data.chat:Chat")(tokenizer) if chats else None
+
+
 class Options(SamplingOptions, DeviceOptions):
     """The keys of this command."""
 
-    prompt: str | None = key(None, "the text to continue, or the message to answer")
-    num_samples: int = key(1, "how many texts to write", ge=1)
-    system: str | None = key(None, "a chat's system message")
-    image: Files = key([], "a picture to show a model that was trained with images")
+    prompt: str | None = None  # the text to continue, or the message to answer
+    num_samples: Size = 1  # how many texts to write
+    system: str | None = None  # a chat's system message
+    image: Files = []  # a picture to show a model that was trained with images
 
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
     model, tokenizer, device, dtype = options.load()
-    chat = bool(tokenizer.spec.get("chat_template")) if options.chat is None else options.chat
-    if model.arch.reward_head:
-        raise UserError(f"this is a reward model; score text with {utils.command('evaluate')} score=FILE")
+    template = choose_chat(model, tokenizer, options)
     if options.image and not model.arch.vision:
         raise UserError("this model was not trained with images; drop image=")
-    if options.system and not chat:
+    if options.system and not template:
         raise UserError("system needs a chat; set chat=true, or drop it")
     if forward_does_more(model):
         warn(SKIPPED_EDIT)
-    template = require("data.chat:Chat")(tokenizer) if chat else None
 
-    def write(ids: list[int], seed: int) -> str:
+    def write(ids: list[int]) -> str:
         images = None
         if options.image:
             ids, images = require("data.images:with_images")(ids, options.image, tokenizer, model.arch, device)
-        pieces, sampling = [], options.model_dump(include={"temperature", "top_k", "top_p"})
+        pieces = []
         with autocast(device, dtype):
-            for piece in stream_text(model, tokenizer, ids, options.max_new_tokens, seed, images, **sampling):
+            for piece in stream_text(model, tokenizer, ids, options, images):
                 print(printable(piece), end="", flush=True)
                 pieces.append(piece)
         print()
@@ -238,7 +228,7 @@ def main(argv: list[str]) -> None:
         while (line := ask()) is not None:
             asked = [*messages, {"role": "user", "content": line if len(messages) > 1 else opening(line)}]
             try:
-                messages = [*asked, {"role": "assistant", "content": write(template.prompt(asked), options.seed)}]
+                messages = [*asked, {"role": "assistant", "content": write(template.prompt(asked))}]
             except UserError as error:  # one odd message should not end the conversation
                 print(printable(f"error: {error}"), file=sys.stderr)
         return
@@ -247,8 +237,9 @@ def main(argv: list[str]) -> None:
     for index in range(options.num_samples):
         if index:
             print("----")
-        print("" if chat else printable(text), end="")
-        write(ids, options.seed + index)
+        print("" if template else printable(text), end="")
+        write(ids)
+        options.seed += 1
 
 
 def ask() -> str | None:

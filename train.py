@@ -176,9 +176,10 @@ def train(launch: Launch, on_exit: ExitStack) -> None:
     log = Log(folder, cfg, state, peak_flops(device, dtype) * world_size() / flops)
     if cfg.wandb_log and rank() == 0:
         log.listeners["wandb"] = require("wandb_log:Wandb")(launch)
-    # Plots and provenance are extras: a copy without engine/ trains the same weights, and misses them only if asked.
-    if find_spec("engine") or cfg.tensorboard or cfg.log_layers or cfg.log_attention or cfg.profile_steps:
-        require("engine:add_extras")(launch, log, strategy)
+    if cfg.tensorboard or cfg.log_layers or cfg.log_attention or cfg.profile_steps:
+        require("engine.probes:add_probes")(folder, log, strategy)
+    if find_spec("engine") and rank() == 0:  # plots and provenance: a copy without them trains the same weights
+        require("engine:add_extras")(launch, log)
 
     # ---- the folder
     gather(None)  # every rank has read it
@@ -219,7 +220,7 @@ def plan(task: Task, state: State) -> tuple[TrainingConfig, int]:
     if cfg.warmup_ratio is not None:
         cfg.warmup_iters = math.ceil(cfg.warmup_ratio * cfg.max_iters)
     if cfg.lr_schedule == "constant" or not cfg.decay_lr:
-        require("errors:note_flat_rate")(task.config.training)
+        require("errors:note_unread_rates")(task.config.training)
         cfg.warmup_iters, cfg.min_lr, cfg.lr_schedule = 0, cfg.learning_rate, "cosine"
     cfg.lr_decay_iters, cfg.dtype = cfg.lr_decay_iters or cfg.max_iters, task.dtype  # type: ignore[assignment]
     if cfg.lr_schedule not in ("cosine", "warmup_stable_decay"):

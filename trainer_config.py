@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-HELP = dict(re.findall(r"\n    (\w+): .*?  # (.*)", Path(__file__).read_text("utf-8")))
+KEY_LINE = r"\n    (\w+): .*?  # (.*)"
+HELP = dict(re.findall(KEY_LINE, Path(__file__).read_text("utf-8")))
 CHOICES = {  # the usual values of the keys that also take others
     "init_from": "scratch resume auto",
     "optimizer": "adamw muon lion sgd adafactor adagrad",
@@ -268,7 +269,17 @@ class Architecture(ModelConfig):
     to_be_loaded: tuple = Field((), exclude=True)  # how the names begin of the matrices that need no initial values
 
 
-class DataConfig(Section):
+class Reading(Section):
+    """How data files are read."""
+
+    format: Format = "auto"  # how to read the files; auto: by their names; lines: a document on each line
+    token_dtype: TokenDtype = "auto"  # type of the ids in bare .bin files; auto: by their bytes
+    text_field: str = "text"  # the field or column of a table that holds the text
+    encoding: str = "utf-8"  # encoding of the data files
+    skip_bad_rows: bool = False  # count and skip rows that cannot be read, instead of stopping
+
+
+class DataConfig(Reading):
     """Which files are read, and how they become tokens."""
 
     train: Files = []  # file, folder, glob, URL or hf://datasets/...; none: Python's own documentation
@@ -280,18 +291,13 @@ class DataConfig(Section):
     tokenizer: str = "gpt2"  # bpe is trained here; or any tiktoken encoding, Hub id or folder
     bpe_vocab_size: Count = Field(4096, ge=257)  # needs tokenizer=bpe: its number of tokens
     add_tokens: Names = []  # new tokens; the embedding and the head grow to hold them
-    format: Format = "auto"  # how to read the files; auto: by their names; lines: a document on each line
-    token_dtype: TokenDtype = "auto"  # type of the ids in bare .bin files; auto: by their bytes
-    text_field: str = "text"  # the field or column of a table that holds the text
-    encoding: str = "utf-8"  # encoding of the data files
-    skip_bad_rows: bool = False  # count and skip rows that cannot be read, instead of stopping
     long_documents: Cutting = "keep"  # keep: one stream; else a row is a document's start, a random or each window
     mask_documents: bool = False  # attention stops at document boundaries
     chat_template: str = "auto"  # auto: the tokenizer's, or a simple one; or a Jinja file
     template_args: dict = {}  # defaults for the template's arguments, such as {enable_thinking: false}
     mask_prompt: bool = True  # only assistant tokens and their end token are targets
     pack: bool = True  # lay a batch's examples end to end instead of padding them; the loss is the same
-    critical_tokens: Names = []  # ids of the tokens that weigh critical_alpha as targets
+    critical_tokens: Annotated[list[Count], CommaList] = []  # ids of the tokens that weigh critical_alpha as targets
     critical_alpha: Positive = 2.0  # for critical_tokens: their weight; the others weigh 1
     show_example: bool = False  # print one example with its trained tokens marked
 
@@ -315,7 +321,7 @@ class ParallelConfig(Section):
 class EvaluationConfig(Section):
     """What each evaluation does besides measuring the validation loss."""
 
-    tasks: Files = []  # single-choice, HellaSwag or BLiMP files, scored at each evaluation
+    tasks: Files = []  # single-choice, HellaSwag or BLiMP files to score
     few_shot: Count = 0  # needs tasks: solved questions shown before each single-choice question
     prompts: Files = []  # prompts, completed into the run's generations/ at each evaluation
     generation_tokens: Size = 64  # for prompts: most tokens in each completion

@@ -256,6 +256,10 @@ def replacing(path: Path) -> Iterator[Path]:
         remove(temporary)
 
 
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
 def write_atomically(path: Path, text: str) -> None:
     with replacing(path) as temporary:
         temporary.write_text(text, "utf-8", "backslashreplace")

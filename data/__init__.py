@@ -4,7 +4,6 @@ All else streams through token files: data/text.py leads to other tokenizers and
 """
 
 import hashlib
-import json
 import math
 import os
 import re
@@ -17,7 +16,7 @@ import torch
 from data.chars import Chars
 from data.order import Batch, Dataset
 from trainer_config import TrainerConfig
-from utils import UserError, digest, require
+from utils import UserError, digest, read_json, require
 
 SMALL = 2**24  # bytes
 # What needs a closer look: another encoding, or the start of another kind of file, such as JSON or a table.
@@ -45,7 +44,7 @@ def load_text(config: TrainerConfig, run: Path | None) -> tuple[Any, Dataset]:
     """The tokenizer, which is that of `run` if there is one, and the rows."""
     name, *others = config.train or [""]
     keys = config.data.model_dump(exclude_defaults=True).keys() - {"train", "val_fraction", "tokenizer"}
-    spec = json.loads((run / "vocabulary.json").read_bytes()) if run else {"kind": config.tokenizer}
+    spec = read_json(run / "vocabulary.json") if run else {"kind": config.tokenizer}
     is_small = not name or (name.endswith(".txt") and os.path.isfile(name) and os.path.getsize(name) < SMALL)
     is_simple = not (others or keys or config.train_or_dev == "dev")
     if is_small and is_simple and {config.tokenizer, spec["kind"]} <= {"char", "byte"}:

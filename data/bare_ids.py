@@ -9,19 +9,16 @@ from utils import UserError
 
 WIDTHS = {"uint8": 1, "uint16": 2, "uint32": 4, "int32": 4, "int64": 8}
 LARGEST_VOCABULARY = 1 << 20
-SAMPLES, SAMPLE_BYTES = 8, 1 << 12
+SAMPLE_BYTES = 1 << 15
 ENOUGH = 8  # different ids, for empty upper halves to be no accident
 Layout = tuple[int, str, int]  # where the ids start, their type, and how many there are
 
 
-def sample(path: Path, offset: int) -> bytes:
-    """Pieces from the start to the end, each from a multiple of 8 bytes."""
-    size = path.stat().st_size - offset
-    data = np.memmap(path, mode="r", offset=offset) if size else np.zeros(0)
-    if size <= SAMPLES * SAMPLE_BYTES:
-        return data.tobytes()
-    starts = np.linspace(0, size - SAMPLE_BYTES, SAMPLES, dtype=int) // 8 * 8
-    return data[starts[:, None] + np.arange(SAMPLE_BYTES)].tobytes()
+def sample(path: Path) -> bytes:
+    """Its middle, from a multiple of 8 bytes."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - SAMPLE_BYTES) // 16 * 8)
+        return file.read(SAMPLE_BYTES)
 
 
 def looks_like_bytes(data: bytes) -> bool:
@@ -55,7 +52,7 @@ def bin_layout(path: Path, asked: str, vocab_size: int) -> Layout:
         refuse_unsupported(path, first_bytes(path))
         if matching(first_bytes(path), COMPRESSIONS):
             raise UserError(f"{path} is compressed, and token files are read in place; unpack it")
-    width = WIDTHS.get(asked) or id_width(path, sample(path, 0), vocab_size)
+    width = WIDTHS.get(asked) or id_width(path, sample(path), vocab_size)
     return 0, f"<u{width}", path.stat().st_size // width  # unsigned, so that a negative id is out of range
 
 
@@ -67,13 +64,3 @@ def npy_layout(path: Path) -> Layout:
     if np.isfortran(array):
         raise UserError(f"{path} is stored column by column; save numpy.ascontiguousarray of it")
     return array.offset, array.dtype.str.replace("i", "u"), array.size
-
-
-def check_range(path: Path, offset: int, dtype: str, vocab_size: int) -> None:
-    """Of a sample, so that the wrong tokenizer shows at launch. Each batch is checked again."""
-    highest = int(np.frombuffer(sample(path, offset), dtype).max())
-    if highest >= vocab_size:
-        raise UserError(
-            f"{path}, read as {np.dtype(dtype).name}, holds id {highest}, but the tokenizer has {vocab_size}; "
-            "set data.tokenizer to the one that made it, or data.token_dtype"
-        )

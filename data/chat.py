@@ -42,10 +42,7 @@ class Chat:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer, self.template = tokenizer, Template(tokenizer)
-        try:
-            last, earlier = (self.template.render(talk, {}) for talk in ([ASKED, SAID], [ASKED, SAID, ASKED]))
-        except BadRow as error:
-            raise UserError(str(error)) from None
+        last, earlier = (self.template.render(talk, {}) for talk in ([ASKED, SAID], [ASKED, SAID, ASKED]))
         written = [name for name in tokenizer.added if name != IMAGE and (name in earlier or name in last)]
         self.ids_of = tokenizer.specials | {name: tokenizer.added[name] for name in written}
         self.marker = re.compile("|".join(map(re.escape, sorted(self.ids_of, key=len, reverse=True))))
@@ -149,7 +146,7 @@ class Chat:
         if opening.rstrip().endswith("<think>"):
             rest = rest.removeprefix("<think>")
             return rest if "</think>" in rest else f"\n</think>\n\n{rest}"
-        if extra and has_reasoning(said):
+        if extra and reasoning_of(said):
             raise BadRow("it has reasoning, for which the template's prompt leaves no room; set enable_thinking=true")
         return rest
 
@@ -235,14 +232,14 @@ class Chat:
         return next(self.examples([message | {"weight": 1} for message in messages], options, last_only=True))
 
 
-def has_reasoning(message: Message) -> bool:
+def reasoning_of(message: Message) -> str:
     inline = INLINE_THOUGHT.match(message["content"].replace(HIDE, ""))
-    return bool(message.get("reasoning_content") or (inline and inline[1].strip()))
+    return message.get("reasoning_content") or (inline[1].strip() if inline else "")
 
 
 def longest_word(text: Any) -> list[str]:
     """A word that a template which writes `text` writes too, however it quotes or trims it."""
-    start = str(text or "")[:200]
+    start = str(text)[:200]
     return sorted(re.findall("[A-Za-z0-9]+", start) or re.findall(r"\w+", start), key=len)[-1:]
 
 
@@ -273,8 +270,6 @@ def text_of(document: Any) -> Any:
 
 
 def require_trained(message: Message, answer: str) -> None:
-    inline = INLINE_THOUGHT.match(message["content"])
-    thought = longest_word(message.get("reasoning_content") or (inline and inline[1]))
-    require_words(thought, answer, "an answer's reasoning", "enable_thinking=true, or ")
+    require_words(longest_word(reasoning_of(message)), answer, "an answer's reasoning", "enable_thinking=true, or ")
     what = "a tool call, or the text beside it" if "tool_calls" in message else "an answer"
     require_words(words_of(message), answer, what)

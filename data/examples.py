@@ -1,5 +1,6 @@
 """Post-training data: tables of conversations, preference pairs or prompts, read into memory."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -10,14 +11,12 @@ import numpy as np
 
 from data.batch import Example
 from data.chat import Chat
-from data.example_cache import Converted, Item, remembered
-from data.files import content_hash, progress
+from data.files import cached, content_hash, progress
 from data.messages import as_list
 from data.order import Dataset
 from data.readers import BadRow, Reader
 from data.rows import (
     Row,
-    has_several_answers,
     is_unwanted,
     read_answers,
     read_conversation,
@@ -30,6 +29,8 @@ from data.tokenizer import IMAGE, Tokenizer
 from trainer_config import TrainerConfig
 from utils import UserError, digest, require, say, seed_from
 
+Item = tuple[list[Example], dict]  # one example or a pair, and what else an objective needs of the row
+Converted = tuple[list[Item], dict]  # the rows of some files, and what is to be said about them
 Convert = Callable[[Row, Path], list[Item]]  # of a row, and its file
 
 
@@ -49,8 +50,7 @@ class Converter:
     def __init__(self, config: TrainerConfig, tokenizer: Tokenizer, patches: int = 0) -> None:
         self.config, self.tokenizer, self.chat, self.patches = config, tokenizer, Chat(tokenizer), patches
         self.notes: Counter[str] = Counter()
-        self.critical = [int(token) for token in config.critical_tokens if token.isdecimal()]
-        if len(self.critical) < len(config.critical_tokens) or max(self.critical, default=0) >= tokenizer.size:
+        if max(config.critical_tokens, default=0) >= tokenizer.size:
             raise UserError(f"critical_tokens takes token ids below {tokenizer.size}, such as 13,198")
 
     def drop(self, why: str) -> list[Item]:
@@ -69,7 +69,7 @@ class Converter:
 
     def conversation(self, row: Row, file: Path) -> list[Item]:
         """Several examples, if the template rewrites earlier turns."""
-        data, length = self.config.data, self.config.training.block_size + 1
+        data, length = self.config.data, self.config.block_size + 1
         messages, options = read_conversation(row), self.options(row)
         answers = [message for message in messages if message["role"] == "assistant"]
         if is_unwanted(row):
@@ -82,7 +82,7 @@ class Converter:
         for example in self.chat.examples(messages, options):
             if not data.mask_prompt:
                 example.weights[1:] = 1
-            example.weights[np.isin(example.ids, self.critical)] *= data.critical_alpha
+            example.weights[np.isin(example.ids, data.critical_tokens)] *= data.critical_alpha
             if self.patches:
                 image, names = self.tokenizer.added[IMAGE], as_list(row.get("images", "image") or [])
                 marks = sum(message["content"].count(IMAGE) for message in messages)
@@ -96,7 +96,6 @@ class Converter:
         if not examples:
             return self.drop("no answer within block_size")
         self.notes["split, as the template rewrites earlier turns"] += len(examples) > 1
-        self.notes["with several answers, of which the first is trained"] += has_several_answers(row)
         return [([example], {}) for example in examples]
 
     def pair(self, row: Row, file: Path, length: int) -> list[Item]:
@@ -108,18 +107,19 @@ class Converter:
             return self.drop("no answer within block_size")
         return [(self.cut(sides, length), {})]
 
-    def prompt(self, row: Row, file: Path, is_for_a_reward: Callable[[str], bool]) -> list[Item]:
+    def prompt(self, row: Row, file: Path) -> list[Item]:
         messages, options = read_prompt(row), self.options(row)
         if not any(message["role"] == "user" for message in messages):
             raise BadRow(f"no prompt in {row}: use prompt, question, instruction or messages")
-        rewards = self.config.grpo.reward_fn
+        rewards = self.config.reward_fn
         answers = read_answers(row) if "answer" in rewards else []
         if rewards == ["answer"] and not answers:
             raise BadRow("no answer field for the built-in reward to match (reward_fn names another reward)")
         ids = self.chat.prompt(messages, options)
-        if len(ids) + self.config.grpo.max_new_tokens > self.config.training.block_size:
+        if len(ids) + self.config.max_new_tokens > self.config.block_size:
             return self.drop("prompt and max_new_tokens exceed block_size")
-        row.read |= {name for name in row.names if is_for_a_reward(name)}
+        if any(".py:" in name for name in rewards):  # the user's function may take any field
+            row.read.update(row.names)
         about = {"row": row.fields, "messages": messages, "options": options, "answers": answers}
         return [([Example(np.array(ids), np.zeros(len(ids), np.float32))], about)]
 
@@ -151,6 +151,26 @@ def convert_files(files: list[Path], reader: Reader, converter: Converter, conve
         if made:
             unread |= dict.fromkeys(row.unread())
     return items, {"counts": converter.notes, "unread": ", ".join(unread), "reader": vars(reader)}
+
+
+def save_items(to: Path, items: list[Item], notes: dict) -> None:
+    examples = [example for some, _ in items for example in some]
+    rows = [([len(example.ids) for example in some], about) for some, about in items]
+    ids = np.concatenate([np.zeros(0, np.int32), *(example.ids for example in examples)])
+    weights = np.concatenate([np.zeros(0, np.float32), *(example.weights for example in examples)])
+    with to.open("wb") as file:
+        np.savez(file, ids, weights, json.dumps([rows, notes]).encode())
+
+
+def remembered(convert: Callable[[], Converted], cache: Path, depends_on: object) -> Converted:
+    """Only the first launch, and of that one rank, converts. The name covers the code in data/, so edits show."""
+    code = [file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))]
+    file = cached(cache / f"{digest(code, depends_on)}.examples", lambda to: save_items(to, *convert()))
+    ids, weights, index = np.load(file).values()
+    rows, notes = json.loads(index.item())
+    ends = np.cumsum([length for lengths, _ in rows for length in lengths], dtype=int)
+    examples = map(Example, np.split(ids, ends), np.split(weights, ends))
+    return [([next(examples) for _ in lengths], about) for lengths, about in rows], notes
 
 
 def example_dataset(
@@ -196,7 +216,7 @@ def example_dataset(
         say(f"{name or source.train[0].name}: {len(kept):,} rows to train on, {n_held:,} held out{notes}")
         lengths += [sum(len(example.ids) - 1 for example in examples) for examples, _ in kept]
         marks.append((name, content_hash(source.train, source.cache), len(kept), source.weight, source.share))
-    if config.data.show_example:
+    if config.show_example:
         for example in next(iter(train.values())).get(0, 0)[0]:
             say(f"---- an example; trained tokens are in ⟦ ⟧\n{show_example(example, converter.tokenizer)}")
     held_out = digest([content_hash(source.val or source.train, source.cache) for source in sources.values()])

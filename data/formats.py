@@ -4,7 +4,7 @@ import codecs
 import re
 import sys
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -21,11 +21,12 @@ BY_SUFFIX = {
 TEXT_TABLES = ("jsonl", "json", "csv", "tsv", "plain_tsv")
 BINARY_TABLES = ("parquet", "arrow", "npy")
 TABLES = TEXT_TABLES + BINARY_TABLES
-COMPRESSIONS = {
+ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+COMPRESSIONS = {  # by the module that reads each
     "gzip": rb"\x1f\x8b\x08",
     "bz2": rb"BZh[1-9](1AY|\x17rE)",
     "lzma": rb"\xfd7zXZ\0",
-    "zstd": rb"\x28\xb5\x2f\xfd",
+    ZSTD: rb"\x28\xb5\x2f\xfd",
 }
 BINARY_TABLE_STARTS = {"parquet": rb"PAR1[\x00-\x1f]", "arrow": rb"ARROW1\0|\xff{4}..\0\0"}
 TO_TEXT, TO_TABLE = "convert it to text", "save its rows as Parquet or JSON Lines"
@@ -73,14 +74,9 @@ def matching(head: bytes, starts: dict[str, bytes]) -> str | None:
     return next((name for name, start in starts.items() if re.match(start, head, re.DOTALL)), None)
 
 
-def zstd() -> Any:
-    return require("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
-
-
 def open_bytes(file: Path) -> IO[bytes]:
     """Unpacked as they are read. The bytes tell how, as a browser may have unpacked a download without renaming it."""
-    name = matching(first_bytes(file), COMPRESSIONS)
-    return (zstd() if name == "zstd" else require(name or "io")).open(file, "rb")
+    return require(matching(first_bytes(file), COMPRESSIONS) or "io").open(file, "rb")
 
 
 def first_bytes(file: Path) -> bytes:

@@ -1,6 +1,5 @@
 """Models and data sets on the Hub: their names, and fetching them."""
 
-import json
 import re
 import sys
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from data.files import explaining
-from utils import UserError, require
+from utils import UserError, read_json, require
 
 HUB_PATH = re.compile(
     r"hf://datasets/(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/(convert|pr)/[^/]+|[^/]+))?(?P<inside>/.*)?"
@@ -46,7 +45,7 @@ def hub_id(name: str) -> str:
 def read_config(file: Path) -> dict:
     """One of the JSON files in a model's folder."""
     with explaining(f"{file} is damaged", "save the model again", ValueError):
-        config = json.loads(file.read_bytes())
+        config = read_json(file)
     if not isinstance(config, dict):
         raise UserError(f"{file} holds no settings; save the model again")
     return config

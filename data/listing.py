@@ -85,11 +85,17 @@ def folder_files(folder: Path, cache: Path, asked: str) -> list[Path]:
     return kept
 
 
+def expand(pattern: str, root: Path = Path()) -> list[Path]:
+    """What a local name stands for: itself if it exists, and else what matches it."""
+    pattern = os.path.expanduser(pattern)
+    names = [pattern] if (root / pattern).exists() else sorted(glob.glob(pattern, root_dir=root, recursive=True))
+    return [root / name for name in names]
+
+
 def matches(pattern: str, cache: Path, asked: str) -> list[Path]:
     """A folder that the pattern matches is read whole. `**` reaches the files in it by itself."""
-    names = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
     files = []
-    for path in map(Path, names):
+    for path in expand(pattern):
         if path.is_file():
             files.append(path)
         elif not path.is_dir():
@@ -108,7 +114,7 @@ def find_files(names: list[str], cache: Path, asked: str = "auto") -> list[Path]
         elif name.startswith("hf://"):
             found = matches(hub_dataset(name), cache, asked)
         else:
-            found = matches(os.path.expanduser(name), cache, asked)
+            found = matches(name, cache, asked)
         if not found:
             raise UserError(f"no file matches {name}; check the path, which is taken from {os.getcwd()}")
         for file in found:
@@ -129,9 +135,7 @@ def moved_files(config: TrainerConfig, first_cwd: Path) -> dict:
         if isinstance(value, list):
             return list(map(found, value))
         name = str(value).partition(":")[0]  # as in FILE.py:FUNCTION
-        is_there = (first_cwd / name).exists() or glob.glob(name, root_dir=first_cwd, recursive=True)
-        is_here = os.path.exists(name) or glob.glob(name, recursive=True)
-        return str(first_cwd / value) if is_there and not is_here else value
+        return str(first_cwd / value) if expand(name, first_cwd) and not expand(name) else value
 
     given = {full_key(key): getattr(config, key) for key in PATH_KEYS}
     return {key: found(value) for key, value in given.items() if found(value) != value}

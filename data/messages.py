@@ -23,8 +23,6 @@ MESSAGE_KEYS = {
     "train", "training",
 }  # fmt: skip
 ARGUMENTS = ("arguments", "input", "parameters", "args")
-# Those of a content part or a tool call. A signature means something only to the service that made it.
-PART_KEYS = {"type", "text", "content", "id", "tool_use_id", "name", "function", "signature", *ARGUMENTS, *REASONING}
 
 
 def from_json(value: Any, what: str) -> Any:
@@ -56,6 +54,8 @@ def function_in(given: Any, what: str) -> dict:
 def as_call(call: Any) -> dict:
     inner = function_in(call, "a tool call")
     given: Any = next((inner[key] for key in ARGUMENTS if inner.get(key)), {})
+    if not given and (others := inner.keys() - {"name", "id", "type", *ARGUMENTS}):
+        raise BadRow(f"the call of {inner['name'][:40]} has {min(others)[:40]}, and no arguments; rename that")
     arguments = from_json(given, f"the arguments of {inner['name'][:40]}")
     if not isinstance(arguments, dict):
         raise BadRow(f"the arguments of {inner['name'][:40]} must be an object of names and values")
@@ -114,14 +114,7 @@ def read_weight(given: dict) -> float:
 
 
 def unread_keys(message: dict) -> list[str]:
-    """Of a message, its parts and its tool calls."""
-    found = [key for key, value in message.items() if key.lower() not in MESSAGE_KEYS and value is not None]
-    for name in ("content", "tool_calls"):
-        for part in (item for item in as_list(message.get(name)) if isinstance(item, dict)):
-            if name == "tool_calls" or part.get("type") in ("text", "thinking", "tool_use", "tool_result"):
-                inner = part["function"] if isinstance(part.get("function"), dict) else {}
-                found += [f"{name}.{key}" for key, value in (part | inner).items() if key not in PART_KEYS and value]
-    return found
+    return [key for key, value in message.items() if key.lower() not in MESSAGE_KEYS and value is not None]
 
 
 def read_message(given: dict) -> Messages:
@@ -144,10 +137,8 @@ def read_message(given: dict) -> Messages:
     if isinstance(thought, str) and said["reasoning_content"] not in thought:  # it has a field and a part
         thought += "\n\n" + said["reasoning_content"]
     text = as_text("" if said["content"] is None and (said["tool_calls"] or thought) else said["content"])
-    if isinstance(content, bool):
-        raise BadRow(f"the {role}'s content is {json.dumps(content)}, which is no text; put it in quotes")
     if role is None or text is None or as_text(thought) is None:
-        raise BadRow(f"a message needs a role and text content, and {ascii(given)[:60]} lacks one")
+        raise BadRow(f"a message needs a role and text content, and {ascii(given)[:60]} lacks one; put text in quotes")
     if role not in ("system", "user", "assistant", "tool", "developer"):
         raise BadRow(f"the role {role!r} is none of system, user, assistant and tool")
     if role != "assistant" and (thought or said["tool_calls"]):

@@ -12,8 +12,17 @@ from pathlib import Path
 from typing import IO, Any
 
 from data import tables
-from data.formats import BINARY_TABLES, HEAD, TEXT_TABLES, first_bytes, format_of, open_bytes, refuse_unsupported
-from data.json_rows import json_values, rows_within
+from data.files import explaining
+from data.formats import (
+    BINARY_TABLES,
+    HEAD,
+    TABLES,
+    TEXT_TABLES,
+    first_bytes,
+    format_of,
+    open_bytes,
+    refuse_unsupported,
+)
 from utils import UserError, say
 
 PIECE = 1 << 18  # characters read at a time
@@ -76,8 +85,8 @@ class Reader:
     @contextmanager
     def open(self, file: Path) -> Iterator[IO[str]]:
         """The file as text, without a byte-order mark and with plain newlines."""
-        encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
-        try:
+        with explaining(f"cannot read {file}", "if it is damaged or cut short, make it again; or check data.encoding"):
+            encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
             with open_bytes(file) as stream:
                 head = stream.read(HEAD)
             refuse_unsupported(file, head)
@@ -85,12 +94,6 @@ class Reader:
                 raise UserError(f"{file} is UTF-16; set data.encoding=utf-16, or save it as UTF-8")
             with io.TextIOWrapper(open_bytes(file), encoding, errors="surrogateescape") as text:
                 yield text
-        except UnicodeError:
-            raise UserError(f"{file} is not {self.encoding} text; set data.encoding to what it is") from None
-        except Exception as error:  # each compression has its own
-            if type(error).__name__ in ("error", "ZstdError", "LZMAError", "BadGzipFile", "EOFError", "OSError"):
-                raise UserError(f"{file} is damaged or cut short ({error}); fetch or compress it again") from None
-            raise
 
     def pieces(self, file: Path) -> Iterator[str]:
         """A text file, in pieces that tokenize as the whole does."""
@@ -135,15 +138,13 @@ class Reader:
         text.seek(0)
         if format == "lines":
             return ((f"line {n}", line, line.removesuffix("\n")) for n, line in enumerate(lines, 1) if line.strip())
-        if format == "jsonl" and head.strip() == "[":
-            raise UserError(f"{file} is one JSON array, not a row per line; rename it to end in .json")
-        if format == "jsonl" or re.fullmatch(r"\{.*\}\s*\n", head):  # as C4's .json files are
+        if (format == "jsonl" and head.strip() != "[") or re.fullmatch(r"\{.*\}\s*\n", head):  # as C4's .json files are
             values: Iterator = ((f"line {n}", line, parsed(line)) for n, line in enumerate(lines, 1) if line.strip())
         else:
-            values = json_values(text, file, PIECE, MAX_ROW)
+            values = tables.json_values(text, file, PIECE, MAX_ROW)
         first = list(itertools.islice(values, 2))
         is_alone = format == "json" and len(first) == 1 and not self.flaw(first[0][1])
-        if is_alone and (table := rows_within(first[0][2], wanted)):
+        if is_alone and (table := tables.rows_within(first[0][2], wanted)):
             return ((f"row {n}", "", row) for n, row in enumerate(table, 1))
         return itertools.chain(first, values)
 
@@ -168,3 +169,8 @@ class Reader:
             elif text:
                 yield where, text
                 yield where, None
+
+
+def table_or_lines(file: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+    """The rows of a file of tasks or prompts, where a plain text has one on each line."""
+    return Reader(encoding, format="auto" if format_of(file) in TABLES else "lines").rows(file)

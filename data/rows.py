@@ -76,12 +76,8 @@ def is_unwanted(row: Row) -> bool:
     """KTO's rows label a `completion` as desirable or not. A number beside other fields may well be a class."""
     label = str(row.peek("label")).lower().removesuffix(".0")
     is_verdict = label in ("true", "false") or (label in ("0", "1") and "completion" in row.names)
-    verdicts = [as_flag(row.get("label"), "label")] if is_verdict else []
-    if row.peek("kto_tag") is not None:
-        verdicts.append(as_flag(row.get("kto_tag"), "kto_tag"))
-    if str(row.peek("weight")) in ("0", "0.0"):
-        verdicts.append(as_flag(row.get("weight"), "weight"))
-    return not all(verdicts)
+    counts = {"label": is_verdict, "kto_tag": "kto_tag" in row.names, "weight": str(row.peek("weight")) in ("0", "0.0")}
+    return False in [as_flag(row.get(name), name) for name in counts if counts[name]]
 
 
 def read_choices(row: Row) -> dict[str, str]:
@@ -123,13 +119,6 @@ def read_answers(row: Row) -> list:
     if answer is None or (isinstance(answer, list) and any(isinstance(item, dict) for item in answer)):
         return [] if answer is None else [answer]
     return as_list(as_label(answer, read_choices(row)))
-
-
-def has_several_answers(row: Row) -> bool:
-    """Of a row that has been read."""
-    given = [row.peek(name) for name in row.read & {"completion", "output", "response", "answer", "answers"}]
-    lists = [answer.get("text") if isinstance(answer, dict) else answer for answer in given]
-    return any(isinstance(texts, list) and len(texts) > 1 and not isinstance(texts[0], dict) for texts in lists)
 
 
 def with_system(row: Row, messages: Messages) -> Messages:

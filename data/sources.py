@@ -9,8 +9,8 @@ from data.files import cache_folder, default_corpus
 from data.formats import TABLES, TEXT_TABLES, format_of, kind
 from data.listing import find_files, holds_visibly
 from data.readers import Reader
-from settings import validate
-from trainer_config import Files, Format, Positive, Section, TokenDtype, TrainerConfig
+from settings import changed, validate
+from trainer_config import Files, Positive, Reading, Section, TrainerConfig
 from utils import UserError, say, warn
 
 FILES_LOOKED_AT = 20
@@ -36,18 +36,18 @@ READ_BY = {  # the keys that only some formats need
 }
 
 
-class SourceConfig(Section):
-    """One part of a mixture of data."""
+class SourceConfig(Reading):
+    """One part of a mixture of data. It is read as the `data` section says, unless it has its own keys for that."""
 
     train: Files = []
     val: Files = []
     dev: Files = []
     weight: Positive | None = None  # multiplies the source's size
     share: Positive | None = None  # or: its share of all rows, whatever its size
-    text_field: str | None = None
-    encoding: str | None = None
-    format: Format | None = None
-    token_dtype: TokenDtype | None = None
+
+    @classmethod
+    def with_defaults(cls, values: dict) -> dict:
+        return {key: value for key, value in values.items() if value is not None}
 
 
 def split_folders(files: list[Path]) -> list[Path]:
@@ -60,17 +60,12 @@ class DataSource:
     """One named source: its files, and how to read them."""
 
     def __init__(self, given: SourceConfig, config: TrainerConfig) -> None:
-        data, self.cache = config.data, cache_folder(config.outputs.cache_dir)
-        self.weight, self.share, self.skip_bad_rows = given.weight or 1.0, given.share, data.skip_bad_rows
-        self.text_field, self.encoding = given.text_field or data.text_field, given.encoding or data.encoding
-        self.format, self.token_dtype = given.format or data.format, given.token_dtype or data.token_dtype
-        train = given.dev if config.training.train_or_dev == "dev" else given.train
+        self.cache, self.weight, self.share = cache_folder(config.cache_dir), given.weight or 1.0, given.share
+        self.how = config.data.model_copy(update=given.model_dump(exclude_unset=True))
+        self.format = self.how.format
+        train = given.dev if config.train_or_dev == "dev" else given.train
         if config.train_or_dev == "dev" and not train:
             raise UserError("train_or_dev=dev needs data.dev=FILE")
-        try:
-            "a".encode(self.encoding)
-        except LookupError:
-            raise UserError(f"encoding={self.encoding} is unknown; try utf-8, utf-16 or cp1252") from None
         self.train = find_files(train, self.cache, self.format) or [default_corpus(self.cache)]
         self.val = find_files(given.val, self.cache, self.format)
         self.holds_tokens = format_of(self.train[0], self.format) == "tokens"
@@ -83,7 +78,7 @@ class DataSource:
             beside = self.train[0].with_name("val.bin")
             if not self.val and self.train[0].name == "train.bin" and beside.exists():
                 self.val = [beside]
-        if self.val and not given.val and "val_fraction" in data.model_dump(exclude_defaults=True):
+        if self.val and not given.val and "data.val_fraction" in changed(config):
             say(f"note: val_fraction does nothing here, as the data brings its own validation split: {self.val[0]}")
         # A folder or glob may cover the validation files too, and they are never trained on.
         held = {file.resolve() for file in self.val}
@@ -107,12 +102,19 @@ class DataSource:
             self.train = [file for file in self.train if file.parent != split]
 
     def reader(self) -> Reader:
-        return Reader(self.encoding, self.skip_bad_rows, self.format)
+        return Reader(self.how.encoding, self.how.skip_bad_rows, self.format)
 
     def reading(self, files: list[Path]) -> list[object]:
         """All but their bytes that decides what is read from `files`. It names things in the cache."""
         unusual = {found for file in files if (found := format_of(file, self.format)) != USUAL.get(kind(file), "text")}
-        return [self.encoding, self.text_field, self.skip_bad_rows, *sorted(unusual)]
+        return [self.how.encoding, self.how.text_field, self.how.skip_bad_rows, *sorted(unusual)]
+
+    def fields(self, file: Path) -> list[str]:
+        """Those of its first row, if it is a table."""
+        if format_of(file, self.format) not in TABLES:
+            return []
+        _, row = next(self.reader().rows(file), ("", None))
+        return list(row) if isinstance(row, dict) else []
 
     def say_what_is_unread(self) -> None:
         """For pretraining, by the first lines of the first files. Each thing is said of one file only."""
@@ -121,18 +123,15 @@ class DataSource:
             say(f"note: {remarks[remark]}: {remark}")
 
     def remark_on(self, file: Path) -> str | None:
-        found = format_of(file, self.format)
-        if found in TABLES:
-            _, row = next(self.reader().rows(file), ("", None))
-            if isinstance(row, dict) and self.text_field in row and len(row) > 1:
-                others = ", ".join(name for name in row if name != self.text_field)
-                return f"training on the field {self.text_field}, and not on {others[:200]}"
-        elif found == "text" and self.format == "auto":
+        names, field = self.fields(file), self.how.text_field
+        if field in names and (others := ", ".join(name for name in names if name != field)):
+            return f"training on the field {field}, and not on {others[:200]}"
+        if self.format == "auto" and format_of(file) == "text":
             with self.reader().open(file) as text:
                 head = text.read(1 << 12)
             if re.match(r'\s*(\[\s*)?\{\s*"[^"]+"\s*:', head):
                 return "it is read as plain text, but looks like JSON; set data.format to jsonl, json or text"
-            if re.match(rf'(.*[,;\t|])?"?{re.escape(self.text_field)}"?[,;\t|\n]', head):
+            if re.match(rf'(.*[,;\t|])?"?{re.escape(field)}"?[,;\t|\n]', head):
                 return "it is read as plain text, but starts as a table does; set data.format to csv or text"
         return None
 

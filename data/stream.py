@@ -46,14 +46,16 @@ class Stream:
         pieces = [np.zeros(0, np.int64)]
         while at < stop:
             index = bisect.bisect(self.edges, at) - 1
-            pieces.append(mapped(self.files[index])[at - self.edges[index] : stop - self.edges[index]])
-            at += len(pieces[-1])
-        ids = np.concatenate(pieces, dtype=np.uint64, casting="unsafe")
-        if (highest := ids.max(initial=0)) >= self.vocab_size:
-            raise UserError(
-                f"the token files hold id {highest}, but the tokenizer has {self.vocab_size}; set tokenizer to theirs"
-            )
-        return ids.view(np.int64)
+            file = self.files[index]
+            ids = mapped(file)[at - self.edges[index] : stop - self.edges[index]]
+            if ids.max() >= self.vocab_size:
+                raise UserError(
+                    f"{file.path}, read as {ids.dtype.name}, holds id {ids.max()}, but the tokenizer has "
+                    f"{self.vocab_size}; set data.tokenizer to the one that made it, or data.token_dtype"
+                )
+            pieces.append(ids)
+            at += len(ids)
+        return np.concatenate(pieces, dtype=np.int64, casting="unsafe")
 
 
 class Documents:

@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,9 @@ import numpy as np
 from data.batch import Example
 from data.chat import Chat
 from data.files import cache_folder
-from data.formats import TABLES, format_of
 from data.listing import find_files
-from data.readers import BadRow, Reader
-from data.rows import Row, read_prompt, template_options
+from data.readers import BadRow, table_or_lines
+from data.rows import Row, read_choices, read_prompt, template_options
 from data.tokenizer import Tokenizer
 from trainer_config import EvaluationConfig
 from utils import UserError
@@ -31,16 +29,17 @@ class Question:
     per_token: bool = False  # also rank the options by their mean log-probability
 
 
-def convert_rows(file: Path, rows: Iterator, convert: Callable) -> list:
-    items = []
-    for where, row in rows:
-        try:
-            items.append(convert(row))
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
-    if not items:
-        raise UserError(f"{file} holds no rows; give it some")
-    return items
+def convert_rows(names: list[str], encoding: str, convert: Callable) -> Iterator[tuple[str, Any]]:
+    """Each row's place, and `convert(row, its file's name)`."""
+    for file in find_files(names, cache_folder(None)) if names else []:
+        rows = list(table_or_lines(file, encoding))
+        if not rows:
+            raise UserError(f"{file} holds no rows; give it some")
+        for where, row in rows:
+            try:
+                yield where, convert(row, file.name.partition(".")[0])
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from None
 
 
 def text_of(row: dict, name: str) -> str:
@@ -55,11 +54,6 @@ class QuestionReader:
     def __init__(self, tokenizer: Tokenizer, context: int, few_shot: int) -> None:
         self.tokenizer, self.context, self.few_shot = tokenizer, context, few_shot
         self.shots: dict[str, list[str]] = defaultdict(list)  # by group, the solved questions that are shown first
-
-    def read(self, file: Path, encoding: str) -> list[Question]:
-        name = file.name.partition(".")[0]
-        questions = convert_rows(file, Reader(encoding).rows(file), lambda row: self.question(row, name))
-        return [question for question in questions if question]
 
     def question(self, row: Any, name: str) -> Question | None:
         fields = set(row) if isinstance(row, dict) else set()
@@ -88,12 +82,8 @@ class QuestionReader:
         return Question(group, options, int(label), per_token=True)
 
     def single_choice(self, row: dict, group: str) -> Question | None:
-        choices = row.get("choices")
-        if isinstance(choices, dict):  # as in ARC
-            choices = choices.get("text", "")
-        if not isinstance(choices, list | None):
-            raise BadRow("choices must be a list of texts")
-        listed = "".join(f"\n{chr(65 + index)}. {choice}" for index, choice in enumerate(choices or []))
+        choices = read_choices(Row(row)).values()
+        listed = "".join(f"\n{chr(65 + index)}. {choice}" for index, choice in enumerate(choices))
         asked = f"{text_of(row, 'question')}{listed}\nAnswer:"
         answer = str(row["answer"]).strip().upper()
         letters = "ABCD"
@@ -110,13 +100,9 @@ class QuestionReader:
         return Question(group, options, letters.index(answer))
 
 
-def named_files(names: list[str]) -> list[Path]:
-    return find_files(names, cache_folder(None)) if names else []
-
-
 def read_questions(cfg: EvaluationConfig, tokenizer: Tokenizer, context: int, encoding: str) -> list[Question]:
     reader = QuestionReader(tokenizer, context, cfg.few_shot)
-    questions = [question for file in named_files(cfg.tasks) for question in reader.read(file, encoding)]
+    questions = [question for _, question in convert_rows(cfg.tasks, encoding, reader.question) if question]
     if cfg.tasks and not questions:
         raise UserError(f"few_shot={cfg.few_shot} uses up every question in {cfg.tasks[0]}; lower it")
     return questions
@@ -125,7 +111,7 @@ def read_questions(cfg: EvaluationConfig, tokenizer: Tokenizer, context: int, en
 def read_prompts(names: list[str], tokenizer: Tokenizer, encoding: str) -> list[tuple[str, list[int]]]:
     """Each prompt's text and tokens. A plain text file holds one on each line."""
 
-    def convert(row: Any) -> tuple[str, list[int]]:
+    def convert(row: Any, name: str) -> tuple[str, list[int]]:
         content = row.get("content") if isinstance(row, dict) else row
         opened = Row({"prompt": content} if content is not None else row)
         messages = read_prompt(opened)
@@ -136,8 +122,4 @@ def read_prompts(names: list[str], tokenizer: Tokenizer, encoding: str) -> list[
             return text, Chat(tokenizer).prompt(messages, template_options(opened))
         return text, tokenizer.prompt_ids(text)
 
-    prompts = []
-    for file in named_files(names):
-        reader = Reader(encoding, format="auto" if format_of(file) in TABLES else "lines")
-        prompts += convert_rows(file, reader.rows(file), convert)
-    return prompts
+    return [prompt for _, prompt in convert_rows(names, encoding, convert)]

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from data.files import explaining
 from data.messages import REASONING, Message, Messages
 from data.readers import BadRow
 from data.tokenizer import Tokenizer
@@ -57,7 +58,6 @@ def as_default(name: str, value: Any, template: str) -> str:
 @lru_cache
 def compile_template(source: str) -> Any:
     """As transformers does it. A template is someone else's code, so it runs in Jinja's sandbox."""
-    from jinja2 import TemplateError
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def refuse(message: str) -> None:
@@ -68,10 +68,8 @@ def compile_template(source: str) -> Any:
     )
     sandbox.globals |= {"raise_exception": refuse, "strftime_now": TODAY.strftime}
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    try:
+    with explaining("the chat template is no valid Jinja", "fix it, or set chat_template=FILE"):
         return sandbox.from_string(re.sub(r"(\{%-?\s*)(end)?generation(\s*-?%\})", r"\1\2with\3", source))
-    except TemplateError as error:
-        raise UserError(f"the chat template is no valid Jinja ({error}); fix it, or set chat_template=FILE") from None
 
 
 class Template:

@@ -15,7 +15,7 @@ from data.chars import END, Chars
 from data.files import cached, explaining
 from data.hub import adapter_base, hub_folder, is_peft_folder
 from data.hub_tokenizer import has_tokenizer, hub_spec
-from utils import UserError, digest, require
+from utils import UserError, digest, read_json, require
 
 IMAGE = "<image>"
 GPT2_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
@@ -214,7 +214,7 @@ def load_tokenizer(name: str, cache: Path) -> Tokenizer:
     if Path(name).expanduser().is_dir() and name not in GPT2_MODELS or "/" in name:
         return read_tokenizer(hub_folder(name, weights=False))
     path = cached(cache / f"{name}.json", lambda to: to.write_text(json.dumps(tiktoken_spec(name))))
-    return Tokenizer(json.loads(path.read_bytes()))
+    return Tokenizer(read_json(path))
 
 
 def tiktoken_spec(name: str) -> Spec:
@@ -237,7 +237,7 @@ def tiktoken_spec(name: str) -> Spec:
 def read_tokenizer(folder: Path) -> Tokenizer:
     """A run's, or a model's."""
     if (folder / "vocabulary.json").exists():
-        return Tokenizer(json.loads((folder / "vocabulary.json").read_bytes()))
+        return Tokenizer(read_json(folder / "vocabulary.json"))
     if is_peft_folder(folder) and not has_tokenizer(folder):
         return read_tokenizer(hub_folder(adapter_base(folder), weights=False))
     return Tokenizer(hub_spec(folder))

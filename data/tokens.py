@@ -18,14 +18,14 @@ from pathlib import Path
 import numpy as np
 
 from checkpoint import fingerprint
-from data.bare_ids import bin_layout, check_range, npy_layout
+from data.bare_ids import bin_layout, npy_layout
 from data.files import content_hash, progress
 from data.formats import format_of
 from data.readers import PIECE, Reader
 from data.sources import DataSource
 from data.stream import Stream, TokenFile
 from data.tokenizer import GPT2_SIZE, Spec, Tokenizer
-from utils import UserError, digest, locked, sync_to_disk, write_atomically, writing
+from utils import UserError, digest, locked, read_json, sync_to_disk, write_atomically, writing
 
 FORMAT, MAGIC, HEADER = 1, b"trainlet tokens\n", 1024
 LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the number that llm.c's header starts with
@@ -47,7 +47,7 @@ def own_tokenizer(path: Path) -> Tokenizer | None:
     beside = path.with_suffix(".json") if path.suffix == ".tokens" else path.with_name("meta.pkl")
     if not beside.exists():
         return None
-    return Tokenizer(json.loads(beside.read_bytes()) if path.suffix == ".tokens" else nanogpt_alphabet(beside))
+    return Tokenizer(read_json(beside) if path.suffix == ".tokens" else nanogpt_alphabet(beside))
 
 
 def open_token_file(path: Path, tokenizer: Tokenizer, asked: str = "auto") -> TokenFile:
@@ -70,30 +70,22 @@ def open_token_file(path: Path, tokenizer: Tokenizer, asked: str = "auto") -> To
         if dtype == "<u2" and tokenizer.base.size != GPT2_SIZE:
             raise UserError(f"{path} holds gpt2 tokens, and this run has another tokenizer; give text instead")
     elif path.suffix != ".tokens":
+        meta = path.with_name("meta.pkl")
+        if meta.exists() and nanogpt_alphabet(meta)["alphabet"] != tokenizer.spec.get("alphabet"):
+            raise UserError(f"{path.parent} holds the characters of its meta.pkl, not this model's tokens; give text")
         is_array = head.startswith(b"\x93NUMPY")
         offset, dtype, length = npy_layout(path) if is_array else bin_layout(path, asked, tokenizer.size)
     if not length or stat.st_size != offset + length * np.dtype(dtype).itemsize:
         raise UserError(f"{path} is empty, cut short or no token file; delete it and make it again")
-    if not origin:
-        check_range(path, offset, dtype, tokenizer.size)
     return TokenFile(path, offset, dtype, length, stat.st_mtime_ns, origin)
-
-
-def check_alphabets(files: list[Path], tokenizer: Tokenizer) -> None:
-    for meta in dict.fromkeys(file.with_name("meta.pkl") for file in files if file.suffix != ".tokens"):
-        if meta.exists() and nanogpt_alphabet(meta)["alphabet"] != tokenizer.spec.get("alphabet"):
-            raise UserError(
-                f"{meta.parent} holds the characters of its meta.pkl, not this model's tokens; give text instead"
-            )
 
 
 def open_stream(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> Stream:
     ready = [file for file in files if format_of(file, source.format) == "tokens"]
     if ready and len(ready) < len(files):
         raise UserError(f"{ready[0]} is a token file among texts; make each kind its own data.sources entry")
-    check_alphabets(ready, tokenizer)
     paths = ready or [cached_tokens(files, source, tokenizer)]
-    return Stream([open_token_file(path, tokenizer, source.token_dtype) for path in paths], tokenizer.size)
+    return Stream([open_token_file(path, tokenizer, source.how.token_dtype) for path in paths], tokenizer.size)
 
 
 def cached_tokens(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> Path:
@@ -109,7 +101,7 @@ def cached_tokens(files: list[Path], source: DataSource, tokenizer: Tokenizer) -
 def progress_so_far(part: Path, mark: Path) -> list[int]:
     """The jobs done, and the size and CRC-32 of `part` after them. A mark counts only if `part` holds just that."""
     with suppress(FileNotFoundError, ValueError):
-        piece, done, size, crc = json.loads(mark.read_bytes())
+        piece, done, size, crc = read_json(mark)
         os.truncate(part, size)
         if piece == PIECE and fingerprint(part) == [size, crc]:
             return [done, size, crc]
@@ -165,7 +157,7 @@ def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: 
     part, mark, reader = path.with_suffix(".part"), path.with_suffix(".mark"), source.reader()
     width = 2 if tokenizer.size <= 1 << 16 else 4
     done, size, crc = progress_so_far(part, mark)
-    left = itertools.islice(enumerate(jobs(files, reader, source.text_field)), done, None)
+    left = itertools.islice(enumerate(jobs(files, reader, source.how.text_field)), done, None)
     with part.open("r+b") as out, progress(desc=f"tokenizing {files[0].name}", unit=" tokens") as bar:
         out.seek(size)
         for number, ids in enumerate(encoded(left, tokenizer, f"<u{width}"), done + 1):

@@ -9,14 +9,13 @@ from typing import Any
 
 from data.chars import END
 from data.files import cache_folder, cached, content_hash
-from data.formats import TABLES, format_of
 from data.listing import find_files
-from data.readers import Reader
+from data.readers import table_or_lines
 from data.sources import DataSource
 from data.tokenizer import GPT2_MODELS, IMAGE, Spec, Tokenizer, load_tokenizer, read_tokenizer
 from data.tokens import own_tokenizer
 from trainer_config import TrainerConfig
-from utils import digest, require, say
+from utils import digest, read_json, require, say
 
 CHOOSE_TEMPLATE = "data.template:choose_template"  # only conversations need it
 BPE_SAMPLE = 100_000_000  # characters that a BPE is trained on, at most
@@ -37,7 +36,7 @@ def texts(source: DataSource, files: list[Path], chat: bool) -> Iterator[str]:
         if chat:
             yield from (text for _, row in reader.rows(file) for text in strings(row))
         else:
-            yield from (text for _, text in reader.documents(file, source.text_field) if text)
+            yield from (text for _, text in reader.documents(file, source.how.text_field) if text)
 
 
 def bpe_spec(sources: list[DataSource], chat: bool, size: int) -> Spec:
@@ -61,7 +60,7 @@ def bpe_spec(sources: list[DataSource], chat: bool, size: int) -> Spec:
 
 
 def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) -> Tokenizer:
-    data, cache = config.data, cache_folder(config.outputs.cache_dir)
+    data, cache = config.data, cache_folder(config.cache_dir)
     name = data.tokenizer
     if ready := [source.train[0] for source in sources if source.holds_tokens]:  # the files have chosen already
         if own := own_tokenizer(ready[0]):
@@ -69,13 +68,12 @@ def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) 
             return own
         name = "gpt2" if name in ("char", "bpe") else name
     if name not in ("char", "bpe"):
-        run = Path(config.outputs.pretrained_models, name)
+        run = Path(config.pretrained_models, name)
         names_a_run = name != "byte" and not name.startswith("gpt2") and (run / "run.json").exists()
         return read_tokenizer(run) if names_a_run else load_tokenizer(name, cache)
     chars = set(require(CHOOSE_TEMPLATE)(data, None) + string.printable if chat else "")  # all that a chat may write
     for file in find_files(config.tasks + config.prompts, cache):
-        reader = Reader(data.encoding, format="auto" if format_of(file) in TABLES else "lines")
-        chars.update(string.printable, *strings([row for _, row in reader.rows(file)]))
+        chars.update(string.printable, *strings([row for _, row in table_or_lines(file, data.encoding)]))
     inputs = [(content_hash(s.train + s.val, cache), len(s.train), *s.reading(s.train + s.val)) for s in sources]
 
     def make(to: Path) -> None:
@@ -89,7 +87,7 @@ def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) 
         to.write_text(json.dumps(spec))
 
     path = cached(cache / f"{digest(name, data.bpe_vocab_size, inputs, sorted(chars))}.json", make)
-    return Tokenizer(json.loads(path.read_bytes()))
+    return Tokenizer(read_json(path))
 
 
 def model_tokenizer(name: str, folder: Path, cache_dir: str | None = None) -> Tokenizer:

@@ -8,18 +8,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from utils import rank, require
+from engine.provenance import recorder
 
 
-def add_extras(launch: Any, log: Any, strategy: Any) -> None:
-    """As listeners of the log. A run without them trains the same weights."""
-    cfg = log.cfg
-    if cfg.tensorboard or cfg.log_layers or cfg.log_attention or cfg.profile_steps:
-        require("engine.probes:add_probes")(launch.folder, log, strategy)
-    if rank() == 0:
-        log.listeners["launches.jsonl"] = require("engine.provenance:recorder")(launch, log.state.step)
-        if cfg.plot and find_spec("matplotlib"):
-            log.listeners["the plot"] = plotter(launch.folder)
+def add_extras(launch: Any, log: Any) -> None:
+    """As listeners of the log."""
+    log.listeners["launches.jsonl"] = recorder(launch, log.state.step)
+    if log.cfg.plot and find_spec("matplotlib"):
+        log.listeners["the plot"] = plotter(launch.folder)
 
 
 def plotter(folder: Path) -> Callable:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint as recompute
 
 from checkpoint import stored_tensors
 from engine.sharding import is_sharded, make_mesh, shard, whole
-from engine.trained import BY_TOKEN, TrainedModel, lora_scale, trains_whole_decoder
+from engine.source import BY_TOKEN, TrainedModel, lora_scale, trains_whole_decoder
 from errors import name_list, refuse_random_buffers
 from layers.trust import trusted
 from model import Model
@@ -122,7 +122,7 @@ def build_model(
     if checkpoint:
         weights = checkpoint.weights(weights)
     elif config.vision_encoder and not (start and start.arch.vision):
-        weights |= require("hf.encoder:encoder_weights")(config.vision_encoder)
+        weights |= require("hf.transformers_source:encoder_weights")(config.vision_encoder)
     sharded = is_sharded(config)
     model = model_for(arch, weights, draws=not checkpoint and not (sharded and rank()))
     if not arch.transformers:
@@ -171,7 +171,7 @@ def frozen_model(
 
 def load_model(source: TrainedModel, device: torch.device, dtype: str) -> Model:
     """For sampling, evaluation and export, or as a teacher."""
-    note_other_code(source.folder, source.record, ["model.py"])
+    note_other_code(source.folder, source.record, "model.py")
     return frozen_model(source.arch, source.weights, device, dtype, exactly_as=source.name)
 
 

@@ -45,28 +45,15 @@ def memory_needed(model: Model, config: TrainerConfig, dtype: str, on_cpu: bool)
     }
 
 
-def capacity(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else math.inf
-
-
 def dry_run(launch: Launch, task: Task, state: State) -> None:
     model = task.model = blank_model(task.arch)
     task.multiplied_params = multiplied_params(model)
     freeze(model, task.config, launch.start)
     cfg, flops = plan(task, state)
     memory = memory_needed(model, task.config, task.dtype, task.device.type == "cpu")
-    needed, available = sum(memory.values()), capacity(task.device)
     parts = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in memory.items())
-    say(f"memory per rank: about {needed / 1e9:.2f} GB ({parts})")
+    say(f"memory per rank: about {sum(memory.values()) / 1e9:.2f} GB ({parts})")
     tokens = max(0, cfg.max_iters - state.step) * cfg.rows_per_step * task.data.tokens_per_row
     peak = peak_flops(task.device, task.dtype)
     at_peak = timedelta(seconds=tokens * flops // (peak * world_size()))
     say(f"time: about {2 * at_peak} to {7 * at_peak} (a half to a seventh of {peak / 1e12:.2f} TFLOP/s per rank)")
-    if needed > available:
-        say(
-            f"warning: this needs about {needed / 1e9:.0f} GB of {available / 1e9:.0f}. Fewer activations: halve "
-            "batch_size and double gradient_accumulation_steps, which is the same run, or use "
-            "activation_checkpointing=true. Less of the rest: strategy=zero3 on several GPUs, then offload=true"
-        )

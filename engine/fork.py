@@ -3,12 +3,11 @@
 The parent is only read. Once the fork has saved a step it needs the parent no more.
 """
 
-import glob
 import re
 from pathlib import Path
 
 from checkpoint import State, run_folder
-from data.listing import moved_files
+from data.listing import expand, moved_files
 from engine.study import lineage
 from resume import THIS_LAUNCH_ONLY, but_for, find_checkpoint, is_run, read_record, with_changes
 from settings import Launch, Settings, make_config, only
@@ -70,9 +69,8 @@ def training_files(config: TrainerConfig) -> set[Path | str]:
     for source in [dict(config.data), *config.sources.values()]:
         names = source.get(config.train_or_dev) or []
         for name in [names] if isinstance(names, str) else names:
-            path = Path(name).expanduser()
-            found = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
-            files |= {file.resolve() for top in found for file in [top, *top.rglob("*")] if file.is_file()} or {name}
+            found = [file for top in expand(name) for file in [top, *top.rglob("*")]]
+            files |= {file.resolve() for file in found if file.is_file()} or {name}
     return files
 
 

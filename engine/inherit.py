@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from engine.source import open_source
-from engine.trained import TrainedModel
+from engine.source import TrainedModel, open_source
 from objectives import OBJECTIVES
 from resume import but_for, resolved, show
 from settings import Launch, Settings, checked, dialled, full_key, nest, only
@@ -30,7 +29,7 @@ def from_trained(folder: Path, record: dict, recipe: Settings, arguments: Settin
     sizes = ("n_embd", "n_head", "n_kv_head", "head_dim", "tie_embeddings")  # the dial's rates suit these
     its_own = {f"model.{key}": getattr(start.arch, key) for key in sizes}
     config = checked(inherit(start, dialled(recipe, arguments | its_own), arguments), recipe, arguments)
-    say(f"starting from {start.checkpoint or start.name}, which brings its own shape and tokenizer")
+    say(f"starting from {start}, which brings its own shape and tokenizer")
     return Launch(folder, config, record, start=start)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from data.chat import Chat
 from data.messages import Messages, as_messages
 from options import DeviceOptions, SamplingOptions
-from sample import stream_text
+from sample import choose_chat, stream_text
 from settings import validate
 from utils import UserError, autocast
 
@@ -26,14 +26,9 @@ class Writer:
         given = validate(SamplingOptions, options)
         if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(isinstance(m, dict) for m in prompt))):
             raise UserError("generate takes one text, or one list of messages; call it once for each prompt")
-        if self.model.arch.reward_head:
-            raise UserError("this is a reward model, which writes no text; its `model(ids)` gives scores")
-        chat = bool(self.tokenizer.spec.get("chat_template")) if given.chat is None else given.chat
-        if isinstance(prompt, str) and not chat:
+        if not choose_chat(self.model, self.tokenizer, given) and isinstance(prompt, str):
             start, ids = prompt, self.tokenizer.prompt_ids(prompt)
         else:
             start, ids = "", Chat(self.tokenizer).prompt(as_messages(prompt, "user"))
-        sampling = given.model_dump(include={"temperature", "top_k", "top_p"})
         with autocast(self.device, self.dtype):
-            pieces = stream_text(self.model, self.tokenizer, ids, given.max_new_tokens, given.seed, **sampling)
-            return start + "".join(pieces)
+            return start + "".join(stream_text(self.model, self.tokenizer, ids, given))

@@ -6,7 +6,6 @@ Checkpoint 2 names the optimiser's tensors "WEIGHT/KEY", and tags each of its ot
 Checkpoint 1 has no such values, and does not list the frozen weights.
 """
 
-import glob
 import os
 import re
 from pathlib import Path
@@ -14,12 +13,13 @@ from typing import Any
 
 from checkpoint import CHECKPOINT_FORMAT, RUN_FORMAT, saved_steps
 from data.formats import kind
+from data.listing import expand
 from data.sources import USUAL
 from data.tokenizer import read_tokenizer
 from engine.build import blank_model, multiplied_params
 from engine.plot import read_metrics
 from engine.source import open_source
-from resume import Checkpoint, as_stored, load_record
+from resume import Checkpoint, as_stored, load_record, read_tensors
 from settings import nest
 from trainer_config import Architecture
 
@@ -52,8 +52,7 @@ def same_reading(source: dict, cwd: Path) -> dict:
     same: dict = {"format": "auto", "train": [], "val": [], "dev": []}
     for split in ("train", "val", "dev"):
         for name in source.get(split) or []:
-            pattern = os.path.expanduser(name)
-            found = sorted(glob.glob(pattern, recursive=True) or glob.glob(str(cwd / pattern), recursive=True))
+            found = list(map(str, expand(name) or expand(name, cwd)))
             files = list(filter(os.path.isfile, found))
             read = files or [str(path) for folder in found for path in Path(folder).rglob("*.*")] or [name]
             tables = [path for path in read if kind(Path(path)) in USUAL]
@@ -110,7 +109,7 @@ def upgrade_optimizer(checkpoint: Checkpoint) -> dict:
             return plain(content["list"][0], path)
         return content if tag == "weight" else [plain(item, f"{path}/{index}") for index, item in enumerate(content)]
 
-    tensors = {name: {"tensor": name} for name in checkpoint.tensors("optim") if not name.endswith("]")}
+    tensors = {name: {"tensor": name} for name in read_tensors(checkpoint.files("optim")) if not name.endswith("]")}
     tree: dict = {"state": {}, "param_groups": []}
     groups: dict = {}
     for name, value in (tensors | checkpoint.manifest.get("optimizer", {})).items():
@@ -133,6 +132,6 @@ def upgrade_optimizer(checkpoint: Checkpoint) -> dict:
 def group_name(first_weight: str, checkpoint: Checkpoint) -> str:
     if first_weight.startswith("embed_"):
         return "n-grams" if "ngrams" in first_weight else "embeddings"
-    if checkpoint.saved[first_weight].ndim < 2:
+    if checkpoint.saved[first_weight]().ndim < 2:
         return "vectors"
     return "hidden" if first_weight.startswith("layers.") and ".gate." not in first_weight else "other matrices"

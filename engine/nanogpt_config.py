@@ -71,8 +71,6 @@ def read_nanogpt_config(path: Path) -> Settings:
     given = assignments(path)
     values: Settings = DEFAULTS | (DECAY_DEFAULTS if given.get("decay_lr", True) else {}) | given
     values.pop("always_save_checkpoint", None)  # there it chooses between the best and the last; a run here keeps both
-    if not values.get("wandb_log"):
-        values = but_for(values, ("wandb_project", "wandb_run_name"))
     sizes = [values["eval_iters"], values["batch_size"], values["block_size"]]
     if all(isinstance(size, int) for size in sizes):
         values.setdefault("eval_tokens", math.prod(sizes))

@@ -2,19 +2,17 @@
 
 import itertools
 import json
-import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from checkpoint import fingerprint, save_tensors, write_manifest
+from checkpoint import fingerprint, write_manifest
 from data.files import cache_folder
-from engine.source import open_source
-from engine.trained import TrainedModel, describe_files
-from resume import Checkpoint
+from engine.source import TrainedModel, describe_files, open_source
+from resume import Checkpoint, write_tensors
 from reuse import ROLES
 from settings import Launch
-from utils import UserError, digest, replacing, sync_to_disk, write_atomically
+from utils import UserError, digest, read_json, replacing, sync_to_disk, write_atomically
 
 
 class KeptModels:
@@ -55,17 +53,10 @@ class KeptModels:
                     pin(source, temporary)
 
 
-def link_or_copy(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # another file system, or one without links
-        shutil.copyfile(source, target)
-
-
 def pin(source: TrainedModel, to: Path) -> None:
     """Make `to` open as exactly this model for good. A run may train on or be deleted, so its files are linked."""
     to.mkdir()
-    if source.opened is None:
+    if source.checkpoint is None:
         on_disk = Path(source.name).expanduser().is_dir()
         name, revision = (str(source.folder.resolve()), None) if on_disk else (source.name, source.folder.name)
         origin = {"name": name, "revision": revision, "files": describe_files(source.folder)}
@@ -73,7 +64,7 @@ def pin(source: TrainedModel, to: Path) -> None:
     else:
         for name in ("run.json", "vocabulary.json"):
             shutil.copyfile(source.folder / name, to / name)
-        pin_checkpoint(source.opened, to / "checkpoints" / source.opened.folder.name)
+        pin_checkpoint(source.checkpoint, to / "checkpoints" / source.checkpoint.folder.name)
     if source.base:
         pin(source.base, to / "base")
 
@@ -84,22 +75,22 @@ def run_that_needs(model: Path, roots: list[Path]) -> Path | None:
     runs += [record.parent for root in roots for record in root.glob("*/run.json")]
     for run, role in itertools.product(runs, ROLES):
         for pointer in (run / role).rglob("origin.json"):
-            if json.loads(pointer.read_bytes()).get("name") == str(model):
+            if read_json(pointer).get("name") == str(model):
                 return run
     return None
 
 
 def pin_checkpoint(checkpoint: Checkpoint, to: Path) -> None:
-    saved, manifest = checkpoint.saved, checkpoint.manifest
+    manifest = checkpoint.manifest
     to.mkdir(parents=True)
     try:
-        for file in saved.files:
-            link_or_copy(file, to / file.name)
-    except FileNotFoundError:  # its run has trained on and removed it, but the files are still open
+        for file in checkpoint.files("model"):
+            (to / file.name).hardlink_to(file)
+    except OSError:  # another file system; or its run has trained on and removed the files, which are still open
         for linked in list(to.iterdir()):
             linked.unlink()
         file = to / "model-0.safetensors"
-        save_tensors(dict(saved), file)
+        write_tensors(checkpoint.saved, file)
         manifest = manifest | {"files": {file.name: fingerprint(file)}}
     for file in to.iterdir():
         sync_to_disk(file)

@@ -25,21 +25,17 @@ STYLES: dict = {"train": {"alpha": 0.4}, "val": {"marker": "."}}
 MOST_POINTS = 4000  # of one curve
 
 
-def metric_rows(path: Path) -> Iterator[dict]:
+def read_metrics(path: Path) -> Iterator[dict]:
     with suppress(FileNotFoundError), path.open("rb") as lines:
         for line in lines:
             with suppress(ValueError):  # a kill tore it
                 yield json.loads(line)
 
 
-def read_metrics(path: Path) -> list[dict]:
-    return list(metric_rows(path))
-
-
 def curves(path: Path, x: str) -> dict[str, list]:
     """The points of each quantity that is drawn. Of a long run, evenly spaced ones and the last."""
     points = defaultdict(list)
-    for row in metric_rows(path):
+    for row in read_metrics(path):
         for name in PANEL_OF.keys() & row:
             points[name].append((row[x], row[name]))
     return {name: [*every[: -1 : 1 + len(every) // MOST_POINTS], every[-1]] for name, every in points.items()}

@@ -98,7 +98,8 @@ def tracer(path: Path, log: Log, strategy: Strategy) -> Callable:
     def save(profiler: Any) -> None:
         with replacing(path) as temporary:
             profiler.export_chrome_trace(str(temporary))
-        say(f"wrote {path}")
+        order = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
+        say(profiler.key_averages().table(order, row_limit=20) + f"wrote {path}")
 
     def after(step: int) -> None:
         if step == start:

@@ -6,8 +6,9 @@ Each gives the rate of the update that follows `step` finished ones, once the wa
 import math
 
 from engine.choices import Choices
+from errors import note_unread_rates
 from trainer_config import TrainingConfig
-from utils import UserError, say
+from utils import UserError
 
 History = list[tuple[int, float]]  # the step and the validation loss of each evaluation so far
 ENDLESS = ("inverse_sqrt", "cosine_with_restarts")  # they count steps, and have no end to reach
@@ -76,9 +77,4 @@ SCHEDULES = Choices(
 def check_schedule(cfg: TrainingConfig, validates: bool) -> None:
     if SCHEDULES[cfg.lr_schedule] is reduce_lr_on_plateau and not validates:
         raise UserError("reduce_lr_on_plateau follows the validation loss; set val_fraction above 0, or name data.val")
-    unread = {"lr_decay_iters"} if cfg.lr_schedule in (*ENDLESS, "reduce_lr_on_plateau") else set()
-    if cfg.lr_schedule == "constant_with_warmup":
-        unread = {"lr_decay_iters", "min_lr"}
-    for key, value in cfg.model_dump(include=unread, exclude_defaults=True).items():
-        if value:
-            say(f"note: training.{key} does nothing without another lr_schedule, such as cosine")
+    note_unread_rates(cfg)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ddp import Ddp
@@ -88,23 +87,13 @@ class ShardedMuon(Muon):
     ranks = world_size()
 
     def orthogonal(self, directions: list) -> Any:
-        mesh, count, rows = directions[0].device_mesh, len(directions), len(directions[0])
-        ranks, mine = mesh.shape[-1], torch.stack(list(map(local, directions))).to(mesh.device_type)
-        each, most_rows = math.ceil(count / ranks), math.ceil(rows / ranks)
+        from torch.distributed.tensor import Shard
 
-        def swap(parts: Tensor) -> Tensor:
-            """Part r of (ranks, ...) goes to rank r, and what came from rank r takes its place."""
-            received = parts.new_empty(parts.shape)
-            dist.all_to_all_single(received, parts.contiguous(), group=mesh.get_group(mesh.ndim - 1))
-            return received
-
-        padded = F.pad(mine, (0, 0, 0, most_rows - mine.shape[1], 0, ranks * each - count))
-        matrices = swap(padded.unflatten(0, (ranks, each))).transpose(0, 1).flatten(1, 2)[:, :rows]
-        done = F.pad(orthogonalize(matrices, self.dtype), (0, 0, 0, ranks * most_rows - rows))
-        updates = swap(done.unflatten(1, (ranks, most_rows)).transpose(0, 1)).flatten(0, 1)
-        for direction, update in zip(directions, updates, strict=False):
-            local(direction).copy_(update[: mine.shape[1]])
-        return directions
+        by_rows: Any = torch.stack(directions)
+        mesh, device, placements = by_rows.device_mesh, by_rows.device, by_rows.placements
+        by_matrix = by_rows.to(mesh.device_type).redistribute(mesh, [*placements[:-1], Shard(0)])
+        local(by_matrix).copy_(orthogonalize(local(by_matrix), self.dtype))
+        return by_matrix.redistribute(mesh, placements).to(device).unbind()
 
 
 class Fsdp(Strategy):

@@ -1,18 +1,64 @@
-"""Opening a trained model, wherever it lies: a run folder, a Hugging Face folder, or the Hub."""
+"""A trained model as it lies in a run folder, a Hugging Face folder or the Hub. engine/build.py makes a Model of it."""
 
-import json
-from dataclasses import replace
+import os
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from checkpoint import run_folder
-from engine.trained import TrainedModel, describe_files, lora_scale
-from resume import Weights, find_checkpoint, is_adapter, is_run, read_record
+from resume import Checkpoint, Weights, find_checkpoint, is_adapter, is_run, read_record
 from settings import make_config
-from trainer_config import Architecture
-from utils import UserError, require
+from trainer_config import AdapterConfig, Architecture, TrainerConfig
+from utils import UserError, read_json, require
+
+BY_TOKEN = ("embed_tokens.weight", "lm_head.weight", "lm_head.bias")  # these have a row for each id
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """A run's checkpoint or a Hugging Face model: its shape, and a way to read each of its weights."""
+
+    name: str
+    folder: Path  # holds the tokenizer too
+    arch: Architecture
+    weights: Weights  # any adapter is merged in as each is read. Nothing stored changes, so it is never added twice.
+    unmerged: Weights  # without the adapter
+    adapter: Weights = field(default_factory=dict)
+    config: TrainerConfig | None = None  # a run's
+    checkpoint: Checkpoint | None = None  # which outlasts its folder
+    base: "TrainedModel | None" = None  # where a run's frozen weights come from
+    record: dict[str, Any] = field(default_factory=dict)  # its run.json
+
+    def __str__(self) -> str:
+        return str(self.checkpoint.folder) if self.checkpoint else self.name
+
+    def folders(self) -> list[Path]:
+        """All that it is read from."""
+        return [self.folder.resolve(), *(self.base.folders() if self.base else [])]
+
+    def starting_weights(self, cfg: AdapterConfig) -> Weights:
+        """For a run that starts from this model: its adapter stays apart only if it is to be trained further."""
+        return self.unmerged | self.adapter if cfg.continue_adapter else self.weights
+
+
+def trains_whole_decoder(cfg: AdapterConfig) -> bool:
+    return not (cfg.lora_rank or cfg.train_modules or cfg.train_last_blocks or cfg.freeze_decoder)
+
+
+def lora_scale(cfg: AdapterConfig) -> float:
+    return cfg.lora_alpha / (cfg.lora_rank or 1)
+
+
+def describe_files(folder: Path) -> dict[str, list[Any]]:
+    """Enough to notice replaced weights without reading them all: each file's size and last bytes."""
+    marks = {}
+    for file in sorted(folder.glob("*.safetensors")):
+        with file.open("rb") as stream:
+            marks[file.name] = [stream.seek(-32, os.SEEK_END), stream.read().hex()]
+    return marks
 
 
 def open_source(name: str, root: str = ".", checkpoint: str = "best") -> TrainedModel:
@@ -22,7 +68,7 @@ def open_source(name: str, root: str = ".", checkpoint: str = "best") -> Trained
         return open_run_source(folder, checkpoint)
     if not (folder / "origin.json").exists():
         return open_foreign(name)
-    origin = json.loads((folder / "origin.json").read_bytes())  # which engine/pinning.py wrote
+    origin = read_json(folder / "origin.json")  # which engine/pinning.py wrote
     source = open_foreign(origin["name"], origin["revision"], folder / "base")
     if origin["files"] != describe_files(source.folder):
         changed = source.name if Path(source.name).is_file() else source.folder
@@ -58,9 +104,7 @@ def open_run_source(folder: Path, which: str) -> TrainedModel:
     weights = unmerged = {name: read for name, read in stored.items() if not is_adapter(name)}
     if adapter:
         weights = require("hf.merging:merge_adapter")(unmerged, adapter, lora_scale(config.adapter), arch)
-    return TrainedModel(
-        str(folder), folder, arch, weights, unmerged, adapter, config, checkpoint.folder, checkpoint, base, record
-    )
+    return TrainedModel(str(folder), folder, arch, weights, unmerged, adapter, config, checkpoint, base, record)
 
 
 def average(models: list[TrainedModel]) -> TrainedModel:

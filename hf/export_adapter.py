@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from data.hub import hub_id
-from engine.trained import lora_scale
+from engine.source import lora_scale
 from hf.export_model import own_classifier
 from hf.lora import peft
 from hf.merging import adapted_layers, adapted_tables, is_transposed, plain_adapter
@@ -27,7 +27,7 @@ def ancestry(run: Any) -> tuple[list, Any]:
     runs, continued = [], False
     while run.base and run.config:
         # Buffers are saved too, though they stay as they were.
-        for name in [name for name in run.opened.saved if not is_adapter(name) and name != "score.weight"]:
+        for name in [name for name in run.checkpoint.saved if not is_adapter(name) and name != "score.weight"]:
             ours, theirs = run.unmerged.get(name), run.base.weights.get(name)
             if not (ours and theirs and ours().float().equal(theirs().float())):
                 raise refusal

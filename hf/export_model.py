@@ -15,7 +15,7 @@ from transformers.dynamic_module_utils import get_imports
 from data.tokenizer import IMAGE
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
-from engine.trained import TrainedModel
+from engine.source import TrainedModel
 from hf.export_config import save_config
 from hf.export_tokenizer import convert_tokenizer, save_tokenizer
 from hf.stock import Differs, auto_class, stock_model

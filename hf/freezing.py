@@ -7,7 +7,7 @@ from functools import cache
 
 from torch import nn
 
-from engine.trained import BY_TOKEN, trains_whole_decoder
+from engine.source import BY_TOKEN, trains_whole_decoder
 from model import Model
 from trainer_config import AdapterConfig, TrainerConfig
 from utils import UserError
@@ -74,7 +74,7 @@ def freeze_parts(model: Model, config: TrainerConfig, pretrained: Collection[str
             return True
         if cfg.freeze_decoder:
             return False
-        if pretrained and config.data.add_tokens and name in BY_TOKEN:
+        if pretrained and config.add_tokens and name in BY_TOKEN:
             return True
         return trains_whole_decoder(cfg) or inside(name, chosen)
 

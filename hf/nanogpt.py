@@ -7,14 +7,13 @@ from pathlib import Path
 
 import torch
 
-from checkpoint import save_tensors
 from data.files import cache_folder, cached, content_hash
 from data.tokenizer import GPT2_SIZE, Tokenizer, load_tokenizer
 from data.tokens import nanogpt_alphabet
 from errors import name_list
 from hf.configs import GPT2_SWITCHES
 from hf.pretrained import read_weights
-from resume import as_stored
+from resume import as_stored, write_tensors
 from trainer_config import Architecture
 from utils import UserError, digest
 
@@ -48,9 +47,9 @@ def convert(file: Path, folder: Path) -> None:
     try:
         saved, theirs = torch.load(file, map_location="cpu", weights_only=True, mmap=True), {}
         for name, value in saved["model"].items():
-            theirs[name.removeprefix("_orig_mod.").removeprefix("transformer.")] = value.t() if ".c_" in name else value
+            theirs[re.sub(r"^(_orig_mod\.)?(transformer\.)?", "", name)] = value.t if ".c_" in name else value.detach
         values = {key: saved["model_args"][key] for key in SIZES}
-        values |= {"mlp": "exact_gelu", "tie_embeddings": theirs["lm_head.weight"].equal(theirs["wte.weight"])}
+        values |= {"mlp": "exact_gelu", "tie_embeddings": theirs["lm_head.weight"]().equal(theirs["wte.weight"]())}
         arch = Architecture(**as_stored(GPT2_SWITCHES | values))
     except Exception:  # the file may hold anything
         raise UserError(f"{file} is no whole ckpt.pt of nanoGPT's; name one, a run, or a model's folder") from None
@@ -59,8 +58,7 @@ def convert(file: Path, folder: Path) -> None:
     folder.mkdir()
     (folder / "vocabulary.json").write_text(find_tokenizer(file, saved, arch.vocab_size).dumps())
     (folder / "config.json").write_text(json.dumps({"model_type": "trainlet", "trainlet": arch.model_dump()}))
-    weights = {name: read().contiguous() for name, read in read_weights(theirs, arch, file).items()}
-    save_tensors(weights, folder / "model.safetensors")
+    write_tensors(read_weights(theirs, arch, file), folder / "model.safetensors")
 
 
 def converted(file: Path) -> Path:

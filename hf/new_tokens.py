@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from data.tokenizer import Tokenizer
 from data.vocabulary import model_tokenizer
-from engine.trained import TrainedModel
+from engine.source import TrainedModel
 from errors import name_list
 from hf.freezing import inside
 from hf.merging import TOKEN_ROWS

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from data.hub import read_config
-from engine.trained import TrainedModel
+from engine.source import TrainedModel
 from errors import name_list
 from hf.configs import Unsupported, read_architecture
 from hf.lora import peft
-from hf.pretrained import read_weights
+from hf.pretrained import copies, read_weights
 from hf.transformers_model import TransformersModel
 from hf.transformers_source import describe_model, explained, load_whole
-from resume import Tensors
+from resume import read_tensors
 from utils import UserError, require
 
 WHOLE_TABLE = re.compile(r"(embed_tokens|embed_in|word_embeddings|wte|lm_head)(\.base_layer)?\.weight$")
@@ -33,9 +33,9 @@ def load_base(folder: Path, scores: bool) -> Any:
 
 @torch.no_grad()
 def merge(folder: Path, model: Any) -> Any:
-    saved = Tensors([folder / "adapter_model.safetensors"])
+    saved = read_tensors([folder / "adapter_model.safetensors"])
     for table in filter(WHOLE_TABLE.search, saved):  # an adapter for which tokens were added holds all their rows
-        model.resize_token_embeddings(len(saved[table]), mean_resizing=False)
+        model.resize_token_embeddings(len(saved[table]()), mean_resizing=False)
     adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
     report = adapted.load_adapter(folder, "default", torch_device="cpu")  # only this call tells what it passes over
     if names := report.missing_keys + report.unexpected_keys:
@@ -59,11 +59,11 @@ def open_adapter(name: str, folder: Path, base: TrainedModel) -> TrainedModel:
     if head is not None and not head.weight.equal(model.get_input_embeddings().weight):  # the adapter may untie them
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     model.config.architectures = [type(model).__name__]
-    state = model.state_dict()
+    state = copies(model)
     try:
         arch = read_architecture(model.config.to_dict(), folder)
         weights = read_weights(state, arch, base.folder)
     except Unsupported as lack:
         arch = describe_model(model.config, name, str(lack))
-        weights = {ours: state[theirs].clone for ours, theirs in TransformersModel(arch).their_names().items()}
+        weights = {ours: state[theirs] for ours, theirs in TransformersModel(arch).their_names().items()}
     return TrainedModel(name, folder, arch, weights, weights, base=base)

@@ -1,7 +1,7 @@
 """Opening a Hugging Face model folder, with its weights under model.py's names."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from functools import partial
 from pathlib import Path
 
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from data.hub import read_config
 from engine.build import blank_model
-from engine.trained import TrainedModel
+from engine.source import TrainedModel
 from errors import name_list
 from hf.configs import Unsupported, read_architecture
-from resume import Tensors, Weights
+from resume import Weights, read_tensors
 from trainer_config import Architecture
 from utils import UserError, require, warn
 
@@ -61,25 +61,29 @@ def our_part(name: str, theirs: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def stored_tensors(folder: Path) -> Tensors:
+def folder_tensors(folder: Path) -> Weights:
     """The folder may hold them in one file or in shards."""
     index = folder / "model.safetensors.index.json"
     files = set(read_config(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
     if missing := [file for file in files if not (folder / file).exists()]:
         raise UserError(f"{folder} lacks {missing[0]}; trainlet reads safetensors, which save_pretrained writes")
-    return Tensors([folder / file for file in sorted(files)])
+    return read_tensors(folder / file for file in files)
 
 
-def read_weights(tensors: Mapping[str, Tensor], arch: Architecture, folder: Path) -> Weights:
+def copies(model: torch.nn.Module) -> Weights:
+    """Each read gives a copy, as a policy and its reference may both read a weight."""
+    return {name: tensor.clone for name, tensor in model.state_dict().items()}
+
+
+def read_weights(tensors: Weights, arch: Architecture, folder: Path) -> Weights:
     """Readers under model.py's names. A weight that an edit there has added is left out."""
-    stored = {without_prefix(key): key for key in tensors}
+    stored = {without_prefix(key): read for key, read in tensors.items()}
 
     def read(name: str, theirs: str) -> Tensor:
-        tensor = our_part(name, theirs, tensors[stored[theirs]])
-        return tensor if isinstance(tensors, Tensors) else tensor.clone()  # a policy and its reference both read it
+        return our_part(name, theirs, stored[theirs]())
 
     if (folder / "modeling_trainlet.py").exists():  # an export that carries its model.py
-        return {name: partial(read, name, name) for name in stored}
+        return stored
     weights: Weights = {}
     used = set()
     for name, blank in blank_model(arch).state_dict().items():
@@ -105,9 +109,9 @@ def open_pretrained(name: str, folder: Path) -> TrainedModel:
         arch = read_architecture(config, folder)
     except Unsupported as lack:
         arch = require("hf.transformers_source:describe_folder")(name, folder, str(config.get("model_type")), str(lack))
-    tensors = stored_tensors(folder)
+    tensors = folder_tensors(folder)
     if "trainlet_vision" in config:  # transformers stores an encoder's weights under other names than it gives them
-        tensors = require("hf.transformers_source:load_whole")(folder, "AutoModelForImageTextToText").state_dict()
+        tensors = copies(require("hf.transformers_source:load_whole")(folder, "AutoModelForImageTextToText"))
     read = require("hf.transformers_source:family_weights") if arch.transformers else read_weights
     weights = read(tensors, arch, folder)
     return TrainedModel(name, folder, arch, weights, weights)

@@ -1,4 +1,4 @@
-"""Opening a model folder through transformers, which knows each family's config and how its weights are stored."""
+"""Opening a language model or an image encoder through transformers, which knows each family's config and weights."""
 
 import json
 from functools import cache, partial
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from data.files import explaining
+from data.hub import hub_folder, read_config
 from errors import name_list
 from hf.transformers_model import TransformersModel, transformers
 from resume import Weights, as_stored
@@ -80,7 +81,7 @@ def load_whole(folder: Path, auto: str = "AutoModelForCausalLM", optional: str =
     return model
 
 
-def family_weights(stored: Any, arch: Architecture, folder: Path) -> Weights:
+def family_weights(stored: Weights, arch: Architecture, folder: Path) -> Weights:
     """The model is loaded when the first is read. Each is a copy, as a policy and its reference may both read it."""
     if arch.reward_head and "score.weight" not in stored:
         raise UserError(f"{folder} is a classifier without a score.weight; start from its base model")
@@ -90,6 +91,30 @@ def family_weights(stored: Any, arch: Architecture, folder: Path) -> Weights:
         return load_whole(folder, optional="lm_head" if arch.reward_head else "").state_dict()
 
     def read(name: str) -> torch.Tensor:
-        return stored[name] if name == "score.weight" else state()[name].clone()
+        return stored[name]() if name == "score.weight" else state()[name].clone()
 
     return {ours: partial(read, theirs) for ours, theirs in TransformersModel(arch).their_names().items()}
+
+
+def describe_encoder(name: str, image_size: int) -> dict:
+    """For `Architecture.vision`: its config, and how its input is normalised."""
+    folder = hub_folder(name)
+    whole = transformers.AutoConfig.from_pretrained(folder)
+    config = json.loads(json.dumps(getattr(whole, "vision_config", whole).to_dict()))
+    if config["model_type"] not in ("dinov2", "vit", "clip_vision_model", "siglip_vision_model"):
+        raise UserError(f"vision_encoder={name} is a {config['model_type']}; use a DINOv2, ViT, CLIP or SigLIP model")
+    if config["model_type"] != "dinov2" and image_size != config["image_size"]:
+        raise UserError(f"{name} takes one size of image; set image_size={config['image_size']}")
+    if image_size % config["patch_size"]:
+        raise UserError(f"image_size={image_size} must be a multiple of {name}'s patch size, {config['patch_size']}")
+    for key in ("_name_or_path", "id2label", "label2id"):
+        config.pop(key, None)
+    processing = read_config(folder / "preprocessor_config.json")
+    return {"config": config, "mean": processing["image_mean"], "std": processing["image_std"]}
+
+
+def encoder_weights(name: str) -> Weights:
+    encoder = transformers.AutoModel.from_pretrained(hub_folder(name))
+    if hasattr(encoder.config, "vision_config"):  # it has a text tower too
+        encoder = encoder.vision_model
+    return {f"vision.encoder.{key}": tensor.detach for key, tensor in encoder.state_dict().items()}

@@ -1,7 +1,6 @@
 """What is optimised. docs/hacking.md shows how to add an objective."""
 
 import re
-from typing import Any
 
 import torch
 
@@ -10,27 +9,19 @@ from objectives.base import Objective
 from objectives.lm import LanguageModel
 from settings import Launch, Settings, changed
 from trainer_config import TrainerConfig
-from utils import UserError, require, say, warn
+from utils import UserError, say, warn
 
 SECTIONS = ("dpo", "reward", "grpo", "distill")  # of the config, each read by one objective
 
 
-class ImportedOnUse(Choices):
-    """A dict of classes, in which "module:Class" may stand for one, so that a run imports only its own."""
-
-    def __getitem__(self, name: str) -> Any:
-        kind = super().__getitem__(name)
-        return require(kind) if isinstance(kind, str) else kind
-
-
-OBJECTIVES = ImportedOnUse(
+OBJECTIVES = Choices(
     "objective",
     {
         "pretrain": LanguageModel,
         "sft": LanguageModel,
         "distill": "objectives.distill:Distill",
-        "dpo": "objectives.dpo:Dpo",
-        "reward": "objectives.reward_model:Reward",
+        "dpo": "objectives.preferences:Dpo",
+        "reward": "objectives.preferences:Reward",
         "grpo": "objectives.grpo:Grpo",
     },
 )

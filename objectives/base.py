@@ -24,11 +24,12 @@ from engine.build import (
 from engine.means import Sums
 from engine.pinning import KeptModels
 from engine.sharding import is_sharded, reshard
-from engine.trained import TrainedModel, trains_whole_decoder
+from engine.source import TrainedModel, trains_whole_decoder
 from metrics import means
 from model import Model
 from objectives.balance import auxiliary_loss
 from objectives.judge import Judge
+from options import SamplingOptions
 from resume import is_adapter
 from sample import stream_text
 from settings import Launch
@@ -56,7 +57,7 @@ def new_architecture(config: TrainerConfig, start: TrainedModel | None, vocab_si
             for key in scaling.model_dump(include={"low_freq_factor", "high_freq_factor"}, exclude_defaults=True):
                 say(f"note: model.rope_scaling.{key} does nothing without type=llama3")
     if config.vision_encoder and not values.get("vision"):
-        values["vision"] = require("hf.encoder:describe_encoder")(config.vision_encoder, config.image_size)
+        values["vision"] = require("hf.transformers_source:describe_encoder")(config.vision_encoder, config.image_size)
     return values
 
 
@@ -112,7 +113,7 @@ class Objective(Task):
 
     def make_model(self, checkpoint: Any) -> None:
         start = self.run.start
-        model = build_model(self.arch, self.config, start, checkpoint, self.device, self.dtype)
+        model = self.model = build_model(self.arch, self.config, start, checkpoint, self.device, self.dtype)
         self.multiplied_params = multiplied_params(blank_model(self.arch) if self.config.lora_rank else model)
         self.frozen = frozen_weights(model, start) if start else []
         if self.frozen:
@@ -121,7 +122,6 @@ class Objective(Task):
 
     def attach(self, model: Model) -> None:
         """Called once the model is built. The place to load a reference or a teacher."""
-        self.model = model
 
     def reference_model(self) -> Model:
         """The policy as it was before the first step. Under a new LoRA adapter its weights are still there to share."""
@@ -213,7 +213,5 @@ class Objective(Task):
             return ""
         row = next(iter((self.data.val or self.data.train).values())).get(0, 0)
         prompt = (row[0][0].ids[: int(row[0][0].weights.argmax()) or None] if self.chat else row[:8]).tolist()
-        pieces = stream_text(
-            self.model, self.tokenizer, prompt, self.config.sample_tokens, self.config.seed, temperature=0.8
-        )
-        return self.tokenizer.decode(prompt) + "".join(pieces)
+        how = SamplingOptions(max_new_tokens=self.config.sample_tokens, seed=self.config.seed)
+        return self.tokenizer.decode(prompt) + "".join(stream_text(self.model, self.tokenizer, prompt, how))

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from data.formats import TABLES, format_of
 from data.order import Batch, Dataset
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
@@ -26,10 +25,8 @@ class Distill(LanguageModel):
     def reads_conversations(self) -> bool:
         """It goes by the first row."""
         source = next(iter(self.sources.values()))
-        if format_of(source.train[0], source.format) not in TABLES:
-            return False
-        _, row = next(source.reader().rows(source.train[0]), ("", None))
-        return isinstance(row, dict) and source.text_field not in row
+        fields = source.fields(source.train[0])
+        return bool(fields) and source.how.text_field not in fields
 
     def load_data(self) -> Dataset:
         name = self.config.teacher
@@ -47,7 +44,6 @@ class Distill(LanguageModel):
         return super().load_data()
 
     def attach(self, model: Model) -> None:
-        super().attach(model)
         self.teacher = load_model(self.run.kept["teacher"], self.device, self.dtype)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:

@@ -1,7 +1,6 @@
 """GRPO: sample a group of completions for each prompt, and move toward those that score above their group."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -43,15 +42,13 @@ class Grpo(Objective):
             raise UserError(f"suppress_tokens must be ids below {size}; drop the others")
 
         self.run.keep("base")
-        self.rewards, functions = load_rewards(self)
+        self.rewards = load_rewards(self)
         converter = Converter(config, self.tokenizer)
         self.stop_ids = converter.chat.stop_ids
-        convert = partial(converter.prompt, is_for_a_reward=lambda field: any(f.takes(field) for f in functions))
-        data = example_dataset(config, self.sources, converter, convert)
+        data = example_dataset(config, self.sources, converter, converter.prompt)
         return replace(data, repeats=config.group_size * config.grpo_steps)
 
     def attach(self, model: Model) -> None:
-        super().attach(model)
         self.reference = self.reference_model() if self.config.kl_weight else None
 
     def completions(self, model: Model, rows: list, seeds: list[int], temperature: float) -> list[Completion]:

@@ -13,6 +13,7 @@ from data.tasks import read_prompts, read_questions
 from data.tokenizer import Tokenizer
 from metrics import means
 from model import Model, cross_entropy
+from options import SamplingOptions
 from sample import stream_text
 from trainer_config import EvaluationConfig
 
@@ -48,8 +49,14 @@ def is_right(scores: Tensor, answer: int) -> bool:
 class Judge:
     """Holds the tasks and prompts. It reads them at start-up, so that a bad row stops nothing but the launch."""
 
-    def __init__(self, cfg: EvaluationConfig, tokenizer: Tokenizer, context: int, encoding: str = "utf-8") -> None:
-        self.tokenizer, self.cfg = tokenizer, cfg
+    def __init__(self, cfg: EvaluationConfig, tokenizer: Tokenizer, context: int, encoding: str) -> None:
+        self.tokenizer = tokenizer
+        self.how = SamplingOptions(
+            max_new_tokens=cfg.generation_tokens,
+            temperature=cfg.generation_temperature,
+            top_k=cfg.generation_top_k,
+            top_p=cfg.generation_top_p,
+        )
         self.questions = read_questions(cfg, tokenizer, context, encoding)
         self.prompts = read_prompts(cfg.prompts, tokenizer, encoding)
 
@@ -73,17 +80,8 @@ class Judge:
 
     def complete_prompts(self, model: Model) -> list[dict]:
         """With fixed seeds, so that what changes from one evaluation to the next is the model."""
-        cfg, rows = self.cfg, []
-        for seed, (text, ids) in enumerate(self.prompts):
-            pieces = stream_text(
-                model,
-                self.tokenizer,
-                ids,
-                cfg.generation_tokens,
-                seed,
-                temperature=cfg.generation_temperature,
-                top_k=cfg.generation_top_k,
-                top_p=cfg.generation_top_p,
-            )
-            rows.append({"content": text, "completion": "".join(pieces)})
+        rows: list[dict] = []
+        for text, ids in self.prompts:
+            self.how.seed = len(rows)
+            rows.append({"content": text, "completion": "".join(stream_text(model, self.tokenizer, ids, self.how))})
         return rows

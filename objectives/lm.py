@@ -52,6 +52,4 @@ class LanguageModel(Objective):
         loss, routings = model(**batch.inputs)
         return self.balanced(loss, routings, batch, {})
 
-    def score(self, rows: list) -> Sums:
-        """Plain cross-entropy, for a student too, so that runs compare."""
-        return Task.score(self, rows)
+    score = Task.score  # plain cross-entropy, for a student too, so that runs compare

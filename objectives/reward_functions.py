@@ -19,7 +19,7 @@ from data.vocabulary import model_tokenizer
 from engine.build import load_model
 from objectives.answers import matches
 from objectives.base import Objective
-from objectives.reward_model import score_examples
+from objectives.preferences import score_examples
 from utils import UserError
 
 
@@ -82,22 +82,20 @@ def model_reward(name: str, task: Objective) -> Callable:
     return lambda *columns: score_examples(model, list(map(example, *columns)))
 
 
-def load_rewards(task: Objective) -> tuple[dict[str, Callable], list[UserReward]]:
-    """The rewards of `reward_fn` by their names in the log, and those among them that are the user's functions.
+def load_rewards(task: Objective) -> dict[str, Callable]:
+    """The rewards of `reward_fn` by their names in the log.
 
     A reward takes completions, and what data/examples.py knows of each one's prompt. It yields a number for each, or
     None for no judgement.
     """
     rewards: dict[str, Callable] = {}
-    functions = []
     for name in task.config.reward_fn:
         if name == "answer":
             rewards[name] = partial(map, answer_reward)
         elif re.search(r"\.py(:|$)", name):
-            functions.append(UserReward(name))
-            rewards[name.rpartition(":")[2]] = partial(map, functions[-1].judge)
+            rewards[name.rpartition(":")[2]] = partial(map, UserReward(name).judge)
         else:
             rewards["model"] = model_reward(name, task)
     if len(rewards) < len(task.config.reward_fn):
         raise UserError("reward_fn takes functions whose names differ, and at most one reward model; change it")
-    return rewards, functions
+    return rewards

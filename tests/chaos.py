@@ -100,7 +100,7 @@ class Chaos:
                 time.sleep(0.2)
                 assert all(weight.isfinite().all() for weight in load_model(source, CPU, "float32").parameters())
                 self.counts["reads"] += 1
-                self.counts["reads of a removed checkpoint"] += not source.checkpoint.exists()
+                self.counts["reads of a removed checkpoint"] += not source.checkpoint.folder.exists()
             time.sleep(0.01)
 
     def run(self, faults):

@@ -116,7 +116,7 @@ def wait_for(condition, process, pause=0.01):
 
 
 def metrics(run="default", name=None):
-    rows = read_metrics(Path("runs", run, "metrics.jsonl"))
+    rows = list(read_metrics(Path("runs", run, "metrics.jsonl")))
     return [row[name] for row in rows if name in row] if name else rows
 
 

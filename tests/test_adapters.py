@@ -36,7 +36,7 @@ def test_an_adapter_resumes_merges_once_and_loads_in_peft(arch, settings, capsys
     train(f"{settings} max_iters=3")
     train("init_from=resume max_iters=6")
     assert_same_run("whole", "default")
-    assert all("lora_" in name or "pissa_" in name for name in find_checkpoint(Path("runs/default")).tensors("model"))
+    assert all("lora_" in name or "pissa_" in name for name in find_checkpoint(Path("runs/default")).saved)
     capsys.readouterr()
     call(evaluate, "checkpoint=last")  # merged, it has the loss that training saw unmerged
     assert f"{metrics()[-1]['val/loss']:.6f}"[:5] in capsys.readouterr().out
@@ -75,7 +75,7 @@ def test_only_the_chosen_parts_train_and_are_saved():
     before = weights("base", "best")
     changed = {name for name, value in weights().items() if not torch.equal(value, before[name])}
     assert changed == {name for name in before if name.startswith(("layers.1.", "norm."))}
-    assert changed == set(find_checkpoint(Path("runs/default")).tensors("model"))
+    assert changed == set(find_checkpoint(Path("runs/default")).saved)
     for settings, message in [
         ("train_modules=lm_head", "tied head"),
         ("lora_rank=2 target_modules=c_attn", "choose from"),

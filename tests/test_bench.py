@@ -1,13 +1,15 @@
 """The benchmark: the race, with a stand-in for nanochat's checkout, and the GPU's cases in miniature."""
 
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import trainlet
-from tools.bench import cases, gpu_report, jobs, nanochat_race
+from tools.bench import cases, jobs, nanochat_race
 from tools.bench.race import Options
 from utils import HOME, UserError
 
@@ -26,9 +28,8 @@ class GPT(torch.nn.Embedding):
     def setup_optimizer(self, embedding_lr, **_):
         return torch.optim.Adam([{"params": [self.weight], "kind": "adamw", "initial_lr": embedding_lr}])
 
-    def forward(self, ids, targets=None):
-        logits = self.weight[ids]
-        return logits if targets is None else torch.nn.functional.cross_entropy(logits.mT, targets)
+    def forward(self, ids, targets, loss_reduction="mean"):
+        return torch.nn.functional.cross_entropy(self.weight[ids].mT, targets, reduction=loss_reduction)
 """
 
 
@@ -59,7 +60,7 @@ def test_the_peer_gets_our_rows_and_is_judged_as_we_are():
     before, after = (trainlet.load(run, checkpoint=step, device="cpu").model for step in (2, 3))
     rows = batches[2]
     train_loss = before(rows[:, :-1], rows[:, 1:])[0].item() / (3 * 16)
-    val_loss = jobs.windows_loss(lambda ids: after(ids)[0], val, 16)
+    val_loss = jobs.windows_loss(lambda *rows: after(*rows)[0], val, 16)
     assert train_loss == pytest.approx(run.metrics[-1]["train/loss"], abs=1e-5)
     assert val_loss == pytest.approx(run.metrics[-1]["val/loss"], abs=1e-5)
 
@@ -108,15 +109,7 @@ def test_the_gpu_cases_in_miniature_compare_and_profile(monkeypatch, capsys):
 def test_the_gpu_report_goes_on_after_a_failure(monkeypatch):
     monkeypatch.setenv("PYTEST_ADDOPTS", "--no-such-option")
     monkeypatch.setenv("PYTHONPATH", str(HOME))
-    monkeypatch.setattr(gpu_report, "pick_device", str)
-    monkeypatch.setattr(torch.cuda, "get_device_name", str)
-    with pytest.raises(UserError, match="^tests, smal did not pass"):
-        gpu_report.main(["cases=smal", "text=text.txt"])
-    _, tests, case = Path("gpu-report.md").read_text().split("\n## ")
-    assert tests.startswith("tests: failed") and "--no-such-option" in tests
-    assert case.startswith("smal: failed") and "the cases are" in case
-
-
-def test_a_stage_that_hangs_is_stopped_with_its_children():
-    child = "import subprocess; print('begun'); subprocess.run(['sleep', '600'])"
-    assert gpu_report.run_stage(["-c", child], 2) == ("out of time", "begun\n")
+    command = ["make", "-f", HOME / "Makefile", "-o", ".venv/.dev", "gpu", f"BIN={Path(sys.executable).parent}"]
+    assert subprocess.run([*command, "ARGS=cases=smal text=text.txt"], capture_output=True).returncode
+    report = Path("gpu-report.md").read_text()
+    assert "--no-such-option" in report and "the cases are" in report and "tests 4, benchmark 1" in report

@@ -18,7 +18,7 @@ import transformers
 from data import load_text, readers, tokens
 from data.chars import Chars
 from data.files import cache_folder
-from data.formats import zstd
+from data.formats import ZSTD
 from data.order import shuffled
 from data.sources import data_sources
 from data.text import load_files
@@ -26,7 +26,7 @@ from data.tokenizer import Tokenizer, load_tokenizer
 from objectives import make_task
 from settings import make_config, read_launch
 from tools import prepare
-from utils import UserError
+from utils import UserError, require
 
 from helpers import CPU, assert_same_run, call, metrics, train, words, write_rows
 
@@ -63,7 +63,7 @@ def test_every_format_gives_the_same_tokens_however_it_is_saved(monkeypatch):
         ])  # fmt: skip
         encoding, (ending, squeeze) = (
             rng.choice(["utf-8", "utf-8-sig", "utf-16"]),
-            rng.choice([("", bytes), (".gz", gzip.compress), (".zst", zstd().compress)]),
+            rng.choice([("", bytes), (".gz", gzip.compress), (".zst", require(ZSTD).compress)]),
         )
         Path(f"{trial}{suffix}{ending}").write_bytes(
             squeeze(text.replace("\n", rng.choice(["\n", "\r\n"])).encode(encoding))
@@ -169,8 +169,8 @@ def test_a_url_is_fetched_once():
         ("a.txt", b"\x01\x02\0\0", "a.txt, line 1 is binary"),
         ("a.txt", "text".encode("utf-16"), "a.txt is UTF-16; set data.encoding=utf-16"),
         ("a.txt", "one\ncafé".encode("cp1252"), "a.txt, line 2 is not utf-8.*data.encoding"),
-        ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "a.txt.gz is damaged"),
-        ("a.txt.zst", zstd().compress(b"abc" * 99)[:-3], "a.txt.zst is damaged"),
+        ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "cannot read a.txt.gz .* damaged"),
+        ("a.txt.zst", require(ZSTD).compress(b"abc" * 99)[:-3], "cannot read a.txt.zst .* damaged"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "a.jsonl, line 2: not JSON.*skip_bad_rows"),
         ("a.jsonl", b'{"body": "a"}', "line 1: no field text, only body"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1: text is"),
@@ -294,7 +294,7 @@ def test_nanogpt_and_llmc_files_train_as_they_are_and_no_pickle_runs():
     ids = np.arange(100_000, dtype=np.uint16) % 200
     ids[50_000] = 258  # where no look at launch finds it
     ids.tofile("stray.bin")
-    with pytest.raises(UserError, match="hold id 258"):
+    with pytest.raises(UserError, match="holds id 258"):
         dataset(train="stray.bin").train[""].read(49_999, 8)
     train("out_dir=base max_iters=1")
     for name, message in (("nano", "characters of its meta.pkl"), ("web", "holds gpt2 tokens")):
@@ -331,7 +331,7 @@ def test_ten_billion_tokens_need_no_pass_over_them():
 def test_a_mixture_delivers_its_weights_and_resumes_exactly(key, expected):
     for name, text, squeeze in (
         ("a.txt.gz", "a" * 4000, gzip.compress),
-        ("b.txt.zst", "ж" * 4000, zstd().compress),
+        ("b.txt.zst", "ж" * 4000, require(ZSTD).compress),
         ("c.txt.gz", "c" * 4000, gzip.compress),
     ):
         Path(name).write_bytes(squeeze(text.encode()))

@@ -154,7 +154,7 @@ def test_every_path_follows_a_change_to_the_logits(copy, capsys):
         train(f"{arguments} out_dir={name} max_iters=2")
     # The same model, with its head negated twice: once in the stored weights and once in `logits`.
     copy.replace("model.py", LOGITS_END, "        return -logits\n")
-    read = "            pieces = [read() for *_, read in sorted(self.parts[name])]"
+    read = "            pieces = [read() for *_, read in sorted(parts[name])]"
     copy.add_after("resume.py", read, "            pieces = [-pieces[0]] if name == 'lm_head.weight' else pieces")
     with copy.running() as edited:
         import sample

@@ -47,7 +47,7 @@ def test_a_new_layer(capsys):
         edited.call(export, "to=exported checkpoint=last")
         ids = torch.randint(257, (1, 20))
         logits = load_model(edited.open_source("runs/default", checkpoint="last"), edited.CPU, "float32")(ids)[0]
-        saved = edited.open_source("runs/default").checkpoint / "optim-0.safetensors"
+        saved = edited.open_source("runs/default").checkpoint.folder / "optim-0.safetensors"
     assert b"layers.1.self_attn.gate.weight/momentum_buffer" in saved.read_bytes()
     assert_same_run("unedited", "earlier")
     assert "they differ in layers.*.self_attn.gate.bias" in capsys.readouterr().err

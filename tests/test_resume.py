@@ -91,7 +91,7 @@ def test_a_background_save_does_not_wait_for_the_disk_and_holds_its_own_copy(mon
     assert steps() == []
     disk.set()
     saver.wait()
-    assert find_checkpoint(Path("runs/default")).saved["norm.weight"].eq(1).all()
+    assert find_checkpoint(Path("runs/default")).saved["norm.weight"]().eq(1).all()
 
 
 @pytest.mark.parametrize("file", ["model-0.safetensors", "optim-0.safetensors", "manifest.json"])

@@ -86,8 +86,6 @@ def test_a_bad_sweep_gets_one_line_before_any_run():
         "grid.fork=taken@1,taken@2 out_dir=new": "no checkpoint of step 2",
         "grid.seed=1,2 out_dir=taken": "is taken",
         "grid.seed=1,2 out_dir=mine": "holds files that are not a run",
-        "grid.min_lr=1e-3,0.001 out_dir=new": "are the same run",
-        "grid.seed=1,1 out_dir=new": "values that differ",
         "grid.seed=1,2 seed=3 out_dir=new": "both in the grid and beside it",
         "grid.seed=1,2": "needs out_dir=GROUP",
         "out_dir=new": "there is no grid",

@@ -187,7 +187,7 @@ def test_a_field_is_honoured_refused_or_named(capsys):
         ({"Instruction": "Add.", "Input": "1 2", "Output": 3}, "Add.\n\n1 2\nAssistant:\n⟦3<"),
         ({"instruction": "Say yes.", "question": "Well?", "answer": "yes"}, "Say yes.\n\nWell?\n"),
         ({"question": "Which?", "choices": ["x", "y"], "answer": 1}, "Which?\n\nA. x\nB. y\nAssistant:\n⟦B<"),
-        ({"question": "Who?", "answers": {"text": ["me", "I"]}}, "3 with several answers"),
+        ({"question": "Who?", "answers": {"text": ["me", "I"]}}, "⟦me<"),
         ({"prompt": "a", "reasoning": "r", "completion": "b"}, "⟦<think>\nr\n</think>\n\nb<"),
         ({"prompt": "a", "completion": "b", "output": "c", "id": 1}, "not reading the fields output, id"),
         ({"messages": [user("a"), assistant("b", score=1)], "answer": 2}, "the fields answer, messages.score"),
@@ -197,13 +197,13 @@ def test_a_field_is_honoured_refused_or_named(capsys):
         ({"messages": [user("a"), assistant("b", train=False), user("c"), {"Role": "gpt", "Content": "d"}]}, "\nb<"),
         ({"messages": [assistant("hi"), user("a"), assistant("b")]}, "Assistant:\n⟦hi<"),
         ({"messages": [user("a"), assistant("", tool_calls=[{"name": "f", "args": {"n": 1}}])]}, '{"n": 1}'),
-        ({"messages": [user("a"), assistant("", tool_calls=[{"name": "f", "kwargs": 1}])]}, "tool_calls.kwargs"),
         ({"prompt": [user("a"), assistant("So: ")], "chosen": "b", "rejected": "c"}, "⟦So: b<"),
         ({"prompt": "a", "completion": "b", "chat_template_kwargs": {"thnk": 1}}, "3 with thnk, which the chat"),
     ]:
         assert expected in first_row("", row, capsys).out
     for row, cause in [
         ({"prompt": "a", "completion": "b", "label": False}, "3 dropped: the answer is labelled false"),
+        ({"messages": [user("a"), assistant("", tool_calls=[{"name": "f", "kwargs": 1}])]}, "has kwargs"),
         ({"prompt": "a", "completion": "b", "label": 0}, "labelled false"),
         ({"messages": [user("a"), assistant("b")], "kto_tag": False}, "labelled false"),
         ({"question": "Which?", "choices": ["x", "y"], "answer": -1}, "counts from 0"),

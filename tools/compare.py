@@ -5,16 +5,16 @@ python -m tools.compare out_dir='GROUP/*,OTHER' to=table.csv,curves.png x=flops
 """
 
 import csv
-import glob
 import re
 from pathlib import Path
 from statistics import stdev
 from typing import Literal
 
 from checkpoint import run_folder
+from data.listing import expand
 from engine.plot import draw_panels
 from engine.study import Run, doubts, mean, pool_seeds, scaling_law
-from options import key, parse_options, runs_root
+from options import parse_options, runs_root
 from resume import is_run, no_run
 from trainer_config import Names, Section
 from utils import UserError, replacing, run_command, say, warn, write_atomically
@@ -26,17 +26,17 @@ COLUMNS = {"val/bpb": ".4f", "steps": ".0f", "tokens": ".0f", "flops": ".3g", "s
 class Options(Section):
     """The keys of this command."""
 
-    out_dir: Names = key(..., "runs, groups of runs or patterns, separated by commas")
-    metric: str = key("val/loss", "a name in metrics.jsonl, whose last value counts; val/bpb is bits per byte")
-    to: Names = key([], "files to write: the table as .csv or .md, the curves as .png, .svg or .pdf")
-    x: Literal["iter", "steps", "tokens", "flops", "seconds"] = key("steps", "the curves' horizontal axis")
+    out_dir: Names  # runs, groups of runs or patterns, separated by commas
+    metric: str = "val/loss"  # a name in metrics.jsonl, whose last value counts; val/bpb is bits per byte
+    to: Names = []  # files to write: the table as .csv or .md, the curves as .png, .svg or .pdf
+    x: Literal["iter", "steps", "tokens", "flops", "seconds"] = "steps"  # the curves' horizontal axis
 
 
 def find_runs(pattern: str) -> list[Path]:
     """Among the runs, or else from here. A folder that is no run stands for the runs in it."""
     root = runs_root()
     for named in (run_folder(pattern, root), Path(pattern)):
-        paths = [named] if named.exists() else map(Path, glob.glob(str(named)))
+        paths = expand(str(named))
         folders = [inner for path in paths for inner in ([path] if is_run(path) else path.glob("[!.]*"))]
         if found := sorted(filter(is_run, folders)):
             return found

@@ -16,41 +16,34 @@ import torch
 
 from data import Windows
 from data.chat import Chat
-from data.files import cache_folder
 from data.listing import find_files
-from data.readers import Reader
 from data.rows import Row, read_conversation, template_options
 from data.sources import DataSource, SourceConfig
+from data.tasks import convert_rows
 from data.text import open_corpus
 from data.tokenizer import Tokenizer
 from metrics import means
 from model import Model
 from objectives import make_task
 from objectives.judge import Judge
-from objectives.reward_model import score_examples
-from options import DeviceOptions, key, parse_options
+from objectives.preferences import score_examples
+from options import DeviceOptions, parse_options
 from resume import is_run
 from settings import make_config, read_launch
 from train import Task
-from trainer_config import Count, Dtype, EvaluationConfig, Files, Format, TokenDtype
+from trainer_config import Dtype, EvaluationConfig, Files, Reading, Size
 from utils import UserError, autocast, printable, run_command
 
 
-class Options(EvaluationConfig, DeviceOptions):
+class Options(EvaluationConfig, Reading, DeviceOptions):
     """The keys of this command."""
 
-    data: Files = key([], "text or token files to measure the loss on, in consecutive windows")
-    format: Format = key("auto", "how to read them; auto: by their names; lines: a document on each line")
-    token_dtype: TokenDtype = key("auto", "type of the ids in bare .bin files; auto: by their bytes")
-    text_field: str = key("text", "the field or column of a table that holds the text")
-    encoding: str = key("utf-8", "encoding of the files")
-    skip_bad_rows: bool = key(False, "count and skip rows of `data` that cannot be read, instead of stopping")
-    block_size: int | None = key(None, "window length; null: the model's context, up to 1024", ge=1)
-    max_tokens: Count | None = key(None, "predict only this many tokens, from the start", ge=1)
-    prompts: Files = key([], "prompts to complete: a line each, or rows with `content`")
-    tasks: Files = key([], "single-choice, HellaSwag or BLiMP files")
-    score: Files = key([], "conversations for a reward model to score")
-    dtype: Dtype = key("float32", "float32 is exact; auto is faster")
+    data: Files = []  # text or token files to measure the loss on, in consecutive windows
+    block_size: Size | None = None  # window length; null: the model's context, up to 1024
+    max_tokens: Size | None = None  # predict only this many tokens, from the start
+    prompts: Files = []  # prompts to complete: a line each, or rows with `content`
+    score: Files = []  # conversations for a reward model to score
+    dtype: Dtype = "float32"  # float32 is exact; auto is faster
 
 
 class TextTask(Task):
@@ -60,7 +53,7 @@ class TextTask(Task):
         self.model, self.tokenizer, self.device = model, tokenizer, device
 
     def measure(self, options: Options, block_size: int) -> dict:
-        reading = options.model_dump(include={"format", "token_dtype", "text_field", "encoding", "skip_bad_rows"})
+        reading = options.model_dump(include=set(Reading.model_fields))
         self.config = make_config(reading | {"batch_size": max(1, 4096 // block_size)})
         source = DataSource(SourceConfig(), self.config)
         corpus = open_corpus(find_files(options.data, source.cache, source.format), source, self.tokenizer)
@@ -81,6 +74,7 @@ def own_validation(run: Path, model: Model, device: torch.device, dtype: str) ->
     alone = ["init_from=resume", "strategy=ddp", "offload=false", "eval_tokens=0", "eval_only=true"]
     with redirect_stdout(sys.stderr):
         objective = make_task(read_launch([f"{run}/config.yaml", f"out_dir={run}", *alone]), device, dtype)
+        objective.model = model
         objective.attach(model)
         if not (results := objective.evaluate(0)):
             raise UserError("the run has no validation data to be scored on; give data=, tasks= or prompts=")
@@ -107,19 +101,19 @@ def main(argv: list[str]) -> None:
         raise UserError("max_tokens and block_size do nothing without data=; give that, or drop them")
     if not (needs_logits or options.score):
         return emit(own_validation(options.open().folder.resolve(), model, device, dtype))
+
+    def score(row: dict, name: str) -> float:
+        example = Chat(tokenizer).last_answer(read_conversation(Row(row)), template_options(Row(row)))
+        return score_examples(model, [example])[0]
+
     with autocast(device, dtype):
         results = TextTask(model, tokenizer, device).measure(options, block_size) if options.data else {}
         if results := results | judge.score_tasks(model):
             emit(results)
         for row in judge.complete_prompts(model):
             emit(row)
-        for file in find_files(options.score, cache_folder(None)):
-            for where, row in Reader(options.encoding).rows(file):
-                try:
-                    example = Chat(tokenizer).last_answer(read_conversation(Row(row)), template_options(Row(row)))
-                    emit({"row": where, "score": score_examples(model, [example])[0]})
-                except UserError as error:
-                    raise UserError(f"{where}: {error}") from None
+        for where, value in convert_rows(options.score, options.encoding, score):
+            emit({"row": where, "score": value})
 
 
 if __name__ == "__main__":

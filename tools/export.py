@@ -14,10 +14,11 @@ from safetensors import SafetensorError
 
 from data.files import clear_temporary
 from engine.pinning import run_that_needs
-from engine.trained import TrainedModel
-from options import ModelOptions, key, parse_options, runs_root
+from engine.source import TrainedModel
+from options import ModelOptions, parse_options, runs_root
 from resume import is_run
 from reuse import ROLES
+from trainer_config import Size
 from utils import UserError, remove, require, run_command, say, sync_to_disk, temporary_beside
 
 CONFIG_FILES = ("config.json", "adapter_config.json")  # nothing loads a folder that lacks them
@@ -30,14 +31,12 @@ EXPORTED = re.compile(
 class Options(ModelOptions):
     """The keys of this command."""
 
-    to: str = key(..., "the folder to write")
-    adapter: bool = key(False, "write the LoRA adapter alone, for peft to load onto the starting model")
-    gguf: bool = key(False, "also write model.gguf for llama.cpp, of a model with tokenizer=bpe or gpt2")
-    dtype: Literal["float32", "bfloat16", "float16"] = key("float32", "type of the saved weights")
-    overwrite: bool = key(False, "replace an earlier export in that folder")
-    check_tokens: int | None = key(
-        None, "length over which model.py must equal transformers' class; null: the context", ge=1
-    )
+    to: str  # the folder to write
+    adapter: bool = False  # write the LoRA adapter alone, for peft to load onto the starting model
+    gguf: bool = False  # also write model.gguf for llama.cpp, of a model with tokenizer=bpe or gpt2
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # type of the saved weights
+    overwrite: bool = False  # replace an earlier export in that folder
+    check_tokens: Size | None = None  # length over which model.py must equal transformers' class; null: the context
 
 
 def check_target(to: Path, source: TrainedModel, overwrite: bool) -> None:
@@ -91,7 +90,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"cannot write {to} ({error}); make room or allow it, and run this again") from None
     finally:
         remove(new)
-    say(f"wrote {source.checkpoint or source.name} to {options.to}; load it with {loader}")
+    say(f"wrote {source} to {options.to}; load it with {loader}")
 
 
 if __name__ == "__main__":

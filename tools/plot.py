@@ -7,8 +7,10 @@ python -m tools.plot out_dir=RUN,OTHER to=both.png x=seconds
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from engine.plot import draw
-from options import find_run, key, parse_options
+from options import find_run, parse_options
 from trainer_config import Names, Section
 from utils import run_command, say
 
@@ -16,11 +18,9 @@ from utils import run_command, say
 class Options(Section):
     """The keys of this command."""
 
-    out_dir: Names = key([], "the runs, separated by commas; none: the one in config.yaml")
-    to: str | None = key(
-        None, "a .png, .svg or .pdf; null: metrics.png, in the run if it is one", pattern=r"\.(png|svg|pdf)$"
-    )
-    x: Literal["iter", "tokens", "seconds"] = key("iter", "the horizontal axis: iter, tokens or seconds")
+    out_dir: Names = []  # the runs, separated by commas; none: the one in config.yaml
+    to: str | None = Field(None, pattern=r"\.(png|svg|pdf)$")  # null: metrics.png, in the run if it is one
+    x: Literal["iter", "tokens", "seconds"] = "iter"  # the horizontal axis
 
 
 def main(argv: list[str]) -> None:

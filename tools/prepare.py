@@ -13,25 +13,24 @@ from pathlib import Path
 import torch
 
 from data.files import cache_folder, clear_temporary, content_hash, progress
-from data.formats import zstd
+from data.formats import ZSTD
 from data.readers import Reader
-from data.tokens import open_stream
 from errors import exit_with_help
 from objectives import make_task
-from options import key, parse_options
+from options import parse_options
 from settings import read_launch, split_arguments
-from trainer_config import Count, Section
-from utils import UserError, replacing, run_command, say, write_atomically
+from trainer_config import Section, Size
+from utils import UserError, replacing, require, run_command, say, write_atomically
 
 
 class ShardOptions(Section):
     """The keys for splitting a table."""
 
-    shard: str = key(..., "the table to split: JSON Lines, JSON, CSV, Parquet or Arrow")
-    to: str = key(..., "the folder for the shards")
-    rows: Count = key(100_000, "rows per shard", ge=1)
-    encoding: str = key("utf-8", "the file's encoding")
-    skip_bad_rows: bool = key(False, "count and skip rows that cannot be read, instead of stopping")
+    shard: str  # the table to split: JSON Lines, JSON, CSV, Parquet or Arrow
+    to: str  # the folder for the shards
+    rows: Size = 100_000  # rows per shard
+    encoding: str = "utf-8"  # the file's encoding
+    skip_bad_rows: bool = False  # count and skip rows that cannot be read, instead of stopping
 
 
 def shard(options: ShardOptions) -> None:
@@ -49,7 +48,7 @@ def shard(options: ShardOptions) -> None:
         if not path.exists():
             with (
                 replacing(path) as scratch,
-                zstd().open(scratch, "wt", encoding="utf-8", errors="backslashreplace") as out,
+                require(ZSTD).open(scratch, "wt", encoding="utf-8", errors="backslashreplace") as out,
             ):
                 out.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for _, row in group)
     reader.report()
@@ -62,10 +61,9 @@ def main(argv: list[str]) -> None:
     if "shard" in split_arguments(argv)[1]:
         return shard(parse_options(ShardOptions, argv, __doc__))
     task = make_task(read_launch(argv), torch.device("cpu"), "float32")  # which reads its data
-    for source in () if task.chat else task.sources.values():
-        for files in filter(None, (source.train, source.val)):
-            stream = open_stream(files, source, task.tokenizer)
-            say(f"{files[0]} (of {len(files)} in all): {len(stream):,} tokens in {stream.files[0].path}")
+    for source in () if task.chat else task.data.sources.values():
+        for corpus in filter(None, (source, source.val)):
+            say(f"{corpus.name}: {len(corpus.ids):,} tokens in {corpus.ids.files[0].path}")
 
 
 if __name__ == "__main__":

@@ -28,12 +28,11 @@ from ddp import train_command
 from engine.study import is_finished
 from errors import exit_with_help
 from objectives import make_task
-from options import key
 from resume import THIS_LAUNCH_ONLY, is_run, note_other_code, read_record, resolved, show
 from reuse import check_out_dir
 from settings import Launch, changed, find_recipe, full_key, nest, read_launch, read_recipe, split_arguments, validate
 from train import catch_signals
-from trainer_config import Section
+from trainer_config import Section, Size
 from utils import HOME, UserError, command, digest, pick_device, run_command, say, write_atomically
 
 Runs = dict[str, list[str]]  # by each run's name, its arguments
@@ -42,9 +41,9 @@ Runs = dict[str, list[str]]  # by each run's name, its arguments
 class Options(Section):
     """The keys of this command."""
 
-    jobs: int | None = key(None, "runs at once; null: as many as there are GPUs for, or cores", ge=1)
-    gpus_per_run: int = key(1, "ranks of each run", ge=1)
-    print: bool = key(False, "print the commands of the unfinished runs, for a cluster, and start none")
+    jobs: Size | None = None  # runs at once; null: as many as there are GPUs for, or cores
+    gpus_per_run: Size = 1  # ranks of each run
+    print: bool = False  # print the commands of the unfinished runs, for a cluster, and start none
 
 
 def run_name(point: dict[str, str]) -> str:
@@ -75,20 +74,14 @@ def read_grid(pairs: dict[str, str]) -> Runs:
     for values in itertools.product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
         name = run_name(point)
-        if name in runs:
-            raise UserError(f"{name} comes twice; give values that differ")
         own = fixed | point | {"training.out_dir": os.path.join(fixed["training.out_dir"], name)}
         runs[name] = [f"{key}={value}" for key, value in own.items()]
     return runs
 
 
-def check(launch: Launch, seen: dict[str, str]) -> None:
+def check(launch: Launch) -> None:
     """All that a launch would refuse before it builds the model. It also tokenizes the data, once for all runs."""
     folder = launch.folder
-    settings = resolved(changed(launch.config))
-    del settings["training.out_dir"], settings["outputs.pretrained_models"]
-    if (twin := seen.setdefault(repr(settings), folder.name)) != folder.name:
-        raise UserError(f"it and {twin} are the same run; give values that differ")
     if is_run(folder.parent) or folder.parent.is_file():
         raise UserError(f"{folder.parent} is taken, and cannot hold a group of runs; choose another out_dir")
     if not saved_steps(folder):
@@ -97,8 +90,8 @@ def check(launch: Launch, seen: dict[str, str]) -> None:
         return
     record = read_record(folder)
     stored = resolved(record["settings"])
-    for name, value in settings.items():
-        if stored[name] != value and name not in THIS_LAUNCH_ONLY:
+    for name, value in resolved(changed(launch.config)).items():
+        if stored[name] != value and name not in (*THIS_LAUNCH_ONLY, "training.out_dir", "outputs.pretrained_models"):
             raise UserError(f"{folder} holds a run with {name}={show(stored[name])}; choose another out_dir")
     note_other_code(folder, record)
 
@@ -106,12 +99,11 @@ def check(launch: Launch, seen: dict[str, str]) -> None:
 def check_all(runs: Runs, recipe: list[str]) -> list[Launch]:
     """A note that several runs have is shown once, and not among the printed commands."""
     launches, said = [], io.StringIO()
-    seen: dict[str, str] = {}
     for name, arguments in runs.items():
         try:
             with redirect_stdout(said):
                 launches.append(read_launch(recipe + arguments))
-                check(launches[-1], seen)
+                check(launches[-1])
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
     for note in dict.fromkeys(re.findall("(?m)^(?:note|warning).*", said.getvalue())):

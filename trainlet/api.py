@@ -56,7 +56,7 @@ def train(recipe: str | Path | None = None, **settings: Any) -> Result:
         if isinstance(stop.code, int) and stop.code > 128:
             raise KeyboardInterrupt(f"{signal.Signals(stop.code - 128).name}; the run is saved") from None
         raise UserError(f"{recipe} is no recipe; docs/reference.md lists the keys") from None
-    return Result(folder, require("engine.plot:read_metrics")(folder / "metrics.jsonl"))
+    return Result(folder, list(require("engine.plot:read_metrics")(folder / "metrics.jsonl")))
 
 
 def load(name: str | Path | Result, **options: Any) -> Any:

@@ -27,7 +27,7 @@ from data.files import cache_folder, default_corpus
 from options import parse_options
 from tools.bench import nanochat_race
 from tools.bench.race import TIMED, Options, Sides, Trial, compare, job, native_dtype, run, train
-from utils import UserError, pick_device, say
+from utils import UserError, pick_device, read_json, say
 
 ON_A_CPU: dict = {"device": "cpu", "gradient_accumulation_steps": 1}
 ON_A_GPU: dict = {"device": "cuda", "dtype": "bfloat16", "compile": True}
@@ -150,7 +150,7 @@ def gpu_gpt2(options: Options) -> None:
 
 
 def gpu_profile(options: Options) -> None:
-    print(job("profile", train=options.text, out_dir=mkdtemp(), sample_tokens=0, **GPU_GPT2 | TIMED)["output"])
+    print(our_speed(options, profile_steps=1, **GPU_GPT2)["output"])
 
 
 # ---- writing and tokenizing text
@@ -179,7 +179,7 @@ def tokenize(options: Options) -> None:
 
 def read_pairs(options: Options) -> list[dict]:
     pairs = []
-    for row in json.loads(options.pairs.read_bytes()):
+    for row in read_json(options.pairs):
         prompt = f"{row['instruction']}\n\n{row.get('input', '')}".strip()
         pairs.append({"prompt": prompt + "\n", "chosen": row["chosen"], "rejected": row["rejected"]})
     return pairs

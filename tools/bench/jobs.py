@@ -10,6 +10,7 @@ import runpy
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -17,12 +18,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tools.bench.race import Trial, as_arguments, native_dtype
 from tools.bench.reward import letters
-from utils import HOME, autocast, require
+from utils import HOME, autocast, read_json, require
 
 THE = 464  # gpt2's id for the prompt "The"
 
@@ -34,12 +34,10 @@ def time_call(function: Callable, *arguments: Any) -> Trial:
 
 
 @torch.no_grad()
-def windows_loss(logits_of: Callable, ids: Tensor, block_size: int) -> float:
+def windows_loss(summed_loss: Callable, ids: Tensor, block_size: int) -> float:
     """The mean loss over consecutive windows, as `eval_tokens=0` takes it."""
-    total = 0.0
-    for inputs, targets in zip(ids[:-1].split(block_size), ids[1:].split(block_size), strict=True):
-        total += F.cross_entropy(logits_of(inputs[None])[0], targets, reduction="sum").item()
-    return total / (len(ids) - 1)
+    inputs, targets = ids[None, :-1].split(block_size, 1), ids[None, 1:].split(block_size, 1)
+    return sum(map(float, map(summed_loss, inputs, targets))) / (len(ids) - 1)
 
 
 # ---- nanochat
@@ -99,27 +97,11 @@ def nanochat(checkout: str, scale: float, **settings: Any) -> Trial:
         loss.item()  # waits for a GPU, as trainlet's side does to log
         times.append(perf_counter() - start)
     millions = sum(map(torch.numel, model.parameters())) / 1e6
-    loss = windows_loss(model, val.to(device), context)
+    loss = windows_loss(partial(model, loss_reduction="sum"), val.to(device), context)
     return {"times": times, "loss": loss, "M parameters": millions, "rate scale": scale, "epoch": epoch}
 
 
 # ---- other training
-
-
-def profile(**settings: Any) -> Trial:
-    """Print where the time goes between the optimiser's fifth step and its sixth."""
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
-    profiler = torch.profiler.profile(schedule=torch.profiler.schedule(wait=4, warmup=1, active=1, repeat=1))
-
-    def after_step(*_: object) -> None:
-        torch.get_device_module().synchronize()
-        profiler.step()
-
-    with register_optimizer_step_post_hook(after_step), profiler:
-        require("train:main")([f"{HOME}/configs/gpt2.yaml", *as_arguments(settings)])
-    print(profiler.key_averages().table("self_device_time_total", row_limit=30))
-    return {}
 
 
 def trainer_arguments(settings: dict) -> dict:
@@ -175,7 +157,7 @@ def trl(method: str, ours: dict, attention: str = "sdpa", **theirs: Any) -> Tria
     trainer = require(f"trl:{method}Trainer")(
         AutoModelForCausalLM.from_pretrained(name, dtype=native_dtype(ours["device"]), attn_implementation=attention),
         args=require(f"trl:{method}Config")(learning_rate=1e-4, **trainer_arguments(ours), **theirs),
-        train_dataset=Dataset.from_list(json.loads(Path(ours["train"]).read_text())),
+        train_dataset=Dataset.from_list(read_json(Path(ours["train"]))),
         processing_class=AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>"),
         peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
         **rewards,
@@ -211,10 +193,9 @@ def transformers_sample(tokens: int, device: str, dtype: str) -> Trial:
 
 
 def nanogpt_sample(tokens: int, device: str, checkout: str) -> Trial:
+    """Its speed does not depend on the weights."""
     code = runpy.run_path(f"{checkout}/model.py")
-    model = (
-        code["GPT"](code["GPTConfig"](vocab_size=50257)).eval().to(device)
-    )  # its speed does not depend on the weights
+    model = code["GPT"](code["GPTConfig"](vocab_size=50257)).eval().to(device)
     return time_sample(lambda n: model.generate(torch.tensor([[THE]], device=device), n, 0.8, 200).cpu(), tokens)
 
 

@@ -17,34 +17,34 @@ import torch
 from pydantic import DirectoryPath, FilePath
 
 from engine.plot import read_metrics
-from options import key
-from trainer_config import Names, Section
-from utils import HOME, UserError, say
+from trainer_config import Count, Names, Section, Size
+from utils import HOME, UserError, pick_dtype, say
 
 # What one run of one side measured. Its "seconds" are the whole process's, unless a case puts the work's own there.
 Trial = dict[str, Any]
 Sides = dict[str, Callable[[], Trial]]
 SHOWN = ("host GB", "loss", "M parameters", "steps", "rate scale", "mfu")
+UNSET: Any = None
 TIMED = {"log_interval": 1, "eval_at_start": False, "eval_tokens": 1}  # for runs that are only timed
 
 
 class Options(Section):
     """The keys of this command."""
 
-    cases: Names = key([], "what to measure; none: nanochat if that is given, else every case for a CPU that can run")
-    device: Literal["cpu", "cuda"] = key("cpu", "for nanochat, sample, decoding, sft, dpo and grpo")
-    nanogpt: DirectoryPath | None = key(None, "a checkout of nanoGPT; null: no recipe cases, and Trainer is the peer")
-    nanochat: DirectoryPath | None = key(None, "a checkout of nanochat")
-    depth: int = key(2, "the size of both sides of the race against nanochat", ge=1)
-    steps: int = key(0, "nanochat's steps; 0: 200 x (depth + 1)", ge=0)
-    val: FilePath | None = key(None, "what that race is judged on; null: the corpus's last hundredth")
-    text: FilePath = key(None, "the corpus; unless given, Python's own documentation")
-    pairs: FilePath = key(None, "for sft and dpo, a JSON list of instruction, input, chosen and rejected")
-    repeats: int = key(3, "runs of each side", ge=1)
+    cases: Names = []  # what to measure; none: nanochat if that is given, else every case for a CPU that can run
+    device: Literal["cpu", "cuda"] = "cpu"  # for nanochat, sample, decoding, sft, dpo and grpo
+    nanogpt: DirectoryPath | None = None  # a checkout of nanoGPT; null: no recipe cases, and Trainer is the peer
+    nanochat: DirectoryPath | None = None  # a checkout of nanochat
+    depth: Size = 2  # the size of both sides of the race against nanochat
+    steps: Count = 0  # nanochat's steps; 0: 200 x (depth + 1)
+    val: FilePath | None = None  # what that race is judged on; null: the corpus's last hundredth
+    text: FilePath = UNSET  # the corpus; unless given, Python's own documentation
+    pairs: FilePath = UNSET  # for sft and dpo, a JSON list of instruction, input, chosen and rejected
+    repeats: Size = 3  # runs of each side
 
 
 def native_dtype(device: str) -> str:
-    return "bfloat16" if device == "cuda" or torch.cpu._is_avx512_bf16_supported() else "float32"
+    return pick_dtype("auto", torch.device(device))
 
 
 def as_arguments(settings: dict) -> list[str]:
@@ -75,7 +75,7 @@ def train(recipe: str, **settings: Any) -> Trial:
     with TemporaryDirectory() as folder:
         usual = {"out_dir": folder, "plot": False, "sample_tokens": 0, "device": "cpu"}
         trial = run(HOME / "train.py", HOME / f"configs/{recipe}.yaml", *as_arguments(usual | settings))
-        rows = read_metrics(Path(folder, "metrics.jsonl"))
+        rows = list(read_metrics(Path(folder, "metrics.jsonl")))
     parameters = re.findall(r"([\d,]+) parameters", trial["output"])[0].replace(",", "")
     times = np.diff([row["seconds"] for row in rows], prepend=0)
     return trial | {"rows": rows, "times": times, "loss": rows[-1]["val/loss"], "M parameters": int(parameters) / 1e6}
