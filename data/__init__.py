@@ -36,7 +36,7 @@ class Corpus(NamedTuple):
 
 def default_text() -> str:
     """Real text that every Python has: its language reference."""
-    paragraphs = "\n\n".join(require("pydoc_data.topics:topics").values()).split("\n\n")
+    paragraphs = [part for topic in require("pydoc_data.topics:topics").values() for part in topic.split("\n\n")]
     return "\n\n".join(dict.fromkeys(paragraphs))  # a repeated paragraph would leak into the validation split
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 import sample
+from data import default_text
 from engine.optimizers import OPTIMIZERS
 from tools import export
 
@@ -165,3 +166,8 @@ def test_an_objective_written_for_the_first_release(monkeypatch):
     shutil.rmtree("runs/base")
     train("init_from=resume max_iters=3")
     assert metrics(name="train/one") == [1, 1, 1] and metrics(name="val/two") == [2, 2, 2]
+
+
+def test_the_default_text_is_the_one_that_stored_runs_were_trained_on(monkeypatch):
+    monkeypatch.setattr("pydoc_data.topics.topics", {"a": "One\n\nTwo\n", "b": "One\n\nThree\n"})
+    assert default_text() == "One\n\nTwo\n\n\nThree\n"
