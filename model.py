@@ -27,6 +27,7 @@ from trainer_config import Architecture
 
 SHORT_ROW = 384  # up to this length, attention in bfloat16 on a CPU is several times faster written out
 CPU_CHUNK, GPU_CHUNK = 2**22, 2**28  # logits at a time: on a CPU they should stay in the cache, on a GPU fill it
+CHUNK_ROWS = 512  # with fewer tokens in a chunk, adding up the head's gradients takes much of the time
 
 
 def initial_std(arch: Architecture, role: str, fan_in: int) -> float:
@@ -371,7 +372,7 @@ class Model(nn.Module):
 
     def chunks(self, hidden: Tensor, *others: Tensor) -> list:
         """These tensors of one row for each token, cut into parts whose logits are small enough to hold."""
-        size = max((CPU_CHUNK if hidden.is_cpu else GPU_CHUNK) // self.arch.vocab_size, self.arch.n_embd, 128)
+        size = max((CPU_CHUNK if hidden.is_cpu else GPU_CHUNK) // self.arch.vocab_size, self.arch.n_embd, CHUNK_ROWS)
         return list(zip(*(rows.split(size) for rows in (hidden, *others)), strict=True))
 
     def in_chunks(self, loss_of: Callable, hidden: Tensor, *others: Tensor) -> Tensor:

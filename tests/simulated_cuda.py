@@ -157,7 +157,7 @@ if __name__ == "__main__":
     import model
     import train
 
-    model.GPU_CHUNK = 1
+    model.GPU_CHUNK, model.CHUNK_ROWS = 1, 128
     train.peak_flops = lambda *_: 1e12  # a product of a GPU's size would take seconds
     learning_rate = train.learning_rate
     train.learning_rate = lambda *given: waits.append([]) or learning_rate(*given)

@@ -78,6 +78,7 @@ def test_documents_one_by_one_compile_once_for_any_number_of_them(graphs):
 def test_a_head_in_chunks_compiles_for_a_whole_chunk_and_for_the_rest(graphs, monkeypatch):
     train("out_dir=eager")
     monkeypatch.setattr(model_file, "CPU_CHUNK", 1)
+    monkeypatch.setattr(model_file, "CHUNK_ROWS", 128)
     assert graphs("") == [1, 1, 1]
     assert_same_run("eager", "default", 1e-4)
 

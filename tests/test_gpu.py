@@ -55,6 +55,7 @@ def test_each_kernel_passes_its_check_and_trains_as_the_cpu_does(settings, kerne
 def test_a_head_in_chunks_trains_as_a_whole_one_does_on_the_cpu(settings, monkeypatch):
     train("optimizer=sgd out_dir=cpu")
     monkeypatch.setattr(model, "GPU_CHUNK", 1)
+    monkeypatch.setattr(model, "CHUNK_ROWS", 128)
     train(f"optimizer=sgd device=cuda {settings}")
     assert_same_run("cpu", "default", 0.05)
 

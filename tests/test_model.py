@@ -103,6 +103,7 @@ def assert_same_loss_and_gradients(model, ours, plain, tolerance):
 )
 def test_the_chunked_head_equals_the_plain_one(kind, use, dtype, tolerance, monkeypatch):
     monkeypatch.setattr(model_file, "CPU_CHUNK", 1)
+    monkeypatch.setattr(model_file, "CHUNK_ROWS", 128)
     model, (ids, targets) = with_head(kind), torch.randint(257, (2, 10, 30))
     weights = torch.ones(300) if use == "sum" else torch.rand(300)
     assert len(model.chunks(weights)) == 3
@@ -120,6 +121,7 @@ def test_the_chunked_head_equals_the_plain_one(kind, use, dtype, tolerance, monk
 @pytest.mark.parametrize("kind", ["tied", "with a gain"])
 def test_the_chunked_head_is_the_same_compiled(kind, monkeypatch):
     monkeypatch.setattr(model_file, "CPU_CHUNK", 1)
+    monkeypatch.setattr(model_file, "CHUNK_ROWS", 128)
     torch.compiler.reset()
     model, (ids, targets) = with_head(kind), torch.randint(257, (2, 10, 30))
     model.chunk_loss = torch.compile(model.chunk_loss, backend="aot_eager", fullgraph=True)
@@ -131,6 +133,7 @@ def test_in_float16_the_scaler_reaches_the_gradients_of_a_chunked_head(monkeypat
     settings = "dtype=float16 optimizer=sgd learning_rate=0.1 max_iters=2 eval_tokens=64"
     train(f"{settings} out_dir=whole")
     monkeypatch.setattr(model_file, "CPU_CHUNK", 1)
+    monkeypatch.setattr(model_file, "CHUNK_ROWS", 128)
     train(settings)
     assert_same_run("whole", "default", 2e-3)
 

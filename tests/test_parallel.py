@@ -104,7 +104,7 @@ def test_a_head_in_chunks_on_ranks_gives_the_gradients_of_a_whole_one():
     jobs.append(f"{cases['tied']} strategy=zero2 dtype=bfloat16 out_dir=half")
     Path("chunked.py").write_text(
         f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nimport model, train\n"
-        "model.CPU_CHUNK = 1\n"  # a chunk then has 128 rows
+        "model.CPU_CHUNK, model.CHUNK_ROWS = 1, 128\n"
         "for job in sys.argv[1:]:\n    train.main(job.split())\n"
     )
     command = [*python("chunked.py", ranks=2), *jobs]
