@@ -170,7 +170,8 @@ def note_unread_rates(cfg: TrainingConfig) -> None:
 def help_of(section: Any, name: str, field: Any) -> str:
     """The comment beside the key, and its choices."""
     source = "".join(inspect.getsource(kind) for kind in reversed(section.__mro__) if issubclass(kind, Section))
-    choices = CHOICES.get(name, "").split() or re.findall(r"'(\w+)'(?=[,\]])", str(field.annotation))
+    usual = CHOICES.get(name, "") if section in SECTIONS.values() else ""
+    choices = usual.split() or re.findall(r"'(\w+)'(?=[,\]])", str(field.annotation))
     return dict(re.findall(KEY_LINE, source)).get(name, "") + (f" ({', '.join(choices)})" if choices[1:] else "")
 
 

@@ -412,5 +412,5 @@ class KnownGradients(torch.autograd.Function):
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Of each row. On a CPU it stays in the logits' type, where a float32 copy would cost more than the product."""
-    return -logits.log_softmax(-1).gather(1, targets[:, None])[:, 0].float()
+    """Of each row, in float32: in half precision, a likely token would get no loss and no gradient."""
+    return F.cross_entropy(logits.float(), targets, reduction="none")

@@ -26,17 +26,17 @@ class ModelOptions(Section):
 
     def open(self) -> Any:
         """The TrainedModel."""
-        if self.init_from not in (None, "resume") and self.out_dir:
+        if self.init_from in (None, "resume"):
+            return require("engine.source:open_run_source")(find_run(self.out_dir), self.checkpoint)
+        if self.out_dir:
             raise UserError("out_dir and init_from both name a model; keep one")
-        if self.init_from and self.init_from != "resume":
-            return require("engine.source:open_source")(self.init_from, runs_root(), self.checkpoint)
-        return require("engine.source:open_run_source")(find_run(self.out_dir), self.checkpoint)
+        return require("engine.source:open_source")(self.init_from, runs_root(), self.checkpoint)
 
 
 class DeviceOptions(ModelOptions):
     """A model, and where it is to run."""
 
-    device: Device = "auto"  # where it runs; also cuda:N
+    device: Device = "auto"  # auto, cpu, mps, cuda or cuda:N
     dtype: Dtype = "auto"  # auto: as in training
 
     def load(self) -> tuple[Model, Tokenizer, torch.device, str]:

@@ -11,8 +11,7 @@ import utils  # first, because it imports torch the quick way
 import random
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,8 +51,7 @@ def keep_rows(cache: list[KVCache], rows: Tensor) -> None:
         layer |= {name: value[rows] for name, value in layer.items()}
 
 
-@dataclass(frozen=True)
-class Sampling:
+class Sampling(NamedTuple):
     """How tokens are drawn, and when a completion ends."""
 
     max_new_tokens: int

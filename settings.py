@@ -128,7 +128,7 @@ def find_recipe(name: str = "config.yaml", *others: str) -> Path:
     path = Path(name) if Path(name).exists() else HOME / name
     if others or not (path.is_file() and path.suffix in (".yaml", ".yml", ".py")):
         odd = " ".join([name, *others])
-        raise UserError(f"{odd} is neither one .yaml recipe nor key=value; to train on a file, pass data.train=FILE")
+        raise UserError(f"{odd} is no existing .yaml recipe, nor key=value; to train on a file, pass data.train=FILE")
     return path
 
 

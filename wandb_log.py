@@ -1,17 +1,18 @@
 """Logging to Weights & Biases: online if that works, and else offline."""
 
 import os
+from dataclasses import dataclass
 from typing import Any
 
 from settings import Launch
 from utils import require, say
 
 
+@dataclass
 class Wandb:
     """A listener of the log. It keeps one run id across resumes."""
 
-    def __init__(self, launch: Launch) -> None:
-        self.launch = launch
+    launch: Launch
 
     def __call__(self, event: str, row: dict) -> None:
         if event == "start":

@@ -7,7 +7,6 @@ import numpy as np
 from data.formats import COMPRESSIONS, first_bytes, matching, open_array, refuse_unsupported
 from utils import UserError
 
-WIDTHS = {"uint8": 1, "uint16": 2, "uint32": 4, "int32": 4, "int64": 8}
 LARGEST_VOCABULARY = 1 << 20
 SAMPLE_BYTES = 1 << 15
 ENOUGH = 8  # different ids, for empty upper halves to be no accident
@@ -52,7 +51,7 @@ def bin_layout(path: Path, asked: str, vocab_size: int) -> Layout:
         refuse_unsupported(path, first_bytes(path))
         if matching(first_bytes(path), COMPRESSIONS):
             raise UserError(f"{path} is compressed, and token files are read in place; unpack it")
-    width = WIDTHS.get(asked) or id_width(path, sample(path), vocab_size)
+    width = id_width(path, sample(path), vocab_size) if asked == "auto" else np.dtype(asked).itemsize
     return 0, f"<u{width}", path.stat().st_size // width  # unsigned, so that a negative id is out of range
 
 

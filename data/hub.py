@@ -44,11 +44,8 @@ def hub_id(name: str) -> str:
 
 def read_config(file: Path) -> dict:
     """One of the JSON files in a model's folder."""
-    with explaining(f"{file} is damaged", "save the model again", ValueError):
-        config = read_json(file)
-    if not isinstance(config, dict):
-        raise UserError(f"{file} holds no settings; save the model again")
-    return config
+    with explaining(f"{file} is damaged", "save the model again", (ValueError, TypeError)):
+        return {**read_json(file)}
 
 
 def is_peft_folder(folder: Path) -> bool:

@@ -54,7 +54,7 @@ def function_in(given: Any, what: str) -> dict:
 def as_call(call: Any) -> dict:
     inner = function_in(call, "a tool call")
     given: Any = next((inner[key] for key in ARGUMENTS if inner.get(key)), {})
-    if not given and (others := inner.keys() - {"name", "id", "type", *ARGUMENTS}):
+    if not inner.keys() & ARGUMENTS and (others := inner.keys() - {"name", "id", "type"}):
         raise BadRow(f"the call of {inner['name'][:40]} has {min(others)[:40]}, and no arguments; rename that")
     arguments = from_json(given, f"the arguments of {inner['name'][:40]}")
     if not isinstance(arguments, dict):

@@ -2,9 +2,9 @@
 
 import bisect
 import itertools
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from utils import UserError, seed_from
 SCAN = 1 << 22  # tokens searched at a time
 
 
-@dataclass(frozen=True)
-class TokenFile:
+class TokenFile(NamedTuple):
     """Where the ids lie in a token file of any format."""
 
     path: Path

@@ -3,8 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,14 +12,13 @@ from data.chat import Chat
 from data.files import cache_folder
 from data.listing import find_files
 from data.readers import BadRow, table_or_lines
-from data.rows import Row, read_choices, read_prompt, template_options
+from data.rows import Row, read_prompt, template_options
 from data.tokenizer import Tokenizer
 from trainer_config import EvaluationConfig
 from utils import UserError
 
 
-@dataclass
-class Question:
+class Question(NamedTuple):
     """The model is right if it finds the option numbered `answer` the likeliest."""
 
     group: str
@@ -82,7 +80,11 @@ class QuestionReader:
         return Question(group, options, int(label), per_token=True)
 
     def single_choice(self, row: dict, group: str) -> Question | None:
-        choices = read_choices(Row(row)).values()
+        choices = row.get("choices") or []
+        if isinstance(choices, dict):  # as in ARC
+            choices = choices.get("text")
+        if not isinstance(choices, list):
+            raise BadRow("choices must be a list of texts")
         listed = "".join(f"\n{chr(65 + index)}. {choice}" for index, choice in enumerate(choices))
         asked = f"{text_of(row, 'question')}{listed}\nAnswer:"
         answer = str(row["answer"]).strip().upper()

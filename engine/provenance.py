@@ -13,6 +13,7 @@ from typing import Any
 from utils import HOME, world_size, write_atomically
 
 PACKAGES = ["trainlet", "torch", "numpy", "tiktoken", "tokenizers", "transformers", "peft", "bitsandbytes", "triton"]
+MAIN_FILES = ["train.py", "model.py", "optim.py", "trainer_config.py"]
 SOURCE = ["*.py", "data/*.py", "engine/*.py", "hf/*.py", "layers/*.py", "objectives/*.py"]
 
 
@@ -31,9 +32,7 @@ def git(*arguments: str) -> str:
 def describe_code() -> dict:
     """The commit and the diff from it, with new source files. Without git, the main files are given whole."""
     if not git("ls-files", "model.py"):
-        return {
-            "files": {name: (HOME / name).read_text("utf-8") for name in ("train.py", "model.py", "trainer_config.py")}
-        }
+        return {"files": {name: (HOME / name).read_text("utf-8") for name in MAIN_FILES}}
     plain = ["--no-optional-locks", "diff", "--no-color", "--no-ext-diff"]
     diff = git(*plain, "HEAD", "--", "*.py", "*.yaml")
     for name in git("ls-files", "--others", "--exclude-standard", *SOURCE[1:]).splitlines():

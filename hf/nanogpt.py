@@ -15,7 +15,7 @@ from hf.configs import GPT2_SWITCHES
 from hf.pretrained import read_weights
 from resume import as_stored, write_tensors
 from trainer_config import Architecture
-from utils import UserError, digest
+from utils import UserError
 
 SIZES = ("n_layer", "n_head", "n_embd", "block_size", "bias", "vocab_size")
 NANOGPT_WEIGHT = re.compile(
@@ -25,10 +25,10 @@ NANOGPT_WEIGHT = re.compile(
 
 def find_ckpt(name: str) -> Path | None:
     """The file that `name` is, or the ckpt.pt of a folder that holds no other model."""
-    path = Path(name).expanduser()
-    if (path / "ckpt.pt").is_file() and not (path / "config.json").exists():
-        return (path / "ckpt.pt").resolve()
-    return path.resolve() if path.is_file() else None
+    path = Path(name).expanduser().resolve()
+    if path.is_dir() and not (path / "config.json").exists():
+        path /= "ckpt.pt"
+    return path if path.is_file() else None
 
 
 def find_tokenizer(file: Path, saved: dict, size: int) -> Tokenizer:
@@ -63,4 +63,4 @@ def convert(file: Path, folder: Path) -> None:
 
 def converted(file: Path) -> Path:
     cache = cache_folder(None)
-    return cached(cache / f"{digest(content_hash([file], cache))}.nanogpt", partial(convert, file))
+    return cached(cache / f"{content_hash([file], cache)}.nanogpt", partial(convert, file))

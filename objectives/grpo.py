@@ -117,6 +117,9 @@ class Grpo(Objective):
             rollout = self.rollout(first)
             flat = kept.get("flat_rollouts", 0) + 1 if all(c["flat"] for c in rollout) else 0
             kept |= {"rollout": rollout, "uses": 0, "prompts": first + size // config.group_size, "flat_rollouts": flat}
+            for name in self.rewards:
+                if first == 0 and all(c["rewards"][name] is None for c in rollout):
+                    warn(f"the reward {name} returned None for all of the first rollout; check that it gives a number")
             if flat == PATIENCE:
                 warn(
                     f"nothing to learn from: in {PATIENCE} rollouts, all answers to a prompt got the same reward; "

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from data import text_batch
 from data.batch import collate
 from data.order import Batch, Dataset
 from data.text import files_dataset
@@ -36,7 +35,7 @@ class LanguageModel(Objective):
 
     def collate(self, rows: list) -> Batch:
         if not self.chat:
-            batch = text_batch(rows)
+            batch = super().collate(rows)
             if self.config.mask_documents:
                 batch.inputs["positions"] = document_positions(batch.inputs["ids"], self.tokenizer.end_id)
             return batch
@@ -49,6 +48,8 @@ class LanguageModel(Objective):
         return batch
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
+        if not self.arch.n_expert:
+            return super().loss(model, batch)
         loss, routings = model(**batch.inputs)
         return self.balanced(loss, routings, batch, {})
 

@@ -102,8 +102,7 @@ class Reward(Pairs):
         if self.run.start and self.run.start.arch.reward_head:
             say("note: reward.downscale_weight does nothing, as the starting model has its score head already")
         else:
-            with torch.no_grad():
-                model.get_parameter("score.weight").mul_(0.1)
+            model.get_parameter("score.weight").detach().mul_(0.1)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
         values, routings = scores(model, batch)

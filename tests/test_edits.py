@@ -372,6 +372,19 @@ def test_the_count_the_loss_and_the_tokens_follow_shortened_rows(copy):
     assert metrics(name="tokens") == [tokens // 4 for tokens in metrics("plain", "tokens")]
 
 
+@pytest.mark.parametrize(
+    ("line", "edit"),
+    [("return text_batch(rows)", "rows = [row[:17] for row in rows]"), ('return loss, {"loss"', "loss = 2 * loss")],
+)
+def test_an_edit_to_the_task_also_holds_in_a_run_that_needs_objectives(copy, line, edit):
+    train("out_dir=unedited")
+    copy.replace("train.py", f"        {line}", f"        {edit}\n        {line}")
+    with copy.running() as edited:
+        edited.train("out_dir=plain")
+        edited.train("eval_train=true")
+    assert metrics(name="train/loss") == metrics("plain", "train/loss") != metrics("unedited", "train/loss")
+
+
 def log_gradients(copy):
     copy.add_after(
         "train.py",

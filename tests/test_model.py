@@ -172,3 +172,11 @@ def test_blocks_compile_to_one_graph_without_breaks_or_recompiles(arch):
         with autocast(CPU, "bfloat16"):
             model(torch.randint(257, (2, 16)), torch.randint(257, (2, 16)))[0].backward()
     assert len(graphs) == 1
+
+
+def test_a_likely_token_has_its_loss_and_gradient_in_bfloat16():
+    logits = torch.tensor([[6.0, 0.0]], dtype=torch.bfloat16, requires_grad=True)
+    loss = model_file.cross_entropy(logits, torch.tensor([0]))
+    loss.backward()
+    assert loss.item() == pytest.approx(0.002476, rel=1e-3)
+    assert logits.grad[0].tolist() == pytest.approx([-0.002473, 0.002473], rel=1e-2)

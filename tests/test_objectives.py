@@ -285,6 +285,7 @@ def test_rewards_are_weighed_logged_and_may_pass_over_a_row(capsys):
     Path("many.py").write_text(
         "def length(completion):\n    return len(completion)\n"
         "def odd(completion, number):\n    return 10 if number % 2 else None\n"
+        "def forgetful(completion):\n    len(completion)\n"
     )
     write_rows("some.jsonl", [{"prompt": "p", "number": n} | ({"answer": "?"} if n % 2 else {}) for n in range(6)])
     grpo = "init_from=base objective=grpo train=some.jsonl val=some.jsonl group_size=3 max_new_tokens=2 shuffle=false"
@@ -297,6 +298,8 @@ def test_rewards_are_weighed_logged_and_may_pass_over_a_row(capsys):
     train(f"{grpo} reward_fn=many.py:odd suppress_tokens=[256] max_iters=3 out_dir=flat")
     assert metrics("flat", "train/no_variance") == metrics("flat", "train/cut_off") == [1, 1, 1]
     assert "nothing to learn from" in capsys.readouterr().err
+    train(f"{grpo} reward_fn=many.py:length,many.py:forgetful max_iters=2 out_dir=none")
+    assert capsys.readouterr().err.count("the reward forgetful returned None") == 1
 
 
 def test_a_started_answer_is_continued():

@@ -197,6 +197,7 @@ def test_a_field_is_honoured_refused_or_named(capsys):
         ({"messages": [user("a"), assistant("b", train=False), user("c"), {"Role": "gpt", "Content": "d"}]}, "\nb<"),
         ({"messages": [assistant("hi"), user("a"), assistant("b")]}, "Assistant:\n⟦hi<"),
         ({"messages": [user("a"), assistant("", tool_calls=[{"name": "f", "args": {"n": 1}}])]}, '{"n": 1}'),
+        ({"messages": [user("a"), assistant("", tool_calls=[{"name": "f", "input": {}, "index": 0}])]}, '"f"'),
         ({"prompt": [user("a"), assistant("So: ")], "chosen": "b", "rejected": "c"}, "⟦So: b<"),
         ({"prompt": "a", "completion": "b", "chat_template_kwargs": {"thnk": 1}}, "3 with thnk, which the chat"),
     ]:

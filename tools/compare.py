@@ -76,6 +76,8 @@ def draw(pools: list, metric: str, x: str, to: Path) -> None:
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
+    if options.x != "steps" and all(name.endswith((".csv", ".md")) for name in options.to):
+        warn("x does nothing without a picture, such as to=curves.png")
     metric, runs = options.metric, []
     folders = {folder.resolve(): folder for pattern in options.out_dir for folder in find_runs(pattern)}
     for folder in folders.values():

@@ -10,6 +10,7 @@ import json
 import math
 import sys
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -46,11 +47,13 @@ class Options(EvaluationConfig, Reading, DeviceOptions):
     dtype: Dtype = "float32"  # float32 is exact; auto is faster
 
 
+@dataclass
 class TextTask(Task):
     """Scores the text of `data=` as training scores its validation text."""
 
-    def __init__(self, model: Model, tokenizer: Tokenizer, device: torch.device) -> None:
-        self.model, self.tokenizer, self.device = model, tokenizer, device
+    model: Model
+    tokenizer: Tokenizer
+    device: torch.device
 
     def measure(self, options: Options, block_size: int) -> dict:
         reading = options.model_dump(include=set(Reading.model_fields))

@@ -211,12 +211,11 @@ def our_tokenize(file: str) -> Trial:
 
 def bare_tokenize(file: str) -> Trial:
     """tiktoken is handed the text in memory, in pieces."""
-    from data.files import cache_folder
-    from data.tokenizer import load_tokenizer
+    from data.readers import Reader
+    from data.vocabulary import model_tokenizer
 
-    encoding = load_tokenizer("gpt2", cache_folder(None)).base.core
-    with open(file, encoding="utf-8") as stream:
-        pieces = list(iter(lambda: stream.read(1 << 18), ""))
+    encoding = model_tokenizer("gpt2", HOME).base.core
+    pieces = list(Reader().pieces(Path(file)))
     pool = ThreadPoolExecutor(os.cpu_count())
     return time_call(lambda: list(pool.map(encoding.encode_to_numpy, pieces)))
 
