@@ -44,6 +44,7 @@ class State(BaseModel):
     kept: list = []  # steps whose checkpoints are never removed
     recent_losses: list = []  # for telling a spike
     spikes: list = []  # (step, the loss at which it will have healed)
+    schedule: dict = {}  # see continuation.py
     scaler: dict = {}
     objective: dict = {}
 
@@ -177,8 +178,7 @@ class Saver(ThreadPoolExecutor):
             elif rank() == 0:
                 self.commit(state, read_json(final / "manifest.json"), final, final)
         except (OSError, UserError) as error:
-            utils.remove(temporary)
-            raise UserError(f"could not save {final} ({error}); earlier ones are whole: make room and resume") from None
+            raise require("reuse:failed_save")(temporary, final, error) from None
 
     def commit(self, state: State, manifest: dict, written: Path, final: Path) -> None:
         cfg, steps = self.strategy.cfg, saved_steps(self.folder) | {state.step: final}
@@ -186,7 +186,7 @@ class Saver(ThreadPoolExecutor):
             raise OSError("the ranks see different folders: put out_dir on a shared file system")
         write_manifest(written, manifest | {"state": state.model_dump()})
         utils.sync_to_disk(written)
-        written.rename(final)
+        utils.rename(written, final)
         utils.sync_to_disk(final.parent)
         if cfg.overwrite and (state.step or not cfg.max_iters):
             require("reuse:drop_replaced")(self.folder)
@@ -201,4 +201,5 @@ class Saver(ThreadPoolExecutor):
         for spike, _ in state.spikes:  # a step's loss is that of the weights one step earlier
             kept.add(max((step for step in steps if step < spike - 1), default=None))
         for step in steps.keys() - kept:
-            utils.discard(steps[step])
+            with utils.optional(f"removing {steps[step]}"):
+                utils.discard(steps[step])

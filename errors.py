@@ -210,6 +210,13 @@ def not_finite(step: int) -> UserError:
     )
 
 
+def say_worse(losses: dict[int, float]) -> None:
+    say(
+        f"this run ended worse than it began: val/loss went from {losses[0]:.4f} to {losses[max(losses)]:.4f}; "
+        "start again with a lower lr_multiplier, or with fewer passes over the data"
+    )
+
+
 def check_step(step: int, loss: float, norm: float, state: Any, cfg: TrainingConfig) -> None:
     """Stop at a NaN, and warn of a spike. While that is in `state.spikes`, the last checkpoint before it is kept."""
     if not math.isfinite(loss) or not (math.isfinite(norm) or cfg.dtype == "float16"):  # whose scaler skips the step

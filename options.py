@@ -12,7 +12,7 @@ from data.tokenizer import Tokenizer, read_tokenizer
 from errors import exit_with_help
 from model import Model
 from resume import find_checkpoint, is_run, no_run, note_other_code, read_record
-from settings import find_recipe, only, read_recipe, split_arguments, typed, validate
+from settings import find_recipe, only, read_recipe, split_arguments, typed, validate, without_secrets
 from trainer_config import Amount, Architecture, Count, Device, Dtype, Section, Share
 from utils import UserError, pick_device, pick_dtype, require, tune
 
@@ -91,4 +91,5 @@ def parse_options(kind: Any, argv: list[str], usage: str | None) -> Any:
     plain, pairs = split_arguments(argv)
     if plain:
         raise UserError(f"{plain[0]} is not key=value; --help lists the keys")
-    return validate(kind, {name: typed(name, text, kind.model_fields.get(name)) for name, text in pairs.items()})
+    values = {name: typed(name, text, kind.model_fields.get(name)) for name, text in pairs.items()}
+    return validate(kind, without_secrets(values))

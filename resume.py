@@ -47,12 +47,16 @@ from settings import (
     only,
     read_recipe,
 )
-from trainer_config import Architecture, ModelConfig, TrainerConfig, check
+from trainer_config import AUTO, Architecture, ModelConfig, TrainerConfig, check
 from utils import HOME, UserError, parse_yaml, read_json, replacing, require, say, warn
 
 Weights = dict[str, Callable[[], Tensor]]  # by name, a function that reads each
 PLACE = ("training.init_from", "training.out_dir", "outputs.pretrained_models")
-THIS_LAUNCH_ONLY = ("training.eval_only", "training.dry_run", "training.overwrite", "data.show_example")
+THIS_LAUNCH_ONLY = (
+    "training.eval_only", "training.dry_run", "training.overwrite", "training.accept_new_data", "data.show_example",
+)  # fmt: skip
+# What a run chose for itself stays: `auto` leaves these as they are, and so does a trained model's recipe without them.
+CHOSEN = {f"training.{key}" for key in (*AUTO, "dropout", "muon_lr")}
 # What the saved weights, optimiser state and tokenizer depend on.
 FIXED = re.compile(
     r"model\.(?!aux_loss_coef).*|adapter\.(?!lora_dropout).*|distill\.teacher|grpo\.group_size"
@@ -294,38 +298,13 @@ def save_weights(checkpoint: Path, to: Path) -> None:
         write_tensors(read_tensors(checkpoint.glob("model-*")), temporary)
 
 
-def go_on(launch: Launch, checkpoint: Checkpoint, strategy: Strategy, facts: dict, learning_rate: Callable) -> None:
-    """Give the optimiser and the scaler their state, and say what is not as it was. `facts` are this launch's."""
-    record, state, cfg = launch.record, checkpoint.state, strategy.cfg
-    say(f"{'resuming' if launch.resumed else 'forking'} from {checkpoint.folder}")
-    note_other_code(checkpoint.run, record)
-    checkpoint.load_optimizer(strategy)
-    if state.scaler:
-        strategy.scaler.load_state_dict(state.scaler)
-    if record.get("data", facts["data"]) != facts["data"]:
-        say("warning: the training data differs from what this run has used so far, so the resume is not exact")
-    if state.val_data != facts["val_data"] and state.val_losses:  # losses on other rows do not compare
-        say("the validation data has changed, so the best checkpoint and any plateau are counted from here")
-        state.kept.append(state.best_step or state.step)
-        state.val_losses, state.stalls = [], 0
-        state.evaluations = [step for step in state.evaluations if step != state.step]
-    # A step that was once kept stays so, whatever a resume says.
-    asked = [step for step in record.get("settings", {}).get("training.keep_steps", []) if step <= state.step]
-    record["kept_steps"] = sorted({*record.get("kept_steps", []), *asked, *state.kept})
-    state.kept = [*record["kept_steps"]]
-    if before := state.metrics.get("lr"):
-        seconds = state.seconds * (state.step - 1) / state.step
-        now = cfg.lr_multiplier * learning_rate(cfg, state.step - 1, state.val_losses, seconds)
-        if not 0.8 < now / before < 1.25:
-            warn(f"the learning rate jumps from {before:.3g} to {now:.3g}, as the schedule has changed")
-
-
 # ---- the settings
 
 
 def resume(folder: Path, new_record: dict, place: TrainerConfig, arguments: Settings, named: bool) -> Launch:
     """For init_from=resume or auto. `new_record` is what a new run would have, and names the recipe."""
     path = Path(new_record["recipe"])
+    require("reuse:finish_save")(folder)
     if place.init_from == "auto" and not (is_run(folder) and saved_steps(folder)):  # it starts as the recipe says
         recipe = read_recipe(path)
         first = only(recipe, "init_from").init_from
@@ -389,6 +368,8 @@ def recipe_edits(record: dict, path: Path, folder: Path, arguments: Settings) ->
     is_own = path.name == Path(record["recipe"]).name
     edits = {key: value for key, value in new.items() if key not in old or old[key] != value}
     removed = old.keys() - new.keys() if is_own else set()
+    if record["settings"]["training.init_from"] != "scratch":
+        removed -= CHOSEN
     names_it = run_folder(place.out_dir, place.pretrained_models).resolve() == folder.resolve()
     if not names_it and (is_own or "training.out_dir" in new):
         if left := sorted({*edits, *removed} - {*PLACE, *arguments}):
@@ -407,7 +388,8 @@ def with_changes(
     stored: Settings, edits: Settings, arguments: Settings, run: Path, what: str, may_change: str = ""
 ) -> tuple[Settings, TrainerConfig]:
     """The settings with these changes, and their config. One that the saved run cannot follow is refused."""
-    settings = merge(stored, but_for(edits, PLACE), but_for(arguments, PLACE))
+    left = {*PLACE, *(key for key in CHOSEN if (edits | arguments).get(key) == "auto")}
+    settings = merge(stored, but_for(edits, left), but_for(arguments, left))
     old, new = resolved(stored), resolved(settings)
     changes = [key for key in new if new[key] != old[key] and key not in THIS_LAUNCH_ONLY]
     for key in changes:

@@ -4,11 +4,16 @@ An overwritten run waits in .replaced/ until the new one has saved a step. run.j
 first to move back, so whoever finds .replaced/ after a kill can tell whose the other files are.
 """
 
+import errno
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+import filelock
 
 from checkpoint import claim, saved_steps
 from resume import is_run
@@ -21,6 +26,8 @@ OWN_FILE = (
     r"config\.yaml|vocabulary\.json|launches\.jsonl|trace\.json|metrics\.(jsonl|png)|best\.safetensors"
     r"|step-\d{8,}(\.jsonl|\.damaged(-\d+)?)?"
 )
+RENAME_PAUSES = (0.1, 0.4, 1.5, 3, 10, 15)  # seconds
+LEASE_SECONDS = 30
 ROLES = ("base", "teacher", "reward_model")  # the models that a run holds on to
 HALF_WRITTEN = rf"\.({OWN_FILE}|{'|'.join(ROLES)}|run\.json|manifest\.json|\.replaced)(\.[0-9a-f]{{12}})?\.tmp"
 
@@ -154,6 +161,41 @@ def restore_replaced(folder: Path) -> bool:
         replaced.rmdir()
     warn(f"the run that was to replace {folder} never saved a step, so the earlier run is back")
     return True
+
+
+def rename_patiently(old: Path, new: Path) -> None:
+    """Windows and some bucket mounts refuse while another program has a file open."""
+    for pause in RENAME_PAUSES:
+        try:
+            old.replace(new)
+            return
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EBUSY, errno.EIO):
+                raise
+        time.sleep(pause)
+    old.replace(new)
+
+
+def lease_instead(lock: Path, patience: float, error: OSError) -> Any:
+    """Where the file system has no flock, as on Lustre."""
+    if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+        raise error
+    return filelock.SoftFileLease(f"{lock}.lease", lease_duration=LEASE_SECONDS).acquire(patience + LEASE_SECONDS)
+
+
+def failed_save(temporary: Path, final: Path, error: Exception) -> UserError:
+    if (temporary / "manifest.json").exists():
+        return UserError(f"could not rename {temporary} ({error}); it is whole, and init_from=resume takes it up")
+    remove(temporary)
+    return UserError(f"could not save {final} ({error}); earlier ones are whole: make room and resume")
+
+
+def finish_save(folder: Path) -> None:
+    """A checkpoint that has its manifest is whole, and lacks only its name."""
+    for manifest in list(folder.glob("checkpoints/.step-????????.tmp/manifest.json")):
+        with suppress(UserError), claim(folder):  # a run that is under way holds the lock, and does this itself
+            if manifest.exists():
+                rename_patiently(manifest.parent, manifest.parent.with_name(manifest.parent.stem[1:]))
 
 
 def recover(folder: Path) -> None:

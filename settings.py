@@ -42,6 +42,7 @@ class Launch(NamedTuple):
     origin: Path | None = None  # the run that it goes on from: its own, or a fork's parent
     start: Any = None  # the trained model that `init_from` names
     parent: Any = None  # a fork's checkpoint
+    given: Settings = {}  # to a new run, by its recipe and arguments
 
     @property
     def resumed(self) -> bool:
@@ -70,7 +71,7 @@ def first_launch(folder: Path, record: dict, recipe: Settings, arguments: Settin
         return require("engine.fork:fork")(folder, record, recipe, arguments, named)
     if start.init_from != "scratch":
         return require("engine.inherit:from_trained")(folder, record, recipe, arguments)
-    return Launch(folder, checked(dialled(recipe, arguments), recipe, arguments), record)
+    return Launch(folder, checked(dialled(recipe, arguments), recipe, arguments), record, given=recipe | arguments)
 
 
 def checked(settings: Settings, recipe: Settings, arguments: Settings) -> TrainerConfig:
@@ -120,7 +121,7 @@ def typed(name: str, text: str, field: Any) -> Any:
 
 def read_arguments(argv: list[str]) -> tuple[list[str], Settings]:
     named, pairs = split_arguments(argv, full_key)
-    return named, {key: typed(key, text, FIELDS.get(key)) for key, text in pairs.items()}
+    return named, without_secrets({key: typed(key, text, FIELDS.get(key)) for key, text in pairs.items()})
 
 
 def find_recipe(name: str = "config.yaml", *others: str) -> Path:
@@ -140,7 +141,11 @@ def read_recipe(path: Path) -> Settings:
         if section not in SECTIONS or not isinstance(values, dict | None):
             raise require("errors:bad_section")(section, path)
         settings |= {f"{section}.{name}": value for name, value in (values or {}).items()}
-    return settings
+    return without_secrets(settings)
+
+
+def without_secrets(value: Any) -> Any:
+    return require("data.urls:hide_secrets")(value) if "://" in str(value) else value
 
 
 # ---- combining them
@@ -170,7 +175,9 @@ def dialled(recipe: Settings, arguments: Settings) -> Settings:
     if depth := only(above, "depth").depth:
         below = merge(below, dialled_shape(depth))
         sizes = only(below | above, r"model\..*|(block|batch)_size|gradient_accumulation_steps")
-        below = merge(below, dialled_training(sizes))
+        rates = merge(dialled_training(sizes))
+        below = merge(below, rates)
+        above = {key: value for key, value in above.items() if value != "auto" or key not in rates}
     return merge(below, above)
 
 

@@ -1,4 +1,4 @@
-"""What a GPU, or a long run on a CPU, adds for speed: pinned copies, TF32, cuDNN's attention and torch.compile."""
+"""What a GPU, or a long run on a CPU, adds: a card for each rank, pinned copies, TF32, cuDNN and torch.compile."""
 
 import logging
 import os
@@ -14,11 +14,26 @@ from torch.utils._pytree import tree_map
 
 from data.order import Batch
 from trainer_config import TrainingConfig
-from utils import UserError, require, warn
+from utils import UserError, require, warn, world_size
 
 # Dense half-precision TFLOP/s, from NVIDIA's data sheets. Other devices are measured.
 KNOWN_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
 GPU_IS_FASTER_BY = 20  # so many times longer must a run be for compiling to pay there
+
+
+def pick_accelerator(name: str) -> torch.device:
+    """The device that `name` stands for. Under torchrun, each of a node's ranks has its own GPU."""
+    kinds = [kind for kind in ("cuda", "mps", "cpu") if getattr(torch, kind).is_available()]
+    if kinds[0] == "mps" and world_size() > 1:  # ranks cannot share Apple's GPU
+        kinds.reverse()
+    device = torch.device(kinds[0] if name == "auto" else name)
+    if device.type not in kinds:
+        raise UserError(f"device={name}, but torch finds no such device here; use device=auto")
+    if device.type != "cuda":
+        return device
+    if (index := int(os.getenv("LOCAL_RANK", device.index or 0))) >= torch.cuda.device_count():
+        raise UserError(f"there is no GPU {index}; start fewer ranks")
+    return torch.device("cuda", index)
 
 
 def known_peak(device: torch.device, dtype: str) -> float | None:

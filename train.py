@@ -32,7 +32,7 @@ from data.order import Batch, my_share
 from metrics import Log, means, peak_flops, say_evaluation
 from model import Model
 from optim import Strategy
-from settings import DEFAULTS, Launch, changed, merge, needs_objectives, nest, read_launch
+from settings import DEFAULTS, Launch, changed, merge, needs_objectives, nest, read_launch, without_secrets
 from trainer_config import Architecture, TrainingConfig
 from utils import autocast, command, gather, optional, rank, require, say, seed_from, sum_over_ranks, world_size
 
@@ -47,7 +47,7 @@ class Task:
     eagerly: Any = nullcontext  # see speedups.py
 
     def __init__(self, launch: Launch, device: torch.device, dtype: str) -> None:
-        self.config, self.device, self.dtype = launch.config, device, dtype
+        self.launch, self.config, self.device, self.dtype = launch, launch.config, device, dtype
         self.tokenizer, self.data = load_text(launch.config, launch.origin)
         self.arch = architecture(launch, vocab_size=self.tokenizer.size)
 
@@ -161,6 +161,7 @@ def train(launch: Launch, on_exit: ExitStack) -> None:
         require("speedups:speed_up")(task, cfg, run_flops / COMPILE_PAYS_AFTER)
     facts = {
         "data": task.data.fingerprint,
+        "files": task.data.files,
         "val_data": f"{task.data.val_fingerprint} {list(map(task.row_count, task.data.val.values()))}",
         "tokenizer": task.tokenizer.fingerprint,
         "last_step": cfg.max_iters,
@@ -169,8 +170,9 @@ def train(launch: Launch, on_exit: ExitStack) -> None:
         "settings": merge(DEFAULTS, changed(config)),
         "partial": bool(task.frozen or launch.record.get("partial")),  # older checkpoints may still need the base
     }
+    schedule = learning_rate
     if checkpoint:
-        require("resume:go_on")(launch, checkpoint, strategy, facts, learning_rate)
+        schedule = require("continuation:go_on")(launch, checkpoint, strategy, facts, schedule)
     launch.record.update(facts)
     state.val_data = facts["val_data"]
     log = Log(folder, cfg, state, peak_flops(device, dtype) * world_size() / flops)
@@ -197,7 +199,7 @@ def train(launch: Launch, on_exit: ExitStack) -> None:
 
     # ---- train
     with catch_signals() as signals, Saver(folder, strategy, task.frozen, device.type != "cpu") as saver:
-        ended_by = loop(cfg, task, strategy, state, saver, log, signals)
+        ended_by = loop(task, strategy, schedule, state, saver, log, signals)
         log.bar.close()
         log.tell("close")
     stopped = max(gather(max(signals, default=0)))
@@ -219,6 +221,10 @@ def plan(task: Task, state: State) -> tuple[TrainingConfig, int]:
         cfg.max_iters = state.step + math.ceil(max(0, math.ceil(rows) - state.rows) / cfg.rows_per_step)
     if cfg.warmup_ratio is not None:
         cfg.warmup_iters = math.ceil(cfg.warmup_ratio * cfg.max_iters)
+    elif cfg.warmup_iters is None:
+        cfg.warmup_iters = min(2000, cfg.max_iters // 20)
+    if cfg.min_lr is None:
+        cfg.min_lr = cfg.learning_rate / 10
     if cfg.lr_schedule == "constant" or not cfg.decay_lr:
         require("errors:note_unread_rates")(task.config.training)
         cfg.warmup_iters, cfg.min_lr, cfg.lr_schedule = 0, cfg.learning_rate, "cosine"
@@ -229,6 +235,8 @@ def plan(task: Task, state: State) -> tuple[TrainingConfig, int]:
     steps = max(0, cfg.max_iters - state.step)
     rows = steps * cfg.rows_per_step
     epochs = (state.rows + rows) / data.rows_per_epoch
+    if cfg.ngram_lr and epochs > 1.1:
+        require("data.repeats:drop_table")(task)
     say(
         f"{arch.arch} {arch.n_layer} x {arch.n_embd}, {sum(map(torch.numel, task.model.parameters())):,} parameters; "
         f"{steps:,} steps and {rows * data.tokens_per_row:,.0f} tokens to go; "
@@ -236,23 +244,18 @@ def plan(task: Task, state: State) -> tuple[TrainingConfig, int]:
     )
     alone = f"data: {data.rows_per_epoch / data.repeats:,.0f} rows, {epochs:.2f} epochs"
     say(data.mixture.report(state.rows + rows) if data.mixture else alone)
-    if cfg.ngram_lr and arch.ngram > 1 and epochs > 1.5 and arch.vocab_size > 512:  # few ids make too few n-grams
-        say("note: the n-gram table learns repeated text by heart; if the validation loss rises, set ngram=1")
-    if cfg.min_lr == 0 and cfg.lr_decay_iters < cfg.max_iters:
-        say(f"note: the learning rate is 0 from step {cfg.lr_decay_iters:,} on; raise lr_decay_iters or min_lr")
     # Forward and backward, counted as in the PaLM paper's appendix B.
     return cfg, 6 * task.multiplied_params + 12 * arch.n_layer * arch.n_head * arch.head_width * cfg.block_size
 
 
-def learning_rate(cfg: TrainingConfig, step: int, val_losses: list, seconds: float = 0) -> float:
+def learning_rate(cfg: Any, step: int, val_losses: list, seconds: float = 0) -> float:
     """The rate of the update that follows `step` finished ones: a linear warm-up, and then down to min_lr."""
     end, warmup = cfg.lr_decay_iters or cfg.max_iters, cfg.warmup_iters
     if cfg.max_minutes:
         step = require("engine.schedules:step_on_the_clock")(cfg, step, seconds)
-    if step < warmup and cfg.initial_lr is not None:
-        return cfg.initial_lr + (cfg.learning_rate - cfg.initial_lr) * step / warmup
     if step < warmup:
-        return cfg.learning_rate * (step + 1) / (warmup + 1)  # never zero: no update is wasted
+        first = cfg.learning_rate / (warmup + 1) if cfg.initial_lr is None else cfg.initial_lr  # no update is wasted
+        return first + (cfg.learning_rate - first) * step / warmup
     if cfg.lr_schedule == "cosine":
         height = (1 + math.cos(math.pi * min(1, (step - warmup) / max(1, end - warmup)))) / 2
     elif cfg.lr_schedule == "warmup_stable_decay":
@@ -262,10 +265,9 @@ def learning_rate(cfg: TrainingConfig, step: int, val_losses: list, seconds: flo
     return cfg.min_lr + (cfg.learning_rate - cfg.min_lr) * height
 
 
-def loop(
-    cfg: TrainingConfig, task: Task, strategy: Strategy, state: State, saver: Saver, log: Log, signals: list
-) -> str:
+def loop(task: Task, strategy: Strategy, schedule: Any, state: State, saver: Saver, log: Log, signals: list) -> str:
     """Evaluate, save and update in turn, until a signal comes or a limit is met. Returns how to raise that limit."""
+    cfg = strategy.cfg
 
     def due(interval: int | None) -> bool:
         return bool(interval and state.step and state.step % interval == 0)
@@ -304,7 +306,7 @@ def loop(
         log.end_step()
 
         started = time.perf_counter()
-        lr = cfg.lr_multiplier * learning_rate(cfg, state.step, state.val_losses, seconds)
+        lr = cfg.lr_multiplier * schedule(cfg, state.step, state.val_losses, seconds)
         for group in strategy.optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
         grad_norm = update(cfg, task, strategy, state, log)
@@ -395,6 +397,9 @@ def say_what_next(launch: Launch, state: State, more: str, scores: bool) -> None
         say(f"stopped early: no evaluation has beaten that of step {state.best_step}")
     say(f"saved step {state.step} in {launch.folder}")
     say(f"score:   {command('evaluate')} {where} score=FILE" if scores else f"sample:  {command('sample')} {where}")
+    losses = dict(state.val_losses)
+    if more and losses.get(state.step, -math.inf) > losses.get(0, math.inf):
+        return require("errors:say_worse")(losses)
     say(f"resume:  {start} init_from=resume {where} {more}".strip())
 
 
@@ -403,7 +408,7 @@ def main(argv: list[str]) -> Path:
     if {"-h", "--help"} & set(argv):
         require("errors:exit_with_help")(__doc__)
     launch = read_launch(argv)
-    launch.record["arguments"] = argv
+    launch.record["arguments"] = without_secrets(argv)
     with ExitStack() as on_exit:
         train(launch, on_exit)
     return launch.folder

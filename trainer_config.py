@@ -26,6 +26,8 @@ CHOICES = {  # the usual values of the keys that also take others
 }
 SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "cosine_with_min_lr": "cosine"}
 SPELLINGS |= {"adamw_torch": "adamw", "adamw_hf": "adamw"}
+# What `auto` means for a small model from scratch. objectives/defaults.py chooses for other jobs.
+AUTO = {"learning_rate": 3e-3, "block_size": 64, "batch_size": 16, "warmup_iters": None}
 
 Exponent = BeforeValidator(lambda value: float(value) if re.fullmatch(r"[\d.]+[eE]\+?\d+", str(value)) else value)
 CommaList = BeforeValidator(lambda value: re.findall(r"[^,\s](?:[^,]*[^,\s])?", value) if type(value) is str else value)
@@ -95,6 +97,7 @@ class TrainingConfig(Section):
     init_from: str = "scratch"  # auto resumes if it can; or gpt2*, a Hub id or a folder
     seed: int = 1337  # decides the initial weights, the order of the data, and dropout
     overwrite: bool = False  # let a fresh start replace the run in out_dir
+    accept_new_data: bool = False  # let this resume go on though the training files have changed
     dry_run: bool = False  # print parameters, tokens, memory and estimated time; do not train
     # looking inside
     log_layers: bool = False  # also log each layer's gradient, weight and update norms
@@ -107,10 +110,10 @@ class TrainingConfig(Section):
     wandb_run_name: str | None = None  # for wandb_log: the run's name; null: its folder's
     # batch
     gradient_accumulation_steps: Size = 2  # a step is batch_size x this many sequences, over all ranks
-    batch_size: Size = 128  # most sequences in one forward pass
-    block_size: Size = 256  # context length in tokens
+    batch_size: Size = 128  # most sequences in one forward pass; auto: to suit the job
+    block_size: Size = 256  # context length in tokens; auto: to suit the job
     # model
-    dropout: Rate = 0.1  # dropout rate; unless set, 0 for dpo, reward and grpo
+    dropout: Rate = 0.1  # dropout rate; unless set, a trained model's own, and 0 for dpo, reward and grpo
     bias: bool = False  # biases in linear layers and LayerNorm
     layer_sharing: bool = False  # consecutive blocks share weights, in model.layer_groups groups
     # budget
@@ -121,7 +124,7 @@ class TrainingConfig(Section):
     max_minutes: Positive | None = None  # end after this much training time, with the rate decayed
     # optimiser
     optimizer: str = "adamw"  # muon leaves all but the blocks to AdamW
-    learning_rate: Positive = 4e-4  # peak learning rate
+    learning_rate: Positive = 4e-4  # peak learning rate; auto: to suit the job
     embedding_lr: Positive | None = None  # peak rate of the embedding tables; null: learning_rate
     muon_lr: Positive = 0.02  # needs optimizer=muon: peak rate of the blocks' matrices
     ngram_lr: Positive | None = None  # needs optimizer=muon: the n-gram table gets Adagrad at this rate
@@ -134,11 +137,11 @@ class TrainingConfig(Section):
     # schedule
     lr_schedule: str = "cosine"  # shape of the learning rate after warm-up
     decay_lr: bool = True  # false: a constant rate, without warm-up
-    warmup_iters: Count = 200  # steps of linear warm-up
+    warmup_iters: Count | None = None  # steps of linear warm-up; null or auto: 5% of the run, up to 2,000
     initial_lr: Amount | None = None  # for warmup_iters: the first step's rate; null: just above zero
     warmup_ratio: Weight | None = None  # warmup_iters as a share of the run
-    lr_decay_iters: Size | None = 5000  # step at which the rate reaches min_lr; null: the last
-    min_lr: Amount = 4e-5  # final learning rate; the other rates fall in proportion
+    lr_decay_iters: Size | None = None  # step at which the rate reaches min_lr; null: the last
+    min_lr: Amount | None = None  # final learning rate; null: a tenth of the peak; other rates fall in proportion
     decay_fraction: Share = 0.2  # needs lr_schedule=warmup_stable_decay: share spent decaying
     restart_period: Size = 1000  # needs lr_schedule=cosine_with_restarts: steps in the first cycle
     restart_period_mul: float = Field(1.0, ge=1)  # needs lr_schedule=cosine_with_restarts: growth of each cycle
@@ -164,15 +167,14 @@ class TrainingConfig(Section):
 
     @classmethod
     def with_defaults(cls, values: dict) -> dict:
+        values |= {key: AUTO[key] for key in AUTO if values.get(key) == "auto"}
         lion = {"beta1": 0.95, "beta2": 0.98, "weight_decay": 0.015}
         return lion | values if values.get("optimizer") == "lion" else values
 
     @model_validator(mode="after")
     def check_rates(self) -> Self:
-        peak = self.learning_rate
-        if self.min_lr > peak and "min_lr" not in self.model_fields_set:
-            self.min_lr = peak / 10
-        check(self.min_lr <= peak or not self.decay_lr, f"min_lr={self.min_lr} is above learning_rate={peak}; lower it")
+        peak, floor = self.learning_rate, self.min_lr or 0
+        check(floor <= peak or not self.decay_lr, f"min_lr={floor} is above learning_rate={peak}; lower it")
         check((self.initial_lr or 0) <= peak, f"initial_lr={self.initial_lr} is above learning_rate={peak}; lower it")
         return self
 
@@ -287,6 +289,8 @@ class DataConfig(Reading):
     dev: Files = []  # for train_or_dev=dev: a smaller training set
     sources: dict[str, dict] = {}  # in place of train, a mixture: {NAME: {train, val, weight or share}}
     val_fraction: Rate = 0.1  # for val=[]: share held out; 0: train without validation
+    val_tokens: Size | None = None  # for val=[]: most tokens of text held out; null: 2M, or one evaluation
+    val_parts: Size = 64  # for val=[]: documents are held out at this many places; 1: at the end
     shuffle: bool = True  # false: rows come in the order of the files
     tokenizer: str = "gpt2"  # bpe is trained here; or any tiktoken encoding, Hub id or folder
     bpe_vocab_size: Count = Field(4096, ge=257)  # needs tokenizer=bpe: its number of tokens

@@ -7,7 +7,6 @@ import gc
 gc.disable()
 
 import ctypes
-import errno
 import hashlib
 import importlib
 import json
@@ -32,7 +31,6 @@ gc.freeze()
 gc.enable()
 
 HOME = Path(__file__).parent
-LEASE_SECONDS = 30
 
 
 class UserError(ValueError):
@@ -168,18 +166,9 @@ def seed_from(*parts: object) -> int:
 
 
 def pick_device(name: str) -> torch.device:
-    """The device that `name` stands for. Under torchrun, each of a node's ranks has its own GPU."""
-    kinds = [kind for kind in ("cuda", "mps", "cpu") if getattr(torch, kind).is_available()]
-    if kinds[0] == "mps" and world_size() > 1:  # ranks cannot share Apple's GPU
-        kinds.reverse()
-    device = torch.device(kinds[0] if name == "auto" else name)
-    if device.type not in kinds:
-        raise UserError(f"device={name}, but torch finds no such device here; use device=auto")
-    if device.type != "cuda":
-        return device
-    if (index := int(os.getenv("LOCAL_RANK", device.index or 0))) >= torch.cuda.device_count():
-        raise UserError(f"there is no GPU {index}; start fewer ranks")
-    return torch.device("cuda", index)
+    if name == "cpu" or (name == "auto" and not (torch.cuda.is_available() or torch.mps.is_available())):
+        return torch.device("cpu")
+    return require("speedups:pick_accelerator")(name)
 
 
 def pick_dtype(name: str, device: torch.device) -> str:
@@ -223,6 +212,13 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def rename(old: Path, new: Path) -> None:
+    try:
+        old.replace(new)
+    except OSError:
+        require("reuse:rename_patiently")(old, new)
+
+
 def discard(path: Path) -> None:
     """Rename first, so that a kill halfway leaves nothing that looks whole."""
     remove(path.rename(temporary_beside(path)))
@@ -251,7 +247,7 @@ def replacing(path: Path) -> Iterator[Path]:
         with writing(path):
             yield temporary
             sync_to_disk(temporary)
-            temporary.replace(path)
+            rename(temporary, path)
     finally:
         remove(temporary)
 
@@ -270,9 +266,7 @@ def locked(path: Path, patience: float = 1e9) -> Any:
     try:
         return filelock.FileLock(path, fallback_to_soft=False).acquire(patience)
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # no flock, as on Lustre
-            raise
-        return filelock.SoftFileLease(f"{path}.lease", lease_duration=LEASE_SECONDS).acquire(patience + LEASE_SECONDS)
+        return require("reuse:lease_instead")(path, patience, error)
 
 
 def digest(*parts: object) -> str:

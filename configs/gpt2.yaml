@@ -10,14 +10,11 @@ model:
 training:
   out_dir: gpt2-124m
   block_size: 1024
-  batch_size: 12
-  gradient_accumulation_steps: 40   # 491,520 tokens per step
+  batch_size: 60   # for 80 GB; for less, 12 with 40 below is the same run
+  gradient_accumulation_steps: 8   # 491,520 tokens per step
   max_iters: 600000
   dropout: 0.0
-  learning_rate: 6e-4
-  min_lr: 6e-5
-  warmup_iters: 2000
-  lr_decay_iters: 600000
+  learning_rate: 6e-4   # 2,000 steps of warm-up and a cosine down to a tenth, which follow any other budget
   weight_decay: 0.1
   eval_interval: 1000
   eval_tokens: 2457600

@@ -7,7 +7,7 @@ training:
   epochs: 0.5
   learning_rate: 5e-4
   eval_interval: 100
-  block_size: 256
+  block_size: auto   # as long as the rows need
   gradient_accumulation_steps: 1
   dropout: 0.0
   warmup_ratio: 0.05

@@ -7,7 +7,7 @@ training:
   epochs: 1
   learning_rate: 1e-3
   eval_interval: 50
-  block_size: 256
+  block_size: auto   # as long as the rows need
   gradient_accumulation_steps: 1
   dropout: 0.0
   warmup_ratio: 0.05

@@ -11,7 +11,7 @@ training:
   epochs: 1
   learning_rate: 1e-3
   eval_interval: 30
-  block_size: 384
+  block_size: auto
   gradient_accumulation_steps: 1
   dropout: 0.0
   warmup_ratio: 0.05

@@ -55,7 +55,7 @@ def load_text(config: TrainerConfig, run: Path | None) -> tuple[Any, Dataset]:
                 spec["alphabet"] = "".join(sorted(set(text)))
             chars, hashed = Chars(spec), digest([(".txt", hashlib.sha256(content).hexdigest())])
             origin = digest(1, hashed, chars.fingerprint, ["utf-8", "text", False])  # as its token file would have
-            return chars, text_dataset(config, chars.end_id, {"": Corpus(name, chars.encode(text), [origin])})
+            return chars, text_dataset(config, {"": Corpus(name, chars.encode(text), [origin])})
     return require("data.text:load_files")(config, run)
 
 
@@ -82,16 +82,14 @@ class Windows:
         return digest(len(self.span), samples, self.corpus.origins)
 
 
-def text_dataset(config: TrainerConfig, end_id: int, corpora: dict[str, Corpus]) -> Dataset:
+def text_dataset(config: TrainerConfig, corpora: dict[str, Corpus]) -> Dataset:
     size, train, val = config.block_size, {}, {}
     for name, corpus in corpora.items():
         cut = end = len(corpus.ids)
         if corpus.val:
             val[name] = Windows(corpus.val, range(len(corpus.val.ids)), size, training=False)
-        elif config.val_fraction:  # hold out the end, from a document's start if one is near
+        elif config.val_fraction:  # one unbroken text; data/holdout.py splits documents
             cut = min(int(end * (1 - config.val_fraction)), end - 1)
-            near = np.flatnonzero(corpus.ids[cut : cut + max(1, min(SMALL, (end - cut) // 4))] == end_id)
-            cut += int(near[0]) + 1 if len(near) else 0
             val[name] = Windows(corpus, range(cut, end), size, training=False)
         if cut <= size:
             raise UserError(f"{corpus.name} leaves {cut} tokens to train on; give more text, or lower block_size")

@@ -24,7 +24,7 @@ from data.rows import (
     read_prompt,
     template_options,
 )
-from data.sources import DataSource
+from data.sources import DataSource, file_marks
 from data.tokenizer import IMAGE, Tokenizer
 from trainer_config import TrainerConfig
 from utils import UserError, digest, require, say, seed_from
@@ -42,6 +42,9 @@ class Items(list[Item]):
 
     def get(self, index: int, seed: int) -> Item:
         return self[index]
+
+    def longest(self) -> int:
+        return max(len(example.ids) for examples, _ in self for example in examples)
 
 
 class Converter:
@@ -220,7 +223,7 @@ def example_dataset(
         for example in next(iter(train.values())).get(0, 0)[0]:
             say(f"---- an example; trained tokens are in ⟦ ⟧\n{show_example(example, converter.tokenizer)}")
     held_out = digest([content_hash(source.val or source.train, source.cache) for source in sources.values()])
-    return Dataset(train, val, sources, config, float(np.mean(lengths)), digest(marks), held_out)
+    return Dataset(train, val, sources, config, float(np.mean(lengths)), digest(marks), held_out, file_marks(sources))
 
 
 def show_example(example: Example, tokenizer: Tokenizer) -> str:

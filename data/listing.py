@@ -8,12 +8,13 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
-from data.fetching import download, unpacked
+from data.archives import unpacked
 from data.formats import TABLES, format_of
 from data.hub import hub_dataset
+from data.urls import download
 from settings import full_key
 from trainer_config import TrainerConfig
-from utils import UserError, digest, warn
+from utils import UserError, warn
 
 # What `datasets` writes beside its rows. Its cache files hold the same rows again.
 BOOKKEEPING = re.compile(r"dataset_(infos?|dict)\.json|state\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
@@ -110,7 +111,7 @@ def find_files(names: list[str], cache: Path, asked: str = "auto") -> list[Path]
     files = []
     for name in names:
         if re.match("https?://", name):
-            found = [download(name, cache / digest(name))]
+            found = [download(name, cache)]
         elif name.startswith("hf://"):
             found = matches(hub_dataset(name), cache, asked)
         else:

@@ -46,6 +46,7 @@ class Dataset:
     tokens_per_row: float
     fingerprint: str
     val_fingerprint: str
+    files: Any = None  # a mark of each training file, by which a resume can name those that have changed
     repeats: int = 1  # sequences that the task makes of one row
 
     def __post_init__(self) -> None:

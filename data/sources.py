@@ -11,9 +11,10 @@ from data.listing import find_files, holds_visibly
 from data.readers import Reader
 from settings import changed, validate
 from trainer_config import Files, Positive, Reading, Section, TrainerConfig
-from utils import UserError, say, warn
+from utils import UserError, say, seed_from, warn
 
 FILES_LOOKED_AT = 20
+MARKED = 1024  # bytes
 HELD_OUT = re.compile(r"(^|[-_.])(test|val|valid|validation|dev|eval)($|[-_.])")
 
 
@@ -156,6 +157,19 @@ def data_sources(config: TrainerConfig, is_new: bool = False) -> dict[str, DataS
         for name, part in given.items():
             note_idle_keys(f"data.sources.{name}", part, [sources[name]])
     return sources
+
+
+def file_marks(sources: dict[str, DataSource]) -> dict[str, int]:
+    """A quick checksum of each training file: of its size, its start, its middle and its end."""
+    marks = {}
+    for file in (file for source in sources.values() for file in source.train):
+        size, samples = file.stat().st_size, []
+        with file.open("rb") as stream:
+            for at in (0, size // 2, max(0, size - MARKED)):
+                stream.seek(at)
+                samples.append(stream.read(MARKED))
+        marks[str(file)] = seed_from(size, samples)
+    return marks
 
 
 def note_idle_keys(scope: str, given: Section, sources: list[DataSource]) -> None:

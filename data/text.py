@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from data import Corpus, text_dataset
+from data.holdout import hold_out
 from data.order import Dataset
-from data.sources import DataSource, data_sources
+from data.sources import DataSource, data_sources, file_marks
 from data.stream import Documents
 from data.tokenizer import Tokenizer, read_tokenizer
 from data.tokens import open_stream
@@ -31,8 +32,12 @@ def files_dataset(config: TrainerConfig, sources: dict[str, DataSource], tokeniz
     for name, source in sources.items():
         source.say_what_is_unread()
         train = open_corpus(source.train, source, tokenizer)
-        corpora[name] = train._replace(val=source.val and open_corpus(source.val, source, tokenizer))
-    data, policy = text_dataset(config, tokenizer.end_id, corpora), config.long_documents
+        if source.val:
+            corpora[name] = train._replace(val=open_corpus(source.val, source, tokenizer))
+        else:
+            corpora[name] = hold_out(train, config, tokenizer.end_id, len(source.train))
+    data, policy = text_dataset(config, corpora), config.long_documents
+    data.files = file_marks(sources)
     if policy == "keep":
         return data
     documents = {name: Documents(rows, tokenizer.end_id, policy) for name, rows in data.train.items()}

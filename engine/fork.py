@@ -48,7 +48,7 @@ def fork(folder: Path, record: dict, recipe: Settings, arguments: Settings, name
     _, config = with_changes(stored, recipe, arguments, parent, "a fork", "training.block_size")
     before = make_config(stored)
     if config.data == before.data and config.block_size == before.block_size:
-        record["data"] = theirs["data"]  # so that a change to the files themselves gets its warning
+        record |= {"data": theirs["data"], "files": theirs.get("files")}  # so that a change to the files is refused
     carry_over(checkpoint.state, before, config)
 
     known = theirs["architecture"]["block_size"]

@@ -30,7 +30,7 @@ def from_trained(folder: Path, record: dict, recipe: Settings, arguments: Settin
     its_own = {f"model.{key}": getattr(start.arch, key) for key in sizes}
     config = checked(inherit(start, dialled(recipe, arguments | its_own), arguments), recipe, arguments)
     say(f"starting from {start}, which brings its own shape and tokenizer")
-    return Launch(folder, config, record, start=start)
+    return Launch(folder, config, record, start=start, given=recipe | arguments)
 
 
 def inherit(start: TrainedModel, given: Settings, arguments: Settings) -> Settings:

@@ -4,23 +4,25 @@ Each gives the rate of the update that follows `step` finished ones, once the wa
 """
 
 import math
+from typing import Any
 
 from engine.choices import Choices
 from errors import note_unread_rates
 from trainer_config import TrainingConfig
 from utils import UserError
 
+Planned = Any  # the `training` section, with numbers for what follows the run: the budget, the warm-up and min_lr
 History = list[tuple[int, float]]  # the step and the validation loss of each evaluation so far
 ENDLESS = ("inverse_sqrt", "cosine_with_restarts")  # they count steps, and have no end to reach
 
 
-def progress(cfg: TrainingConfig, step: int) -> float:
+def progress(cfg: Planned, step: int) -> float:
     """0 at the end of the warm-up, and 1 from lr_decay_iters on."""
     end = cfg.lr_decay_iters or cfg.max_iters
     return min(1.0, (step - cfg.warmup_iters) / max(1, end - cfg.warmup_iters))
 
 
-def step_on_the_clock(cfg: TrainingConfig, step: int, seconds: float) -> int:
+def step_on_the_clock(cfg: Planned, step: int, seconds: float) -> int:
     """A run that `max_minutes` would cut short skips ahead in its schedule, so that both end together."""
     warming_up = step < cfg.warmup_iters and cfg.warmup_ratio is None  # a number of steps is meant as such
     if warming_up or not cfg.max_minutes or cfg.lr_schedule in ENDLESS:
@@ -29,17 +31,17 @@ def step_on_the_clock(cfg: TrainingConfig, step: int, seconds: float) -> int:
     return max(step, int(end * seconds / (60 * cfg.max_minutes)))
 
 
-def between(cfg: TrainingConfig, height: float) -> float:
+def between(cfg: Planned, height: float) -> float:
     """min_lr at a height of 0, and learning_rate at 1."""
     return cfg.min_lr + (cfg.learning_rate - cfg.min_lr) * height
 
 
-def inverse_sqrt(cfg: TrainingConfig, step: int, history: History) -> float:
+def inverse_sqrt(cfg: Planned, step: int, history: History) -> float:
     timescale = cfg.warmup_iters or 10_000
     return max(cfg.min_lr, cfg.learning_rate * math.sqrt(timescale / (step - cfg.warmup_iters + timescale)))
 
 
-def cosine_with_restarts(cfg: TrainingConfig, step: int, history: History) -> float:
+def cosine_with_restarts(cfg: Planned, step: int, history: History) -> float:
     into: float = step - cfg.warmup_iters
     period: float = cfg.restart_period
     while into >= period and cfg.restart_period_mul > 1:
@@ -48,7 +50,7 @@ def cosine_with_restarts(cfg: TrainingConfig, step: int, history: History) -> fl
     return between(cfg, (1 + math.cos(math.pi * (into % period) / period)) / 2)
 
 
-def reduce_lr_on_plateau(cfg: TrainingConfig, step: int, history: History) -> float:
+def reduce_lr_on_plateau(cfg: Planned, step: int, history: History) -> float:
     best, waited, plateaus = math.inf, 0, 0
     for _, loss in history:
         if loss < best - 1e-4 * abs(loss):

@@ -12,8 +12,6 @@ if [ -z "$CHATS$PAIRS" ]; then
   echo "note: without CHATS or PAIRS, it learns to answer questions on Python's documentation"
   PAIRS=runs/$NAME-data/pairs.jsonl
 fi
-table=(ngram=1) # the default text is small and is read many times, and an n-gram table would learn it by heart
-[ -n "$TEXT" ] && table=(ngram=3)
 TEXT=${TEXT:-runs/$NAME-data/text.jsonl}
 CHATS=${CHATS:-$PAIRS} # SFT reads a pair's chosen answer
 
@@ -25,7 +23,7 @@ train() { # STAGE START [key=value ...]
     batch_size=16 "gradient_accumulation_steps=$DEPTH" val_fraction=0.02 compile="${COMPILE:-auto}" "${@:3}"
 }
 
-train base scratch "data.train=$TEXT" tokenizer=bpe "bpe_vocab_size=$((1024 * DEPTH))" "${table[@]}" \
+train base scratch "data.train=$TEXT" tokenizer=bpe "bpe_vocab_size=$((1024 * DEPTH))" \
   "tokens_per_param=${TOKENS_PER_PARAM:-$((DEPTH < 6 ? 3 : 20))}"
 gentle=(optimizer=adamw embedding_lr=null eval_interval=50)
 train sft "$NAME-base" objective=sft "data.train=$CHATS" epochs=2 "learning_rate=$((2000 / DEPTH))e-6" "${gentle[@]}"

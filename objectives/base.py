@@ -28,6 +28,7 @@ from engine.source import TrainedModel, trains_whole_decoder
 from metrics import means
 from model import Model
 from objectives.balance import auxiliary_loss
+from objectives.defaults import JobDefaults
 from objectives.judge import Judge
 from options import SamplingOptions
 from resume import is_adapter
@@ -79,11 +80,11 @@ class Objective(Task):
         config, origin = launch.config, launch.origin
         self.launch, self.config, self.device, self.dtype = launch, config, device, dtype
         self.run = KeptModels(launch)
-        self.pack_to = config.block_size if config.pack else 0  # see data.batch.collate
         self.fixed_shapes = self.data_kind(config) == "text" and not config.quantize
         self.sources = data_sources(config, is_new=not origin)
         self.chat = self.reads_conversations()
-        start = launch.start
+        start, defaults = launch.start, JobDefaults(launch, self.chat)
+        defaults.before_reading(self.defaults)
         self.tokenizer = read_tokenizer(origin) if origin else run_tokenizer(config, self.sources, start, self.chat)
         new = {} if origin else new_architecture(config, start, self.tokenizer.size)
         self.arch = architecture(launch, **new, reward_head=self.reward_head)
@@ -93,10 +94,12 @@ class Objective(Task):
             say("running on model.py")
         if self.chat and start and not trains_whole_decoder(config.adapter):
             self.arch.new_tokens = require("hf.new_tokens:tokens_to_train")(start, self.tokenizer, config)
+        self.data = self.load_data()
+        defaults.after_reading(self.data, self.arch)
+        self.pack_to = config.block_size if config.pack else 0  # see data.batch.collate
         self.judge = None
         if config.tasks or config.prompts:
             self.judge = Judge(config.evaluation, self.tokenizer, config.block_size, config.encoding)
-        self.data = self.load_data()
         self.notes: list[dict] = []
 
     @classmethod

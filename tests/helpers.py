@@ -34,6 +34,8 @@ training:
   dropout: 0.0
   learning_rate: 1e-2
   warmup_iters: 2
+  lr_decay_iters: 5000
+  min_lr: 4e-5
   log_interval: 1
   eval_interval: 3
   eval_tokens: 384

@@ -3,6 +3,7 @@ import http.server
 import json
 import pickle
 import random
+import shutil
 import threading
 import tracemalloc
 from collections import Counter
@@ -15,7 +16,7 @@ import pyarrow.parquet
 import pytest
 import transformers
 
-from data import load_text, readers, tokens
+from data import load_text, readers, tokens, urls
 from data.chars import Chars
 from data.files import cache_folder
 from data.formats import ZSTD
@@ -28,7 +29,7 @@ from settings import make_config, read_launch
 from tools import prepare
 from utils import UserError, require
 
-from helpers import CPU, assert_same_run, call, metrics, train, words, write_rows
+from helpers import CONFIG, CPU, assert_same_run, call, metrics, train, words, write_rows
 
 BYTES = Tokenizer({"kind": "byte"})
 DOCUMENTS = ["First one.\nTwo lines.", "второй, 第三 \u2028 🙂", 'a "quoted" ] <|endoftext|> {x}']
@@ -159,6 +160,39 @@ def test_a_url_is_fetched_once():
             read(f"{url}/b.jsonl")
         server.shutdown()
     assert read(f"{url}/a.jsonl?x=1") == EXPECTED
+
+
+def test_a_secret_in_a_url_is_sent_but_neither_stored_nor_printed(monkeypatch, capsys):
+    class Guarded(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            is_known = self.path.endswith("?token=SECRET") or self.headers["Authorization"] == "Basic bWU6U0VDUkVU"
+            super().do_GET() if is_known else self.send_error(403)
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("TRAINLET_CACHE", "cache")
+    with http.server.HTTPServer(("127.0.0.1", 0), Guarded) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        host = f"127.0.0.1:{server.server_port}"
+        url = f"http://{host}/text.txt?token=SECRET"
+        train(f"train={url} max_iters=1")
+        Path("mine.yaml").write_text(CONFIG.replace("text.txt", f"['http://me:SECRET@{host}/text.txt']"))
+        train("mine.yaml out_dir=login max_iters=1")
+        for bad in (f"train=http://{host}/gone.txt?token=SECRET", f"trian={url}", f"seed={url}", "http://a:SECRET@b"):
+            with pytest.raises(UserError) as error:
+                train(f"{bad} out_dir=bad")
+            assert "SECRET" not in str(error.value)
+        urls.whole_urls.clear()  # as in a new process
+        train("init_from=resume max_iters=2")
+        shutil.rmtree("cache")
+        with pytest.raises(UserError, match="give the whole URL again"):
+            train("init_from=resume max_iters=3")
+        train(f"init_from=resume max_iters=3 train={url}")
+        server.shutdown()
+    assert "SECRET" not in str(capsys.readouterr())
+    for file in [*Path("runs").rglob("*.*"), *Path("cache").rglob("*.*")]:
+        assert "SECRET" not in str(file) and not (file.is_file() and b"SECRET" in file.read_bytes())
 
 
 @pytest.mark.parametrize(

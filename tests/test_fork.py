@@ -64,7 +64,7 @@ def test_a_cool_down_equals_a_run_that_was_planned_so_also_on_ranks():
     assert {4, 5, 14} < set(steps("long"))
 
 
-def test_a_fork_may_change_the_data_the_batch_and_the_context(capsys):
+def test_a_fork_may_change_the_data_the_batch_and_the_context():
     Path("dogs.txt").write_text("dogs bark " * 400)
     train("out_dir=parent shuffle=false")
     train("fork=parent out_dir=longer block_size=128 batch_size=1 max_iters=7")
@@ -77,7 +77,6 @@ def test_a_fork_may_change_the_data_the_batch_and_the_context(capsys):
     assert metrics("dogs", "train/loss")[6] == metrics("tuned", "train/loss")[0]  # on the same first rows
     train("fork=dogs out_dir=third max_tokens=7680")
     assert metrics("third", "tokens")[-1] == 7680 and record("third")["parent"]["id"] == record("dogs")["id"]
-    assert "warning: the training data differs" not in capsys.readouterr().out
 
 
 def test_a_fork_that_never_saved_is_resumed_from_its_parent():

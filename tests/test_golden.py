@@ -27,7 +27,7 @@ FROM_SCRATCH = {
     "adafactor": "optimizer=adafactor",
     "experts": "n_expert=3 optimizer=muon",
     "shared layers": "layer_sharing=true qk_norm=true qkv_bias=true lr_decay_iters=null",
-    "documents": "train=rows.jsonl text_field=chosen block_size=16 mask_documents=true",
+    "documents": "train=rows.jsonl text_field=chosen block_size=16 mask_documents=true val_parts=1",
 }
 FROM_A_RUN = OBJECTIVES | {
     "lora": "init_from=base objective=sft train=rows.jsonl lora_rank=2 lora_dropout=0.1",

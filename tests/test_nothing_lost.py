@@ -418,7 +418,7 @@ def test_without_flock_a_run_trains_and_still_keeps_others_out(number, monkeypat
 
     monkeypatch.setenv("TRAINLET_CACHE", "cache")
     monkeypatch.setattr("fcntl.flock", no_flock)
-    monkeypatch.setattr(utils, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(reuse, "LEASE_SECONDS", 1.0)
     monkeypatch.setattr("checkpoint.PATIENCE", 0.5)
     train("max_iters=3")
     with utils.locked(Path("runs/default/.lock")):

@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -191,13 +192,56 @@ def test_a_second_ctrl_c_leaves_at_once():
     finish(process, 130)
 
 
-def test_changed_data_is_reported(capsys):
-    train("max_iters=3")
-    train("init_from=resume max_iters=4")
-    assert "differs" not in capsys.readouterr().out
-    Path("text.txt").write_text(Path("text.txt").read_text().replace("cat", "dog", 1))
-    train("init_from=resume max_iters=5")
-    assert "training data differs" in capsys.readouterr().out
+@pytest.mark.parametrize("start", ["init_from=resume", "fork=default out_dir=child"])
+def test_other_shards_are_refused_by_name_until_they_are_accepted(start):
+    Path("shards").mkdir()
+    for name in "abc":
+        Path(f"shards/{name}.txt").write_text(name * 900)
+    train("train=shards max_iters=1")
+    Path("shards/a.txt").rename("shards/a2.txt")  # the same text, in the same order
+    train("init_from=resume max_iters=2")
+    Path("shards/b.txt").unlink()
+    Path("shards/c.txt").write_text("C" * 900)
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"b\.txt is missing, shards/c\.txt is changed; .* accept_new_data=true"):
+            train(f"{start} max_iters=3")
+    train(f"{start} max_iters=3 accept_new_data=true")
+    again = f"init_from=resume out_dir={'child' if 'fork' in start else 'default'}"
+    train(f"{again} max_iters=4")
+    Path("shards/d.txt").write_text("d" * 900)
+    with pytest.raises(UserError, match=r"d\.txt is new"):
+        train(f"{again} max_iters=5")
+
+
+@pytest.mark.parametrize("job", ["", "tokenizer=bpe", "objective=sft train=rows.jsonl"])
+def test_one_changed_word_is_refused(job):
+    file = Path("rows.jsonl" if "sft" in job else "text.txt")
+    file.write_text(file.read_text() * 5)
+    train(f"{job} max_iters=1")
+    text = file.read_text()
+    file.write_text(text[:2000] + text[2000:].replace("cat", "mat", 1))
+    with pytest.raises(UserError, match=f"not what this run has used: {file}"):
+        train("init_from=resume max_iters=2")
+
+
+@pytest.mark.parametrize("refusals", [2, 99])
+def test_a_checkpoint_whose_rename_is_refused_is_kept(refusals, monkeypatch):
+    left, replace = iter(range(refusals)), Path.replace
+
+    def refuse(path, to):
+        if Path(to).name == "step-00000003" and next(left, None) is not None:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return replace(path, to)
+
+    train("out_dir=whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", refuse)
+        patch.setattr("reuse.RENAME_PAUSES", [0] * 5)
+        with pytest.raises(UserError, match="it is whole") if refusals > 5 else nullcontext():
+            train()
+    train("init_from=resume keep_steps=1")
+    assert steps() == [3, 6]  # so the first steps were not made again
+    assert_same_run("whole", "default")
 
 
 def test_a_moved_run_resumes_and_samples_without_its_data(workspace, monkeypatch, capsys):

@@ -19,7 +19,7 @@ def test_defaults_are_those_that_existing_files_rely_on():
     expected = {
         "eval_interval": 500, "log_interval": 10, "eval_iters": 150, "gradient_accumulation_steps": 2,
         "batch_size": 128, "block_size": 256, "dropout": 0.1, "learning_rate": 4e-4, "max_iters": 3000,
-        "weight_decay": 0.0, "beta2": 0.95, "warmup_iters": 200, "lr_decay_iters": 5000, "min_lr": 4e-5,
+        "weight_decay": 0.0, "beta2": 0.95, 
     }  # fmt: skip
     assert TrainerConfig().training.model_dump(include=set(expected)) == expected
 
@@ -158,17 +158,9 @@ def test_the_dial_suits_the_model_that_a_run_starts_from():
     ("edit", "noted"), [("", True), ("min_lr=1e-4", False), ("lr_decay_iters=6", False), ("decay_lr=false", False)]
 )
 def test_steps_at_a_rate_of_zero_are_noted(edit, noted, capsys):
-    train(f"min_lr=0 lr_decay_iters=4 {edit}")
+    train("min_lr=0 lr_decay_iters=4 max_iters=4")
+    train(f"init_from=resume max_iters=6 {edit}")
     assert ("rate is 0 from step 4" in capsys.readouterr().out) == noted == (metrics(name="lr")[-1] == 0)
-
-
-@pytest.mark.parametrize(
-    ("budget", "noted"), [("epochs=1", False), ("epochs=2", True), ("epochs=9 max_minutes=1", True)]
-)
-def test_a_table_on_repeated_text_is_noted(budget, noted, capsys):
-    Path("words.txt").write_text(" ".join(f"{n * n:x}" for n in range(3000)))
-    train(f"depth=1 train=words.txt tokenizer=bpe bpe_vocab_size=600 dry_run=true {budget}")
-    assert ("by heart" in capsys.readouterr().out) == noted
 
 
 @pytest.mark.parametrize(

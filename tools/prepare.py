@@ -63,7 +63,8 @@ def main(argv: list[str]) -> None:
     task = make_task(read_launch(argv), torch.device("cpu"), "float32")  # which reads its data
     for source in () if task.chat else task.data.sources.values():
         for corpus in filter(None, (source, source.val)):
-            say(f"{corpus.name}: {len(corpus.ids):,} tokens in {corpus.ids.files[0].path}")
+            stream = getattr(corpus.ids, "whole", corpus.ids)
+            say(f"{corpus.name}: {len(corpus.ids):,} tokens in {stream.files[0].path}")
 
 
 if __name__ == "__main__":

@@ -1,28 +1,13 @@
-"""Data that is first put into the cache: a file at a URL, or what is in an archive."""
+"""Zip and tar files, which are unpacked into the cache."""
 
 import re
-import shutil
 import tarfile
 import zipfile
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from data.files import cached, content_hash, explaining
 from data.formats import open_bytes
-from utils import UserError, require
-
-
-def download(url: str, folder: Path) -> Path:
-    """The file at `url`, fetched into `folder` once."""
-
-    def fetch(to: Path) -> None:
-        with explaining(f"cannot download {url}", "check the address, or give a local file"), to.open("wb") as file:
-            response = require("urllib.request").urlopen(url, timeout=60)
-            shutil.copyfileobj(response, file)
-            if response.length:
-                raise OSError("the transfer broke off")
-
-    return cached(folder / (Path(urlsplit(url).path).name or "index"), fetch)
+from utils import UserError
 
 
 def unpacked(archive: Path, cache: Path) -> Path:
