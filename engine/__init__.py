@@ -2,10 +2,10 @@
 
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from engine.provenance import recorder
@@ -21,13 +21,14 @@ def add_extras(launch: Any, log: Any) -> None:
 def plotter(folder: Path) -> Callable:
     """Keeps metrics.png current. Another process draws it, so that training never waits for matplotlib."""
     command: list = [sys.executable, "-P", Path(__file__).with_name("plot.py"), folder]
-    drawn = [time.time()]
+    drawn = monotonic()
 
     def draw(event: str, row: dict) -> None:
+        nonlocal drawn
         if event == "close":
             subprocess.check_call(command)
-        elif "val/loss" in row and time.time() > drawn[-1] + 60:
+        elif "val/loss" in row and monotonic() > drawn + 60:
             subprocess.Popen(command)
-            drawn.append(time.time())
+            drawn = monotonic()
 
     return draw

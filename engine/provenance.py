@@ -1,6 +1,8 @@
-"""What a run was: each launch's command, commit, edits and packages, as a line of launches.jsonl."""
+"""What a run was: each launch's command, packages and the code that it used, as a line of launches.jsonl."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,13 +15,7 @@ from typing import Any
 from utils import HOME, world_size, write_atomically
 
 PACKAGES = ["trainlet", "torch", "numpy", "tiktoken", "tokenizers", "transformers", "peft", "bitsandbytes", "triton"]
-MAIN_FILES = ["train.py", "model.py", "optim.py", "trainer_config.py"]
-SOURCE = ["*.py", "data/*.py", "engine/*.py", "hf/*.py", "layers/*.py", "objectives/*.py"]
-
-
-def code_marks() -> dict[str, int]:
-    """A checksum of each source file."""
-    return {str(file.relative_to(HOME)): zlib.crc32(file.read_bytes()) for glob in SOURCE for file in HOME.glob(glob)}
+ROOT = __file__[: -len("engine/provenance.py")]  # HOME, or the copy of it that the Python API imports
 
 
 def git(*arguments: str) -> str:
@@ -29,28 +25,30 @@ def git(*arguments: str) -> str:
     return subprocess.run(["git", *arguments], cwd=HOME, capture_output=True, errors="replace").stdout
 
 
-def describe_code() -> dict:
-    """The commit and the diff from it, with new source files. Without git, the main files are given whole."""
-    if not git("ls-files", "model.py"):
-        return {"files": {name: (HOME / name).read_text("utf-8") for name in MAIN_FILES}}
-    plain = ["--no-optional-locks", "diff", "--no-color", "--no-ext-diff"]
-    diff = git(*plain, "HEAD", "--", "*.py", "*.yaml")
-    for name in git("ls-files", "--others", "--exclude-standard", *SOURCE[1:]).splitlines():
-        diff += git(*plain, "--no-index", "/dev/null", name)
-    return {"commit": git("rev-parse", "HEAD").strip(), "diff": diff}
-
-
 def recorder(launch: Any, step: int) -> Callable:
-    """A listener that adds the line when the run starts. run.json gets the checksums."""
+    """A listener that writes the line, and completes it as the run imports more. run.json gets the checksums."""
     path, record = launch.folder / "launches.jsonl", launch.record
-    record["code"] = code_marks()
+    earlier = path.read_text() if launch.resumed and path.exists() else ""
+    rewards = re.findall(r"(?m)^(.+\.py):", "\n".join(launch.config.reward_fn))
+    versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
+    line = {"time": time.strftime("%FT%T%z"), "step": step, "ranks": world_size(), "data": record["data"]}
+    line |= {"arguments": record["arguments"], "python": sys.version, "versions": versions}
+    line |= {"commit": git("rev-parse", "HEAD").strip(), "code": {}, "edits": {}}
+    marks = record["code"] = line["code"]
+
+    def add_code() -> None:
+        """Of each file newly in use, its diff from the commit; its whole text if git does not track it."""
+        files = "\n".join(str(getattr(module, "__file__", "")) for module in list(sys.modules.values()))
+        imported = re.findall(rf"(?m)^{re.escape(ROOT)}([\w/\\]+\.py)$", files)  # no virtual environment fits this
+        for name in {"train.py", *imported, *map(os.path.abspath, rewards)} - set(marks):
+            text = (HOME / name).read_bytes()
+            marks[name] = zlib.crc32(text)
+            line["edits"][name] = git("diff-index", "-p", "HEAD", name) if git("ls-files", name) else text.decode()
 
     def note_launch(event: str, row: dict) -> None:
-        if event == "start":
-            versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
-            line = {"time": time.strftime("%FT%T%z"), "step": step, "ranks": world_size(), "data": record["data"]}
-            line |= {"arguments": record["arguments"], "versions": versions | {"python": sys.version.split()[0]}}
-            earlier = path.read_text() if path.exists() else ""
-            write_atomically(path, earlier + json.dumps(line | describe_code()) + "\n")
+        if not row or "val/loss" in row:  # at the start, each evaluation and the end
+            add_code()
+            write_atomically(path, earlier + json.dumps(line) + "\n")
 
+    add_code()
     return note_launch

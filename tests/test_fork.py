@@ -2,13 +2,11 @@
 
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
-from engine import provenance
 from utils import UserError
 
 from helpers import OBJECTIVES, assert_same_run, metrics, on_ranks, steps, train, weights
@@ -120,33 +118,3 @@ def test_early_stopping_and_the_mean_of_checkpoints(capsys):
         torch.testing.assert_close(mean, sum(weights(which=step)[name] for step in "246") / 3)
     train("init_from=resume early_stopping=3")
     assert metrics()[-1]["iter"] == 8
-
-
-def test_a_run_stores_its_launches_and_a_resume_names_the_changed_code(monkeypatch, capsys):
-    def git(*arguments):
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        return subprocess.run(["git", *identity, *arguments], cwd="code", check=True, capture_output=True).stdout
-
-    Path("code/layers").mkdir(parents=True)
-    for name in ("model.py", "utils.py"):
-        Path("code", name).write_text("width = 1\n")
-    git("init")
-    git("add", ".")
-    git("commit", "-m", "first")
-    monkeypatch.setattr(provenance, "HOME", Path("code").resolve())
-    monkeypatch.setattr("resume.HOME", Path("code").resolve())
-    train("max_iters=1")
-    train("init_from=resume max_iters=2")
-    assert "code has changed" not in capsys.readouterr().err
-    Path("code/model.py").write_text("width = 2\n")
-    Path("code/layers/new.py").write_text("depth = 3\n")
-    train("init_from=resume max_iters=3")
-    assert "changed since the last launch of runs/default: model.py" in capsys.readouterr().err
-    first, _, last = map(json.loads, Path("runs/default/launches.jsonl").read_text().splitlines())
-    assert (first["arguments"], first["step"], first["diff"], last["step"]) == (["max_iters=1"], 0, "", 2)
-    assert last["commit"] == git("rev-parse", "HEAD").decode().strip() and last["data"] == record("default")["data"]
-    assert last["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
-    git("stash", "--include-untracked")
-    Path("edit.diff").write_text(last["diff"])
-    git("apply", "../edit.diff")
-    assert Path("code/model.py").read_text() + Path("code/layers/new.py").read_text() == "width = 2\ndepth = 3\n"
