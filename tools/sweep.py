@@ -3,6 +3,7 @@
 python -m tools.sweep [RECIPE.yaml] grid.learning_rate=1e-3,1e-2 grid.seed=1,2 out_dir=GROUP [key=value ...]
 
 The runs are in GROUP/*, and their output in GROUP/.logs/. The same command again does only what is missing.
+All run the code and the recipe as they were when the sweep began.
 Its own keys are below; all others are train.py's.
 """
 
@@ -23,12 +24,12 @@ import torch
 import yaml
 
 from checkpoint import saved_steps
+from data.files import cache_folder, cached
 from data.tokens import usable_cores
-from ddp import train_command
 from engine.study import is_finished
 from errors import exit_with_help
 from objectives import make_task
-from resume import THIS_LAUNCH_ONLY, is_run, note_other_code, read_record, resolved, show
+from resume import THIS_LAUNCH_ONLY, is_run, read_record, resolved, show
 from reuse import check_out_dir
 from settings import Launch, changed, find_recipe, full_key, nest, read_launch, read_recipe, split_arguments, validate
 from train import catch_signals
@@ -93,7 +94,6 @@ def check(launch: Launch) -> None:
     for name, value in resolved(changed(launch.config)).items():
         if stored[name] != value and name not in (*THIS_LAUNCH_ONLY, "training.out_dir", "outputs.pretrained_models"):
             raise UserError(f"{folder} holds a run with {name}={show(stored[name])}; choose another out_dir")
-    note_other_code(folder, record)
 
 
 def check_all(runs: Runs, recipe: list[str]) -> list[Launch]:
@@ -111,6 +111,37 @@ def check_all(runs: Runs, recipe: list[str]) -> list[Launch]:
     return launches
 
 
+def source_files(folder: Path) -> list[Path]:
+    """Its Python files, and those of each folder in it that has some."""
+    inner = sorted({file.parent for file in folder.glob("[!.]*/*.py")})
+    return sum(map(source_files, inner), sorted(folder.glob("[!.]*.py")))
+
+
+def frozen_code(sources: dict[str, str], cache: Path, logs: Path) -> Path:
+    """A copy of the source for the runs to start from. Once one of them has saved a step, the group keeps its copy.
+
+    It lies in the cache, as it also holds files that no run uses, which must not be passed on with the results.
+    """
+    copy = cache.resolve() / f"code-{digest(sources)}"
+    pointer = logs / "code.txt"
+    has_begun = pointer.exists() and any(map(saved_steps, logs.parent.iterdir()))
+    if has_begun and (first := Path(pointer.read_text("utf-8"))).name != copy.name:
+        fix = f"to go on with today's code, delete {pointer}"
+        if not first.exists():
+            raise UserError(f"the code has changed since this sweep began, and its copy {first} is gone; {fix}")
+        say(f"note: the code has changed, and this sweep keeps that which it began with; {fix}", sys.stderr)
+        return first
+
+    def write(to: Path) -> None:
+        for name, text in sources.items():
+            (to / name).parent.mkdir(parents=True, exist_ok=True)
+            (to / name).write_text(text, "utf-8")
+        (to / "config.yaml").touch()  # a resume or a fork looks for one, and takes no settings from it
+
+    write_atomically(pointer, str(cached(copy, write)))
+    return copy
+
+
 def slots(options: Options, on_gpu: bool, count: int) -> list[dict[str, str]]:
     """The environment of each run that may go on at one time."""
     cores, size = usable_cores(), options.gpus_per_run
@@ -125,17 +156,14 @@ def slots(options: Options, on_gpu: bool, count: int) -> list[dict[str, str]]:
     return [variables | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[first : first + size])} for first in firsts]
 
 
-def run_all(runs: Runs, ranks: int, environments: list[dict], logs: Path) -> list[str]:
+def run_all(runs: Runs, program: list[str], environments: list[dict], logs: Path) -> list[str]:
     """Returns those that failed. A signal is passed on, so that every run saves before the sweep ends."""
-    program = ["-m", "trainlet", "train"] if command("train") == "trainlet train" else [str(HOME / "train.py")]
-    if ranks > 1:
-        program = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}", *program]
     waiting = iter(runs)
     failed: list[str] = []
 
     def work(environment: dict) -> None:
         while not signals and (name := next(waiting, None)):
-            line, log = [sys.executable, *program, *runs[name]], logs / f"{name}.log"
+            line, log = program + runs[name], logs / f"{name}.log"
             with log.open("ab") as file:
                 process = subprocess.Popen(line, stdout=file, stderr=file, env=environment, start_new_session=True)
             while process.poll() is None and not signals:
@@ -163,14 +191,21 @@ def main(argv: list[str]) -> None:
     recipe, pairs = split_arguments(argv)
     options = validate(Options, {name: pairs.pop(name) for name in Options.model_fields if name in pairs})
     runs = read_grid(pairs)
+    # Both are read now, as the check may take long. A fork reads a recipe only if that is named, or asks for it.
+    sources = {str(file.relative_to(HOME)): file.read_text("utf-8", "replace") for file in source_files(HOME)}
+    is_fork = any(re.fullmatch(r"(grid\.)?(training\.)?fork", name) for name in pairs)
+    recipe_text = yaml.safe_dump(nest(read_recipe(find_recipe(*recipe)))) if recipe or not is_fork else ""
     launches = check_all(runs, recipe)
     group = launches[0].folder.parent
     logs = group / ".logs"
-    if not options.print and (recipe or not launches[0].parent):  # a fork reads a recipe only if it is named
-        text = yaml.safe_dump(nest(read_recipe(find_recipe(*recipe))))
-        recipe = [str(logs / f"recipe-{digest(text)[:6]}.yaml")]  # runs that wait must not see later edits
-        logs.mkdir(parents=True, exist_ok=True)
-        write_atomically(Path(recipe[0]), text)
+    logs.mkdir(parents=True, exist_ok=True)
+    if recipe_text:
+        recipe = [str(logs / f"recipe-{digest(recipe_text)[:6]}.yaml")]
+        write_atomically(Path(recipe[0]), recipe_text)
+    code = frozen_code(sources, cache_folder(launches[0].config.cache_dir), logs)
+    ranks = options.gpus_per_run
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
+    program = [sys.executable, *torchrun, str(code / "train.py")]
     missing = {}
     for launch in launches:
         folder = launch.folder
@@ -182,12 +217,11 @@ def main(argv: list[str]) -> None:
         for arguments in missing.values():
             if not any(re.match(r"(training\.)?init_from=", argument) for argument in arguments):
                 arguments.append("init_from=auto")  # a cluster may start a command twice
-            print(train_command(options.gpus_per_run), shlex.join(arguments))
+            print(shlex.join(program + arguments))
         return
     if missing:
-        logs.mkdir(parents=True, exist_ok=True)
         on_gpu = any(pick_device(launch.config.device).type == "cuda" for launch in launches)
-        if failed := run_all(missing, options.gpus_per_run, slots(options, on_gpu, len(missing)), logs):
+        if failed := run_all(missing, program, slots(options, on_gpu, len(missing)), logs):
             raise UserError(f"{len(failed)} of {len(runs)} runs failed; the same command tries them again")
     say(f"all {len(runs)} runs are finished\ncompare: {command('compare')} {shlex.quote(f'out_dir={group}/*')}")
 
