@@ -3,12 +3,14 @@
 import itertools
 import math
 import re
+from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import fmean
+from textwrap import shorten
 
 import numpy as np
 
-from checkpoint import saved_steps
+from checkpoint import State, saved_steps
 from engine.plot import read_metrics
 from resume import but_for, find_checkpoint, read_record, resolved, show
 from settings import Settings, make_config, merge, only
@@ -18,7 +20,8 @@ from utils import digest
 # These change how a run is watched or where it lies, and not what it learns. The seed is pooled.
 NO_SETTING = re.compile(
     r"outputs\..*|data\.show_example|parallel\.timeout|training\.(seed|out_dir|overwrite|plot|tensorboard|wandb_.*"
-    r"|log_.*|profile_steps|sample_tokens|save_.*|always_save_checkpoint|keep_steps|eval_at_start|eval_only|dry_run)"
+    r"|log_.*|profile_steps|sample_tokens|save_.*|always_save_checkpoint|keep_steps|eval_at_start|eval_only|dry_run"
+    r"|accept_new_data)"
 )
 SPLIT_BY = ("train", "sources", "val_fraction")  # these decide the validation text, without `val`
 
@@ -49,20 +52,33 @@ def lineage(record: dict, step: int) -> str:
 
 
 class Run:
-    """Its settings, and the rows of its metrics that have the metric under study."""
+    """Its settings, code and data, and the rows of its metrics that have the metric under study."""
 
     def __init__(self, folder: Path, metric: str) -> None:
         record = read_record(folder)
         self.folder, self.finished = folder, is_finished(folder)
         self.settings = settings = studied_settings(record)
         self.rows = [row for row in read_metrics(folder / "metrics.jsonl") if metric in row]
+        state = find_checkpoint(folder, kinds=()).state if saved_steps(folder) else State()
+        best_loss = dict(state.val_losses).get(state.best_step, math.nan)  # of the checkpoint that export takes
         for row in self.rows:
-            row |= {"steps": row["iter"], "flops": row["tokens"] * record["flops_per_token"]}
+            row |= {"steps": row["iter"], "flops": row["tokens"] * record["flops_per_token"], "best_loss": best_loss}
         self.seed = record["settings"]["training.seed"]
         self.lineage = record.get("parent", {}).get("lineage")
         self.objective = settings["training.objective"].replace("distill", "pretrain")  # they have one val/loss
-        self.tokenizer, self.code, self.val_rows = record["tokenizer"], record.get("code"), record.get("val_data")
+        self.tokenizer, self.val_rows = record["tokenizer"], record.get("val_data", "")
         self.val_text = settings["data.val"] or [settings["data." + key] for key in SPLIT_BY]
+
+        # Code and data may have changed at a fork or a resume, and all that made these weights counts.
+        launches = [*read_metrics(folder / "launches.jsonl"), record]
+        if parent := record.get("parent"):
+            launches += read_metrics(Path(parent["folder"], "launches.jsonl"))
+        self.code = defaultdict(set)  # the checksums of each file that it used
+        for launch in launches:
+            for name, mark in launch.get("code", {"train.py": 0}).items():  # unknown code is other code
+                self.code[name].add(mark)
+        train_rows = sorted({launch.get("data", "") for launch in launches})
+        settings["run.data"] = digest(train_rows, self.val_rows.partition(" ")[0])[:6]  # less the count of rows
 
 
 def mean(runs: list[Run], name: str) -> float:
@@ -78,8 +94,19 @@ def follows_depth(key: str, settings: Settings) -> bool:
     return (key, settings[key]) in merge(dialled_shape(depth), dialled_training(sizes)).items()
 
 
+def note_edits(runs: list[Run]) -> None:
+    """Code becomes a setting: the files that these runs used in several versions, and a checksum of each run's."""
+    versions = {(name, frozenset(marks)) for run in runs for name, marks in run.code.items()}
+    counts = Counter(name for name, _ in versions)
+    edited = sorted(name for name in counts if counts[name] > 1)
+    for run in runs:
+        marks = [sorted(run.code[name]) for name in edited]
+        run.settings["run.code"] = f"{shorten(' '.join(edited), 60)} {digest(marks)[:6]}"
+
+
 def pool_seeds(runs: list[Run]) -> list[tuple[dict[str, str], list[Run]]]:
     """For each setting, the keys that set it apart, and its runs. An unfinished run is not pooled with later ones."""
+    note_edits(runs)
     parents: dict[str, str] = {}
     for run in runs:
         if run.lineage:  # forks of the seeds of one setting go by the first one's parent
@@ -109,7 +136,6 @@ def doubts(runs: list[Run], metric: str) -> list[str]:
         reasons = {
             "have different objectives, so their metrics do not compare": a.objective != b.objective,
             "have different tokenizers; metric=val/bpb compares across them": "loss" in metric and not same_ids,
-            "ran different code; their launches.jsonl says how": a.code and b.code and a.code != b.code,
             "have one setting and seed, so the spread is too small": a.seed == b.seed and a.settings == b.settings,
             "were validated on different rows, so they do not compare exactly": "val/" in metric and not same_val,
         }

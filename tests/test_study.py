@@ -3,6 +3,7 @@
 import csv
 import re
 import shlex
+import shutil
 import signal
 import statistics
 import subprocess
@@ -13,9 +14,11 @@ import pytest
 
 import sample
 from engine.study import fit_power_law
+from resume import find_checkpoint
 from tools import compare, sweep
 from utils import UserError
 
+from editing import Copy
 from helpers import ROOT, assert_same_run, call, finish, metrics, python, steps, train, wait_for
 
 
@@ -68,10 +71,55 @@ def test_a_sweep_survives_a_failure_and_an_interruption_and_redoes_only_what_is_
     with pytest.raises(UserError, match="1 of 3 runs failed"):
         call(sweep, grid)
     assert Path("runs/group/learning_rate-0.01/launches.jsonl").read_text().count("\n") == 1
-    train(shlex.join(shlex.split(first.replace("1e30", "0.02").replace("group/", ""))[2:]))
+    subprocess.run(shlex.split(first.replace("1e30", "0.02").replace("=group/", "=")), check=True)
     assert_same_run("learning_rate-0.02", "group/learning_rate-0.02")
     with pytest.raises(UserError, match="holds a run with training.max_iters=150"):
         call(sweep, grid.replace("150", "160"))
+
+
+def test_a_sweep_runs_the_code_and_the_recipe_that_it_began_with(monkeypatch):
+    def start(arguments):
+        line = python(f"-m tools.sweep {arguments} max_iters=2 out_dir=group jobs=1")
+        return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+    copy = Copy()
+    monkeypatch.setenv("PYTHONPATH", str(copy.root))
+    (copy.root / "mine/deep").mkdir(parents=True)
+    for name in ("mine/__init__.py", "mine/deep/part.py"):
+        copy.append(name, "")
+    copy.append("model.py", "import mine.deep.part\n")
+    copy.append("upload.py", "KEY = 'SECRET'\n")
+    process = start("grid.seed=1,2")
+    wait_for(Path("runs/group/.logs/seed-1.log").exists, process)
+    copy.replace("model.py", "return logits\n", "return logits * 0\n")
+    copy.append("mine/deep/part.py", "print('edited')\n")
+    recipe = Path("config.yaml").read_text()
+    Path("config.yaml").write_text(recipe.replace("1e-2", "0"))
+    finish(process)
+    Path("config.yaml").write_text(recipe)
+    assert "keeps that which it began with" in finish(start("grid.seed=1,2,3"))
+    for seed in (2, 3):
+        train(f"seed={seed} max_iters=2 out_dir={seed}")
+        assert_same_run(str(seed), f"group/seed-{seed}")
+    stored = b"".join(file.read_bytes() for file in Path("runs/group").rglob("*") if file.is_file())
+    assert b"SECRET" not in stored and b"print('edited')" not in stored
+
+    pointer = Path("runs/group/.logs/code.txt")
+    shutil.rmtree(pointer.read_text())
+    assert f"is gone; to go on with today's code, delete {pointer}" in finish(start("grid.seed=1,2,3,4"), 1)
+    pointer.unlink()
+    finish(start("grid.seed=1,2,3,4"))
+    call(compare, "out_dir=group to=table.csv")
+    assert [(row["runs"], row["code"].split()[:-1]) for row in table()] == [
+        (runs, ["mine/deep/part.py", "model.py"]) for runs in "31"
+    ]
+
+
+def test_a_sweep_of_forks_needs_no_recipe():
+    train("max_iters=2 keep_steps=1 out_dir=long")
+    Path("config.yaml").unlink()
+    call(sweep, "fork=long@1 grid.max_iters=2 out_dir=group")
+    assert_same_run("long", "group/max_iters-2")
 
 
 def test_a_bad_sweep_gets_one_line_before_any_run():
@@ -119,7 +167,7 @@ def test_compare_warns_of_what_does_not_compare_and_keeps_text_as_text(capsys):
     }
 
 
-def test_seeds_are_pooled_also_when_resumed_or_forked_and_other_code_is_named(capsys, monkeypatch):
+def test_seeds_are_pooled_also_when_resumed_or_forked(capsys):
     for seed in (1, 2):
         train(f"seed={seed} max_iters=2 keep_steps=1 out_dir=long/{seed}")
     train("init_from=resume out_dir=long/2")
@@ -128,12 +176,60 @@ def test_seeds_are_pooled_also_when_resumed_or_forked_and_other_code_is_named(ca
         assert metrics(f"cooled/{seed}", "train/loss") == metrics(f"long/{seed}", "train/loss")  # the same rows
     capsys.readouterr()
     call(compare, "out_dir=long,cooled to=table.csv")
-    assert [row["runs"] for row in table()] == ["2", "2"] and len(table()[0]) == 11 and not capsys.readouterr().err
-    monkeypatch.setattr("engine.provenance.code_marks", lambda: {"model.py": 0})
-    train("init_from=resume out_dir=long/2")
-    call(compare, "out_dir=long")
-    call(sample, "out_dir=long/2 max_new_tokens=1")
-    assert re.search("ran different code.*code has changed.*: model.py", capsys.readouterr().err, re.S)
+    assert [row["runs"] for row in table()] == ["2", "2"] and len(table()[0]) == 12 and not capsys.readouterr().err
+
+
+def names():
+    return sorted(row["names"].replace("runs/group/", "") for row in table())
+
+
+def test_other_code_gets_a_row_of_its_own(capsys):
+    def run(arguments):
+        with copy.running() as helpers:
+            helpers.train(f"max_iters=2 {arguments}")
+
+    copy = Copy()
+    run("seed=1 out_dir=group/a")
+    copy.append("sample.py", "# no run uses this\n")
+    run("seed=2 out_dir=group/b")
+    run("seed=3 out_dir=group/mixed max_iters=1")
+    copy.replace("model.py", "return logits\n", "return logits * 2\n")
+    run("seed=1 out_dir=group/c")
+    run("init_from=resume out_dir=group/mixed")
+    capsys.readouterr()
+    call(compare, "out_dir=group to=table.csv")
+    assert names() == ["a,b", "c", "mixed"] and not capsys.readouterr().err
+    assert all(row["code"].startswith("model.py ") and "data" not in row for row in table())
+    for parent in "ac":
+        run(f"fork=group/{parent} max_iters=3 out_dir=forks/{parent}")
+    call(compare, "out_dir=forks to=table.csv")
+    assert names() == ["runs/forks/a", "runs/forks/c"]
+    call(sample, "out_dir=group/c max_new_tokens=1")
+    assert re.search("code has changed.*: model.py", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("edited", ["text.txt", "val.txt"])
+def test_other_data_under_the_same_name_gets_a_row_of_its_own(edited):
+    shutil.copy("text.txt", "val.txt")
+    for seed, name in enumerate("abc"):
+        if name == "c":
+            Path(edited).write_text(Path(edited).read_text().upper())
+        train(f"seed={seed} max_iters=1 val=val.txt out_dir=group/{name}")
+    call(compare, "out_dir=group to=table.csv")
+    assert names() == ["a,b", "c"] and list(table()[0])[:2] == ["data", "runs"]
+
+
+def test_the_best_loss_is_that_of_the_checkpoint_that_export_takes():
+    Path("val.txt").write_text("the cat SAT ON A MAT " * 30)
+    train("val=val.txt max_iters=30 eval_interval=2 learning_rate=0.05")
+    call(compare, "out_dir=default to=table.csv")
+    best = find_checkpoint(Path("runs/default"), "best").state.metrics["val/loss"]
+    assert table()[0]["best_loss"] == f"{best:.4f}" and best < metrics(name="val/loss")[-1] - 0.01
+
+
+def test_stored_runs_compare():
+    call(compare, f"'out_dir={ROOT}/tests/stored/format-*/*' to=table.csv")
+    assert sum(int(row["runs"]) for row in table()) == 7
 
 
 def test_a_scaling_law_is_fitted_over_depths(capsys):

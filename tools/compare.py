@@ -1,4 +1,4 @@
-"""One row for each setting of some runs, with their seeds pooled.
+"""One row for each setting of some runs, with their seeds pooled. Other code or data gets a row of its own.
 
 python -m tools.compare out_dir='GROUP/*'
 python -m tools.compare out_dir='GROUP/*,OTHER' to=table.csv,curves.png x=flops
@@ -20,7 +20,7 @@ from trainer_config import Names, Section
 from utils import UserError, replacing, run_command, say, warn, write_atomically
 
 Table = list[list[str]]  # the first row is the header
-COLUMNS = {"val/bpb": ".4f", "steps": ".0f", "tokens": ".0f", "flops": ".3g", "seconds": ".1f"}
+COLUMNS = {"best_loss": ".4f", "val/bpb": ".4f", "steps": ".0f", "tokens": ".0f", "flops": ".3g", "seconds": ".1f"}
 
 
 class Options(Section):
@@ -50,7 +50,10 @@ def make_table(pools: list, metric: str) -> Table:
         values = [run.rows[-1][metric] for run in runs]
         row = cells | {"runs": str(len(runs)), metric: f"{mean(runs, metric):.4f}"}
         row["spread"] = f"{stdev(values):.4f}" if len(runs) > 1 else ""
-        rows.append(row | {name: format(mean(runs, name), form).replace("nan", "") for name, form in COLUMNS.items()})
+        row |= {name: format(mean(runs, name), form).replace("nan", "") for name, form in COLUMNS.items()}
+        if "code" in cells or "data" in cells:  # a checksum does not say which runs these are
+            row["names"] = ",".join(str(run.folder) for run in runs)
+        rows.append(row)
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
@@ -87,10 +90,10 @@ def main(argv: list[str]) -> None:
             warn(f"{folder} has no {metric} yet, and is left out")
     if not runs:
         raise UserError(f"none of these runs has logged {metric}; set metric to a name in their metrics.jsonl")
-    for doubt in doubts(runs, metric):
-        warn(doubt)
     more_is_better = bool(re.search("accuracy|reward", metric))
     pools = sorted(pool_seeds(runs), key=lambda pool: mean(pool[1], metric), reverse=more_is_better)
+    for doubt in doubts(runs, metric):
+        warn(doubt)
     table = make_table(pools, metric)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
