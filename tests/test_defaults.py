@@ -151,7 +151,9 @@ def split(*arguments):
 def test_documents_are_held_out_from_all_over_sorted_rows():
     write_rows("sorted.jsonl", [{"text": f"{kind}{n}"} for kind in "abcde" for n in range(400)])
     trained, held = ([*filter(None, text.split("<|endoftext|>"))] for text in split("train=sorted.jsonl"))
-    assert sorted(trained + held) == sorted(json.loads(row)["text"] for row in Path("sorted.jsonl").open())
+    assert sorted(trained + held) == sorted(
+        json.loads(row)["text"] for row in Path("sorted.jsonl").read_text().splitlines()
+    )
     for kind in "abcde":
         assert sum(document[0] == kind for document in held) == pytest.approx(40, abs=8)
 

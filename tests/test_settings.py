@@ -19,7 +19,7 @@ def test_defaults_are_those_that_existing_files_rely_on():
     expected = {
         "eval_interval": 500, "log_interval": 10, "eval_iters": 150, "gradient_accumulation_steps": 2,
         "batch_size": 128, "block_size": 256, "dropout": 0.1, "learning_rate": 4e-4, "max_iters": 3000,
-        "weight_decay": 0.0, "beta2": 0.95, 
+        "weight_decay": 0.0, "beta2": 0.95,
     }  # fmt: skip
     assert TrainerConfig().training.model_dump(include=set(expected)) == expected
 

@@ -31,10 +31,21 @@ from errors import exit_with_help
 from objectives import make_task
 from resume import THIS_LAUNCH_ONLY, is_run, read_record, resolved, show
 from reuse import check_out_dir
-from settings import Launch, changed, find_recipe, full_key, nest, read_launch, read_recipe, split_arguments, validate
+from settings import (
+    Launch,
+    changed,
+    find_recipe,
+    full_key,
+    nest,
+    read_launch,
+    read_recipe,
+    split_arguments,
+    validate,
+    without_secrets,
+)
 from train import catch_signals
 from trainer_config import Section, Size
-from utils import HOME, UserError, command, digest, pick_device, run_command, say, write_atomically
+from utils import HOME, UserError, command, digest, parse_yaml, pick_device, run_command, say, write_atomically
 
 Runs = dict[str, list[str]]  # by each run's name, its arguments
 
@@ -54,6 +65,13 @@ def run_name(point: dict[str, str]) -> str:
     return name if safe == name else f"{safe}-{digest(name)[:6]}"
 
 
+def hidden(text: str) -> str:
+    """A value without its URLs' secrets. The runs find those files in the cache, which the check fills."""
+    if "://" not in text:
+        return text
+    return show(without_secrets(parse_yaml(text, "a list of URLs") if text[0] in "[{" else text))
+
+
 def read_grid(pairs: dict[str, str]) -> Runs:
     """Commas part the values, but for those inside brackets: grid.target_modules=[q_proj,v_proj],[o_proj]."""
     grid, fixed = {}, {}
@@ -61,7 +79,7 @@ def read_grid(pairs: dict[str, str]) -> Runs:
         if name.startswith("grid."):
             grid[name.removeprefix("grid.")] = re.findall(r"\s*((?:\[[^\]]*\]|\{[^}]*\}|[^,])+)", text)
         else:
-            fixed[full_key(name)] = text
+            fixed[full_key(name)] = hidden(text)
     keys = {*fixed, *map(full_key, grid)}
     if not grid or not 0 < math.prod(map(len, grid.values())) <= 1000:
         raise UserError("there is no grid of 1 to 1,000 runs; give one, such as grid.seed=1,2")
@@ -73,7 +91,7 @@ def read_grid(pairs: dict[str, str]) -> Runs:
         raise UserError("a sweep needs out_dir=GROUP, and resumes its runs by itself, without init_from=resume")
     runs = {}
     for values in itertools.product(*grid.values()):
-        point = dict(zip(grid, values, strict=True))
+        point = dict(zip(grid, map(hidden, values), strict=True))
         name = run_name(point)
         own = fixed | point | {"training.out_dir": os.path.join(fixed["training.out_dir"], name)}
         runs[name] = [f"{key}={value}" for key, value in own.items()]
