@@ -63,6 +63,7 @@ class Reader:
     format: str = "auto"
     skipped: int = 0
     first_skipped: str = ""
+    seen: int = 0  # rows, good and bad; 0 if they were not counted
 
     def bad(self, where: str, why: object) -> None:
         if not self.skip_bad_rows:
@@ -71,6 +72,12 @@ class Reader:
         self.first_skipped = self.first_skipped or f"{where}: {why}"
 
     def report(self) -> None:
+        """After the last row, as the bad ones may lie together."""
+        if 0 < self.seen < 2 * self.skipped:
+            raise UserError(
+                f"{self.skipped:,} of {self.seen:,} rows are bad, and skip_bad_rows skips at most half; "
+                f"fix or remove them. The first is {self.first_skipped}"
+            )
         if self.skipped:
             say(f"skipped {self.skipped:,} bad rows; the first is {self.first_skipped}")
 
@@ -117,6 +124,7 @@ class Reader:
         format = format_of(file, self.format)
         if format in BINARY_TABLES:
             for number, row in enumerate(tables.binary_rows(file, format, wanted), 1):
+                self.seen += 1
                 yield f"{file}, row {number}", row
             return
         if format not in (*TEXT_TABLES, "lines"):
@@ -124,6 +132,7 @@ class Reader:
             raise UserError(f"{file} must be a table of rows: name a .jsonl, .csv or .parquet file, or set data.format")
         with self.open(file) as text:
             for place, source, row in self.text_rows(text, file, format, wanted):
+                self.seen += 1
                 if (flaw := self.flaw(source)) or isinstance(row, ValueError):
                     self.bad(f"{file}, {place}", flaw or row)
                 else:

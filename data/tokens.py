@@ -64,7 +64,7 @@ def open_token_file(path: Path, tokenizer: Tokenizer, asked: str = "auto") -> To
                 f"{path} was made with another tokenizer; give the text instead, or the .json that was beside it"
             )
         offset, dtype, length, origin = HEADER, header["dtype"], header["tokens"], header["origin"]
-        Reader(skipped=header["skipped"], first_skipped=header["first_skipped"]).report()
+        Reader(skipped=header["skipped"], first_skipped=header["first_skipped"], seen=header.get("rows", 0)).report()
     elif (magic := int.from_bytes(head[:4], "little")) in LLMC_TYPES:
         offset, dtype, length = HEADER, LLMC_TYPES[magic], int.from_bytes(head[8:12], "little")
         if dtype == "<u2" and tokenizer.base.size != GPT2_SIZE:
@@ -176,6 +176,7 @@ def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: 
             "tokens": count,
             "tokenizer": tokenizer.fingerprint,
             "origin": path.stem,
+            "rows": reader.seen,
             "skipped": reader.skipped,
             "first_skipped": reader.first_skipped.encode("ascii", "replace").decode()[:400],
         }
