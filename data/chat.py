@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from data.batch import Example
-from data.messages import Message, Messages
+from data.messages import Message, Messages, without_end
 from data.readers import BadRow
-from data.template import ANSWER, ARGUMENT, ASKED, CALLED, INLINE_THOUGHT, QUESTION, SAID, Template
+from data.template import ANSWER, ARGUMENT, ASKED, CALLED, INLINE_THOUGHT, PLAIN_TEMPLATE, QUESTION, SAID, Template
 from data.tokenizer import IMAGE, Tokenizer
 from utils import UserError
 
@@ -56,16 +56,16 @@ class Chat:
         if not found:
             raise UserError("the chat template must write each answer and then an end token such as eos_token; fix it")
         self.stop = tokenizer.end_token if tokenizer.end_token in os.path.commonprefix([last, earlier]) else found[0]
-        self.stop_after_call = self.find_stop_after_call()
+        self.stop_after_call = self.find_stop_after_call(ends_turns=self.stop in last)
         self.stop_ids = sorted({*tokenizer.end_ids, self.ids_of[self.stop], self.ids_of[self.stop_after_call]})
+        self.before_answer = self.template.render([ASKED], {}, prompt=True).partition(QUESTION)[2].strip()
 
-    def find_stop_after_call(self) -> str:
+    def find_stop_after_call(self, ends_turns: bool) -> str:
         with suppress(BadRow):
             last = self.template.render([ASKED, CALLED], {}).partition(ARGUMENT)[2]
             if self.stop in last or not last:
                 return self.stop
             result = {"role": "tool", "content": "Tzx", "tool_call_id": "zx0000001"}
-            ends_turns = self.stop in self.template.render([ASKED, SAID], {}).partition(ANSWER)[2]
             if ends_turns:
                 return (self.marker.findall(last) or [self.stop])[-1]
             following = self.template.render([ASKED, CALLED, result], {}).partition(ARGUMENT)[2].removeprefix(last)
@@ -93,6 +93,19 @@ class Chat:
         after = SPLIT if core.endswith(self.starts) else ""
         message["content"] = message["content"].replace(core, before + core + after, 1)
         return message
+
+    def prepared(self, message: Message) -> Message:
+        """Guarded, but for what a template wrote: an answer's end token goes, and a prompt may stay as it is."""
+        content = message["content"]
+        opens_with_token = self.marker.match(content)
+        if message["role"] == "assistant":
+            message = message | {"content": without_end(content, self.stop)}
+        elif self.template.source.endswith(PLAIN_TEMPLATE) and (opens_with_token or "as_written" in message):
+            start = self.tokenizer.decode(self.tokenizer.start_ids)  # which that template writes too
+            return message | {"content": message.get("as_written", content).removeprefix(start)}
+        elif opens_with_token and self.before_answer and self.before_answer in content:
+            raise BadRow("its prompt is templated already (chat_template=none trains on it as it is written)")
+        return self.guarded(message)
 
     def render(self, messages: Messages, options: Options, prompt: bool = False) -> str:
         text = self.template.render(messages, options, prompt)
@@ -152,7 +165,7 @@ class Chat:
 
     def prompt(self, messages: Messages, options: Options | None = None) -> list[int]:
         """The tokens after which the assistant speaks, or goes on with the answer that the last message has begun."""
-        messages, options = list(map(self.guarded, messages)), self.escaped(options or {})
+        messages, options = list(map(self.prepared, messages)), self.escaped(options or {})
         begun = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else ""
         text = self.render(messages, options, prompt=True)
         require_shown(messages, options, text)
@@ -224,7 +237,7 @@ class Chat:
         trained = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         trained = [at for at in (trained[-1:] if last_only else trained) if messages[at].get("weight", 1)]
         if trained:
-            messages, options = list(map(self.guarded, messages)), self.escaped(options or {})
+            messages, options = list(map(self.prepared, messages)), self.escaped(options or {})
             yield from map(self.tokens, self.sequences(messages, options, trained))
 
     def last_answer(self, messages: Messages, options: Options | None = None) -> Example:

@@ -3,10 +3,13 @@
 {"role": "assistant", "content": TEXT, "reasoning_content": TEXT, "weight": 0,
  "tool_calls": [{"type": "function", "id": ID, "function": {"name": NAME, "arguments": {...}}}]}
 {"role": "tool", "content": TEXT, "tool_call_id": ID, "name": NAME}
+
+A message that was read from templated text also has `as_written`: its part of that text, for a run with no template.
 """
 
 import json
 import math
+import re
 from typing import Any
 
 from data.readers import BadRow, is_unreadable
@@ -15,14 +18,23 @@ from data.tokenizer import IMAGE
 Message = dict
 Messages = list[Message]
 
-ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+ROLES = {"human": "user", "inst": "user"} | dict.fromkeys(["gpt", "model", "bot", "/inst"], "assistant")
 ROLES |= dict.fromkeys(["observation", "function", "function_response", "ipython"], "tool")
 REASONING = ("reasoning_content", "reasoning", "thinking")
 MESSAGE_KEYS = {
     "role", "from", "content", "value", "name", "weight", "tool_calls", "function_call", "tool_call_id", *REASONING,
-    "train", "training",
+    "train", "training", "as_written",
 }  # fmt: skip
 ARGUMENTS = ("arguments", "input", "parameters", "args")
+USUAL_ENDS = r"<\|(im_end|endoftext|eot_id|end_of_text|end)\|>|<end_of_turn>|<eos>"
+LEAD = r"\s?(?:<s>|<bos>|<\|begin_of_text\|>)?\s?"  # what may stand before a turn
+TURN_HEADERS = (  # of the usual chat templates; the group is the role
+    rf"{LEAD}<\|im_start\|>(\w+)(?:\n|<\|im_sep\|>|\Z)",  # ChatML
+    rf"{LEAD}<\|start_header_id\|>(\w+)<\|end_header_id\|>\n*(?:Cutting Knowledge Date.*\n.*\n\n)?",  # Llama 3
+    rf"{LEAD}<start_of_turn>(\w+)(?:\n|\Z)",  # Gemma
+    rf"{LEAD}<\|(system|user|assistant)\|>(?! )\n?",  # Zephyr and Phi
+    rf"{LEAD}\[(/INST|INST(?=[\s\S]*?\[/INST\]))\] ?",  # Llama 2 and Mistral
+)
 
 
 def from_json(value: Any, what: str) -> Any:
@@ -41,6 +53,27 @@ def as_text(value: Any) -> str | None:
     if type(value) is int or (type(value) is float and math.isfinite(value)):
         return str(value)
     return value if isinstance(value, str) and not is_unreadable(value) else None
+
+
+def without_end(text: str, own_end: str) -> str:
+    """Without the names of end tokens at its end: those of the usual templates, and `own_end`."""
+    return re.sub(rf"(({USUAL_ENDS}|{re.escape(own_end)})\s*)+\Z", "", text)
+
+
+def read_templated(text: str) -> Messages:
+    """The turns of a text that begins as one of the usual chat templates does. Other text has none."""
+    for pattern in TURN_HEADERS:
+        if re.match(pattern, text):
+            break
+    else:
+        return []
+    turns: Messages = []
+    for header, body in zip(re.finditer(pattern, text), re.split(pattern, text)[2::2], strict=True):
+        if turns and header[1] in ("assistant", "model", "/INST"):  # an answer's header is a part of its prompt
+            turns[-1]["as_written"] += header[0]
+        if body:
+            turns.append({"role": header[1], "content": without_end(body, "</s>"), "as_written": header[0] + body})
+    return turns
 
 
 def function_in(given: Any, what: str) -> dict:
@@ -144,7 +177,7 @@ def read_message(given: dict) -> Messages:
     if role != "assistant" and (thought or said["tool_calls"]):
         raise BadRow(f"only the assistant reasons and calls tools, and here the {role} does")
     extras = {"reasoning_content": thought, "tool_calls": said["tool_calls"]}
-    extras |= {key: given.get(key) for key in ("name", "tool_call_id")}
+    extras |= {key: given.get(key) for key in ("name", "tool_call_id", "as_written")}
     message = {"role": role, "content": text} | {key: value for key, value in extras.items() if value}
     if (weight := read_weight(given)) != 1:
         message["weight"] = weight

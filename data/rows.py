@@ -5,7 +5,18 @@ import re
 import string
 from typing import Any
 
-from data.messages import Message, Messages, as_flag, as_list, as_messages, as_text, as_tools, from_json, unread_keys
+from data.messages import (
+    Message,
+    Messages,
+    as_flag,
+    as_list,
+    as_messages,
+    as_text,
+    as_tools,
+    from_json,
+    read_templated,
+    unread_keys,
+)
 from data.readers import BadRow
 
 TRANSCRIPT_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
@@ -37,6 +48,8 @@ class Row:
         value = self.peek(name)
         if name in LIST_FIELDS and isinstance(value, str) and LIST_AS_TEXT.match(value):
             return from_json(value, name)
+        if name in (*LIST_FIELDS, "selected", "instruction", "question", "text") and isinstance(value, str):
+            return read_templated(value) or value
         return value
 
     def peek(self, name: str) -> Any:
@@ -45,7 +58,7 @@ class Row:
     def unread(self) -> list[str]:
         """Fields, and keys of messages, that hold something and were not read."""
         found = [name for key, name in self.names.items() if key not in self.read and self.fields[name] not in ("", [])]
-        for name in [name for name in LIST_FIELDS if name in self.read]:
+        for name in sorted(self.read.intersection(LIST_FIELDS)):
             for message in (item for item in as_list(self.get(name)) if isinstance(item, dict)):
                 found += [f"{name}.{key}" for key in unread_keys(message)]
         return found
@@ -152,6 +165,8 @@ def read_turns(row: Row) -> Messages:
         given = row.get("prompt")  # beside an instruction, a text there is that instruction filled in
     if not isinstance(given, list | dict):
         given = written_prompt(row, given)
+        if not given and read_templated(str(row.peek("text"))):
+            given = row.get("text")
     elif row.names.keys() & {"choices", "options"}:
         raise BadRow("choices beside messages would not be shown; write them into the message")
     history = from_json(row.get("history") or [], "history")

@@ -1,6 +1,7 @@
 """Choosing a run's tokenizer, and making the two kinds that come from the data: `char` and `bpe`."""
 
 import json
+import random
 import re
 import string
 from collections.abc import Iterator
@@ -10,15 +11,17 @@ from typing import Any
 from data.chars import END
 from data.files import cache_folder, cached, content_hash
 from data.listing import find_files
+from data.messages import read_templated
 from data.readers import table_or_lines
 from data.sources import DataSource
 from data.tokenizer import GPT2_MODELS, IMAGE, Spec, Tokenizer, load_tokenizer, read_tokenizer
 from data.tokens import own_tokenizer
 from trainer_config import TrainerConfig
-from utils import digest, read_json, require, say
+from utils import UserError, digest, read_json, require, say
 
 CHOOSE_TEMPLATE = "data.template:choose_template"  # only conversations need it
-BPE_SAMPLE = 100_000_000  # characters that a BPE is trained on, at most
+BPE_SAMPLE = 100_000_000  # characters that a BPE is trained on, if the data has more
+PASSAGE = 1 << 12  # characters that are drawn together
 LONG_RUN = re.compile(r"(\S{256}|\s{256})")  # training takes time in the square of a word's length, so these are cut
 
 
@@ -39,15 +42,19 @@ def texts(source: DataSource, files: list[Path], chat: bool) -> Iterator[str]:
             yield from (text for _, text in reader.documents(file, source.how.text_field) if text)
 
 
-def bpe_spec(sources: list[DataSource], chat: bool, size: int) -> Spec:
-    def sample() -> Iterator[str]:
-        for source in sources:
-            left = BPE_SAMPLE // len(sources)
-            for text in texts(source, source.train, chat):
-                yield from LONG_RUN.split(text)
-                if (left := left - len(text)) < 0:
-                    break
+def bpe_sample(sources: list[DataSource], chat: bool) -> Iterator[str]:
+    """Each source gives an equal part, or all it has. Files come sorted, so passages are drawn from all over them."""
+    wanted, rng = BPE_SAMPLE // len(sources), random.Random(0)
+    for source in sources:
+        total = sum(map(len, texts(source, source.train, chat)))
+        step = PASSAGE if total > wanted else wanted
+        for text in texts(source, source.train, chat):
+            for start in range(0, len(text), step):
+                if rng.random() * total < wanted:
+                    yield from LONG_RUN.split(text[start : start + step])
 
+
+def bpe_spec(sources: list[DataSource], chat: bool, size: int) -> Spec:
     library = require("tokenizers")
     level = library.pre_tokenizers.ByteLevel
     core = library.Tokenizer(library.models.BPE())
@@ -55,7 +62,7 @@ def bpe_spec(sources: list[DataSource], chat: bool, size: int) -> Spec:
     trainer = library.trainers.BpeTrainer(
         vocab_size=size, special_tokens=[END], initial_alphabet=level.alphabet(), show_progress=False
     )
-    core.train_from_iterator(sample(), trainer)
+    core.train_from_iterator(bpe_sample(sources, chat), trainer)
     return {"kind": "huggingface", "tokenizer": json.loads(core.to_str())}
 
 
@@ -86,7 +93,7 @@ def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) 
             spec = {"kind": "char", "alphabet": "".join(sorted(chars))}
         to.write_text(json.dumps(spec))
 
-    path = cached(cache / f"{digest(name, data.bpe_vocab_size, inputs, sorted(chars))}.json", make)
+    path = cached(cache / f"{digest(name, data.bpe_vocab_size, BPE_SAMPLE, inputs, sorted(chars))}.json", make)
     return Tokenizer(read_json(path))
 
 
@@ -104,6 +111,9 @@ def run_tokenizer(config: TrainerConfig, sources: dict[str, DataSource], start: 
     for source in sources.values():
         if source.holds_tokens and source.train[0].suffix != ".tokens":
             say(f"reading {source.train[0]} as {tokenizer.spec['kind']} tokens, of {tokenizer.size:,} ids")
+        first = "" if chat or source.holds_tokens else next(texts(source, source.train, chat), "")
+        if read_templated(first) and any(name in first for name in tokenizer.specials):  # it would learn to spell them
+            raise UserError(f"{source.train[0]} holds templated chats; set objective=sft, which reads one in each row")
     tokenizer.add(config.add_tokens + ([IMAGE] if config.vision_encoder else []))
     if chat:
         tokenizer.spec["chat_template"] = require(CHOOSE_TEMPLATE)(config.data, tokenizer)

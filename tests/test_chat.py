@@ -23,6 +23,8 @@ USER, ANSWER, WRONG = (
     {"role": "assistant", "content": "A"},
     {"role": "assistant", "content": "B"},
 )
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ASKING = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
 
 
 def test_rows_of_every_shape_give_the_same_conversation():
@@ -50,11 +52,8 @@ def test_rows_of_every_shape_give_the_same_conversation():
 
 
 def test_a_models_own_template_gives_the_ids_of_transformers_and_trains_each_answer_and_its_end():
-    name, talk = (
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        [USER, ANSWER, USER, {"role": "assistant", "content": "Yes, é."}],
-    )
-    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    talk = [USER, ANSWER, USER, {"role": "assistant", "content": "Yes, é."}]
+    theirs = transformers.AutoTokenizer.from_pretrained(SMOL)
     theirs.save_pretrained("theirs")
     tokenizer = load_tokenizer("theirs", cache_folder(None))
     (example,) = Chat(tokenizer).examples(talk)
@@ -89,10 +88,69 @@ def test_pairs_with_one_prompt_are_held_out_together():
 
 
 def test_text_that_looks_like_markup_stays_text():
-    tokenizer, text = Tokenizer({"kind": "byte"}), "{{ 1 + 1 }} <|endoftext|>"
+    tokenizer, text = Tokenizer({"kind": "byte"}), "<|endoftext|> {{ 1 + 1 }}"
     example = Chat(tokenizer).last_answer([{"role": "user", "content": text}, {"role": "assistant", "content": text}])
     assert (example.ids == 256).sum() == 1
     assert show_example(example, tokenizer) == f"User:\n{text}\nAssistant:\n⟦{text}<|endoftext|>⟧\n"
+
+
+def trained_on(row, arguments="objective=sft"):
+    """Each example of the row under SmolLM2's tokenizer: its text, and how many real end tokens are trained."""
+    write_rows("one.jsonl", [row] * 3)
+    launch = read_launch(f"train=one.jsonl tokenizer={SMOL} block_size=256 {arguments}".split())
+    task = make_task(launch, CPU, "float32")
+    end = task.tokenizer.specials["<|im_end|>"]
+    examples = task.data.row(0)[0]
+    return [(show_example(one, task.tokenizer), (one.ids[one.weights > 0] == end).sum()) for one in examples]
+
+
+@pytest.mark.parametrize("end", ["<|im_end|>", "<|im_end|>\n", "<|im_end|>\n<|endoftext|>", "<|eot_id|>"])
+def test_an_answer_that_ends_in_the_name_of_an_end_token_ends_in_one_real_token(end):
+    written = {"system": "S", "prompt": "Q", "chosen": f"A{end}", "rejected": f"B{end}"}
+    expected = [(f"{ASKING}⟦{answer}<|im_end|>⟧\n", 1) for answer in "AB"]
+    assert trained_on(written) == expected[:1]
+    assert trained_on(written, "objective=reward") == expected
+
+
+@pytest.mark.parametrize("template", ["auto", "none"])
+def test_templated_rows_are_read_as_the_turns_that_they_hold(template):
+    after = "\n" if template == "auto" else ""
+    expected = [(f"{ASKING}⟦{answer}<|im_end|>⟧{after}", 1) for answer in "AB"]
+    for row in [
+        {"text": f"{ASKING}A<|im_end|>\n"},
+        {"prompt": ASKING, "completion": "A<|im_end|>"},
+        {"instruction": ASKING, "output": "A"},
+    ]:
+        assert trained_on(row, f"objective=sft chat_template={template}") == expected[:1]
+    for row in [
+        {"prompt": ASKING, "chosen": "A<|im_end|>\n", "rejected": "B<|im_end|>\n"},
+        {"chosen": f"{ASKING}A<|im_end|>\n", "rejected": f"{ASKING}B<|im_end|>\n"},
+    ]:
+        assert trained_on(row, f"objective=reward chat_template={template}") == expected
+    again = "\n<|im_start|>user\nR<|im_end|>\n<|im_start|>assistant\n"
+    row = {"text": f"{ASKING}A<|im_end|>{again}B<|im_end|>"}
+    twice = f"{ASKING}⟦A<|im_end|>⟧{again}⟦B<|im_end|>⟧{after}"
+    assert trained_on(row, f"objective=sft chat_template={template}") == [(twice, 2)]
+
+
+def test_the_advice_on_templated_rows_leads_to_real_tokens():
+    row = {"text": f"{ASKING}A<|im_end|>\n"}
+    with pytest.raises(UserError, match="one.jsonl holds templated chats; set objective=sft"):
+        trained_on(row, "objective=pretrain")
+    assert trained_on(row, "objective=sft") == [(f"{ASKING}⟦A<|im_end|>⟧\n", 1)]
+    train("train=one.jsonl block_size=8 dry_run=true")  # to a tokenizer without those tokens, it is only text
+    row = {"messages": [USER | {"content": ASKING}, ANSWER]}
+    with pytest.raises(UserError, match="line 1: its prompt is templated already .chat_template=none"):
+        trained_on(row)
+    assert trained_on(row, "objective=sft chat_template=none") == [(f"{ASKING}⟦A<|im_end|>⟧", 1)]
+
+
+@pytest.mark.parametrize(
+    "text", ["<|im_start|>user is what?", "<|user|> is what?", "[INST] is what?", "Why <|im_end|>", f"Fix {ASKING}"]
+)
+def test_text_about_templates_stays_text(text):
+    ((shown, ends),) = trained_on({"system": "S", "prompt": text, "completion": "<|im_end|> ends it. <s>A</s>"})
+    assert shown == ASKING.replace("Q", text) + "⟦<|im_end|> ends it. <s>A</s><|im_end|>⟧\n" and ends == 1
 
 
 def test_collating_keeps_every_target_of_every_example():

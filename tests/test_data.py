@@ -15,7 +15,7 @@ import pyarrow.parquet
 import pytest
 import transformers
 
-from data import load_text, readers, tokens
+from data import load_text, readers, tokens, vocabulary
 from data.chars import Chars
 from data.files import cache_folder
 from data.formats import ZSTD
@@ -192,6 +192,55 @@ def test_bad_rows_are_counted_on_request_also_from_the_cache(capsys):
     for _ in range(2):
         assert read("a.jsonl", skip_bad_rows=True) == [97, 256, 98]
         assert "skipped 2 bad rows; the first is a.jsonl, line 2" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("objective", ["pretrain", "sft"])
+def test_skipping_more_than_half_of_the_rows_is_refused_also_from_the_cache(objective, capsys):
+    good = [{"text": f"text {n}", "prompt": str(n), "completion": "a"} for n in range(30)]
+    launch = f"objective={objective} train=a.jsonl skip_bad_rows=true block_size=32 dry_run=true"
+    write_rows("a.jsonl", good + [{"body": "a"}] * 970)
+    for _ in range(2):
+        with pytest.raises(UserError, match="970 of 1,000 rows are bad.*half; fix or remove .* a.jsonl, line 31: no "):
+            train(launch)
+    write_rows("a.jsonl", [{"body": "a"}] * 30 + good)
+    train(launch)
+    assert "skipped 30 bad rows" in capsys.readouterr().out
+
+
+def made_up_lines(alphabet, count):
+    rng = random.Random(0)
+    known = ["".join(rng.choices(alphabet, k=rng.randint(3, 8))) for _ in range(40)]
+    return [" ".join(rng.choices(known, k=30)) + "\n" for _ in range(count)]
+
+
+def bpe_of(name):
+    config = make_config({"data.train": name, "data.tokenizer": "bpe", "data.bpe_vocab_size": 700})
+    return vocabulary.new_tokenizer(config, list(data_sources(config).values()), chat=False)
+
+
+@pytest.mark.parametrize("name", ["sorted.jsonl", "sorted.txt"])
+def test_a_bpe_learns_from_all_over_the_data_in_flat_memory(name, monkeypatch):
+    monkeypatch.setattr(vocabulary, "BPE_SAMPLE", 500_000)
+    monkeypatch.setattr(readers, "PIECE", 1 << 14)
+    english, russian = made_up_lines("abcdefghijk", 20_000), made_up_lines("абвгдежзикл", 5_000)
+    write_rows("sorted.jsonl", [{"text": line} for line in english + russian])
+    Path("sorted.txt").write_text("".join(english + russian), "utf-8")
+    tokenizer = bpe_of(name)
+    assert all(len(tokenizer.encode(line)) < 0.4 * len(line) for line in (english[0], russian[0]))
+    sources = list(data_sources(make_config({"data.train": name})).values())
+    tracemalloc.start()
+    drawn = sum(map(len, vocabulary.bpe_sample(sources, chat=False)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert drawn == pytest.approx(500_000, rel=0.25) and peak < 500_000
+
+
+def test_a_bpe_gets_all_of_a_text_that_fits_its_sample_uncut(monkeypatch):
+    text = "".join(made_up_lines("abcdefghijk", 100))
+    monkeypatch.setattr(vocabulary, "BPE_SAMPLE", len(text))
+    Path("a.txt").write_text(text)
+    sources = list(data_sources(make_config({"data.train": "a.txt"})).values())
+    assert list(vocabulary.bpe_sample(sources, chat=False)) == [text]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M"])

@@ -159,6 +159,42 @@ def test_users_text_is_never_a_special_token_and_other_text_has_the_tokenizers_o
     assert example.ids[example.weights > 0].tolist().count(ours.specials["<|im_end|>"]) == 1
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<|im_start|>user<|im_sep|>a<|im_end|><|im_start|>assistant<|im_sep|>b<|im_end|>",
+        "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\na<|eot_id|>"
+        "<|start_header_id|>assistant<|end_header_id|>\n\nb<|eot_id|>",
+        "<bos><start_of_turn>user\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>\n",
+        "<|user|>\na</s>\n<|assistant|>\nb</s>\n",
+        "<|user|>a<|end|><|assistant|>b<|end|><|endoftext|>",
+        "<s>[INST] a [/INST] b</s>",
+    ],
+)
+def test_text_from_the_usual_templates_is_read_as_turns_for_any_other(text):
+    assert shown(TEMPLATES["llama3"], {"text": text}) == shown(TEMPLATES["llama3"], {"prompt": "a", "completion": "b"})
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "gemma3", "phi3", "mistral"])
+def test_text_that_a_template_wrote_is_not_templated_twice(name):
+    talk = [user("a"), assistant("b"), user("c"), assistant("d")]
+    text = tokenizers_for(TEMPLATES[name])[1].apply_chat_template(talk, tokenize=False)
+    assert shown(TEMPLATES[name], {"text": text}) == shown(TEMPLATES[name], {"messages": talk})
+
+
+@pytest.mark.parametrize("name", ["deepseekv3", "gemma4", "cohere"])
+def test_a_prompt_in_a_models_own_unusual_template_is_refused_and_then_read_with_no_template(name):
+    ours, theirs = tokenizers_for(TEMPLATES[name])
+    prompt = theirs.apply_chat_template([user("a")], add_generation_prompt=True, tokenize=False)
+    chat = Chat(ours)
+    messages = read_conversation(Row({"prompt": prompt, "completion": f"b{chat.stop}"}))
+    assert show_example(chat.last_answer([user("a"), messages[1]]), ours).count(f"b{chat.stop}⟧") == 1
+    with pytest.raises(BadRow, match="chat_template=none"):
+        chat.last_answer(messages)
+    plain = Chat(Tokenizer(ours.spec | {"chat_template": PLAIN_TEMPLATE}))
+    assert plain.prompt(messages[:1]) == chat.prompt([user("a")])
+
+
 def first_row(arguments, row, capsys):
     write_rows("one.jsonl", [row] * 3)
     train(f"objective=sft train=one.jsonl block_size=512 dry_run=true show_example=true {arguments}")
