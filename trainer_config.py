@@ -278,7 +278,7 @@ class Reading(Section):
     token_dtype: TokenDtype = "auto"  # type of the ids in bare .bin files; auto: by their bytes
     text_field: str = "text"  # the field or column of a table that holds the text
     encoding: str = "utf-8"  # encoding of the data files
-    skip_bad_rows: bool = False  # count and skip rows that cannot be read, instead of stopping
+    skip_bad_rows: bool = False  # count and skip rows that cannot be read, up to half of them
 
 
 class DataConfig(Reading):

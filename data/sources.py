@@ -33,7 +33,7 @@ READ_BY = {  # the keys that only some formats need
     "encoding": ("text", "lines", *TEXT_TABLES),
     "format": ("text", "lines", *TEXT_TABLES),
     "token_dtype": ("tokens",),
-    "mask_documents": (*TABLES, "lines", "tokens", "several"),  # one text is one document
+    **dict.fromkeys(["mask_documents", "val_parts"], (*TABLES, "lines", "tokens", "several")),  # one text is one
 }
 
 

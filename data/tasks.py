@@ -119,7 +119,7 @@ def read_prompts(names: list[str], tokenizer: Tokenizer, encoding: str) -> list[
         messages = read_prompt(opened)
         if not any(message["role"] == "user" for message in messages):
             raise BadRow("a prompt row has content, prompt or messages")
-        text = messages[-1]["content"]
+        text = messages[-1].get("as_written", messages[-1]["content"])
         if tokenizer.spec.get("chat_template"):
             return text, Chat(tokenizer).prompt(messages, template_options(opened))
         return text, tokenizer.prompt_ids(text)

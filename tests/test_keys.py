@@ -35,6 +35,7 @@ SETTINGS = {
     " mlp=gelu recall=2 "
     "qk_norm=true qkv_bias=true tie_embeddings=false zero_init=true initializer_range=0.1 token_shift=true ngram=2 "
     "n_expert=2 train=other.txt val=other.txt sources={a:\\ {train:\\ other.txt}} val_fraction=0 shuffle=false "
+    "val_tokens=9 "
     "tokenizer=char add_tokens=cat format=lines encoding=cp037 long_documents=truncate pretrained_models=other "
     "tasks=tasks.jsonl prompts=prompts.txt",
     "block_size=4": "eval_iters=1",
@@ -52,7 +53,7 @@ SETTINGS = {
     "out_dir=base": "overwrite=true",
     "dev=other.txt": "train_or_dev=dev",
     "train_or_dev=dev dev=text.txt": "dev=other.txt",
-    "train=rows.jsonl text_field=chosen": "text_field=prompt mask_documents=true",
+    "train=rows.jsonl text_field=chosen": "text_field=prompt mask_documents=true val_parts=1",
     "train=rows.jsonl": "objective=sft",
     "train=bad.jsonl": "skip_bad_rows=true",
     "train=ids.bin": "token_dtype=uint16",
@@ -76,7 +77,7 @@ SETTINGS = {
 }
 # These leave the numbers as they are, or need what only their own tests set up.
 TESTED_ELSEWHERE = {
-    "test_resume.py": "wandb_log",
+    "test_resume.py": "wandb_log accept_new_data",
     "test_templates.py": "template_args.enable_thinking",
     "test_train.py": "compile device",
     "test_parallel.py": "strategy offload timeout activation_checkpointing pack",

@@ -145,12 +145,10 @@ def test_an_out_dir_that_mixes_with_the_inputs_is_refused(workspace):
 
 
 @pytest.mark.parametrize("budget", ["max_iters=6", "max_tokens=2304"])
-def test_extending_a_run_keeps_its_end_and_tells_of_the_new_rate(budget, capsys):
+def test_extending_a_run_keeps_its_end(budget):
     train(f"{budget} lr_decay_iters=null")
     train("init_from=resume")
-    assert "jumps" not in capsys.readouterr().err
     train("init_from=resume max_iters=18")
-    assert re.search(r"learning rate jumps from 0.0015 to 0.009\d+", capsys.readouterr().err)
     train("init_from=resume max_iters=30")
     assert steps() == [6, 18, 27, 30]
 

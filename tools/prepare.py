@@ -30,7 +30,7 @@ class ShardOptions(Section):
     to: str  # the folder for the shards
     rows: Size = 100_000  # rows per shard
     encoding: str = "utf-8"  # the file's encoding
-    skip_bad_rows: bool = False  # count and skip rows that cannot be read, instead of stopping
+    skip_bad_rows: bool = False  # count and skip rows that cannot be read, up to half of them
 
 
 def shard(options: ShardOptions) -> None:
