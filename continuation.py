@@ -52,7 +52,7 @@ def check_data(launch: Launch, facts: dict) -> None:
         if record.get("data", facts["data"]) == facts["data"]:
             return
         stored = record.get("settings", facts["settings"])
-        keys = [key for key in stored if key.startswith("data.") and key not in ("data.train", "data.val")]
+        keys = [key for key in stored if key.startswith("data.") and key != "data.train"]
         if any(stored[key] != facts["settings"].get(key) for key in keys):
             return say("the rows are not those that this run has had so far, so the resume is not exact")
         differences = [*new] or config.train or ["Python's documentation"]

@@ -121,7 +121,7 @@ def typed(name: str, text: str, field: Any) -> Any:
 
 def read_arguments(argv: list[str]) -> tuple[list[str], Settings]:
     named, pairs = split_arguments(argv, full_key)
-    return named, without_secrets({key: typed(key, text, FIELDS.get(key)) for key, text in pairs.items()})
+    return without_secrets([named, {key: typed(key, text, FIELDS.get(key)) for key, text in pairs.items()}])
 
 
 def find_recipe(name: str = "config.yaml", *others: str) -> Path:

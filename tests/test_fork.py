@@ -110,7 +110,7 @@ def test_a_bad_fork_gets_one_line_and_writes_nothing():
 def test_early_stopping_and_the_mean_of_checkpoints(capsys):
     Path("other.txt").write_text("ZQ" * 300)  # on which the loss only rises
     train("val=other.txt early_stopping=2 eval_interval=2 max_iters=50 keep_steps=4")
-    assert metrics()[-1]["iter"] == 6 and capsys.readouterr().out.endswith("early_stopping=null\n")
+    assert metrics()[-1]["iter"] == 6 and "stopped early" in capsys.readouterr().out
     train("init_from=resume")
     assert metrics()[-1]["iter"] == 6
     for name, mean in weights(which="2,4,6").items():

@@ -72,7 +72,7 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(text, message):
         ("objective=dpo train=null", "needs data.train"),
         ("objective=grpo group_size=4", "multiple of group_size"),
         ("vision_encoder=some/model", "needs objective=sft"),
-        ("--compile", "--compile is neither .* nor key=value"),
+        ("--compile", "--compile is no .* nor key=value"),
         ("compile=maybe", "training.compile"),
         ("max_itres=3", r"^unknown key max_itres; did you mean training.max_iters\?$"),
         ("device=gpu", "training.device"),
