@@ -7,7 +7,9 @@ import time
 import uuid
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -107,6 +109,14 @@ class SharedMuon(Muon):
         super().step_table(table, lr)
 
 
+def keep_in_bucket(place: Any, weight: Tensor) -> None:
+    """DDP moves a gradient there only in a step's last micro-batch, and until then would hold it twice.
+
+    Zeroing gradients in place would not do: a weight that a step does not reach must have none, or it would decay.
+    """
+    weight.grad = place.copy_(weight.grad)
+
+
 class Ddp(Strategy):
     """Gradients are averaged over the ranks during the backward pass."""
 
@@ -114,7 +124,17 @@ class Ddp(Strategy):
 
     def __init__(self, model: Model, cfg: TrainingConfig, device: torch.device) -> None:
         super().__init__(model, cfg, device)
+        averaged = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if model.embed_ngrams and model.embed_ngrams.sparse:
+            averaged.pop("embed_ngrams.weight", None)
             DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["embed_ngrams.weight"])
         may_idle = bool(model.arch.transformers)  # other families' models may have weights that a batch does not reach
         self.wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=may_idle)
+
+        # DDP lays out its buckets anew after its first pass. Two passes of a stand-in settle them before any step.
+        with patch.object(model, "forward", lambda: sum(map(torch.sum, averaged.values()))):
+            for _ in range(2):
+                model.zero_grad()
+                self.wrapped().backward()
+        for weight in averaged.values():
+            weight.register_post_accumulate_grad_hook(partial(keep_in_bucket, weight.grad))

@@ -1,3 +1,4 @@
+import re
 import shutil
 import signal
 import socket
@@ -66,8 +67,10 @@ def test_sharded_weights_travel_in_bfloat16_and_are_kept_in_float32():
 def test_each_objective_has_the_same_gradients_however_a_step_is_split():
     train("out_dir=base")
     save_family("gemma2")
+    save_family("gpt2", "crossed", add_cross_attention=True)  # whose weights no text reaches, so none may decay
     cases = OBJECTIVES | {
         "family": OBJECTIVES["dpo"] + " init_from=hub lora_rank=2",
+        "unreached": "init_from=crossed weight_decay=0.1",
         "lora": OBJECTIVES["grpo"] + " lora_rank=2 pissa=true",
         "experts": "objective=sft train=rows.jsonl n_expert=40 experts_per_token=1 aux_loss_coef=0.5",  # some stay idle
         "starved": "objective=dpo init_from=base train=rows.jsonl",  # one rank has no rows
@@ -163,6 +166,24 @@ def test_sharding_lowers_the_peak_memory_of_a_rank():
         peaks[strategy] = int(subprocess.check_output([sys.executable, "-c", measure, *command]))
         shutil.rmtree("runs")
     assert peaks["zero3"] < 0.85 * peaks["ddp"]
+
+
+def test_ranks_hold_gradients_once_when_they_accumulate():
+    Path("peaks.py").write_text(
+        f"import itertools, sys\nsys.path.insert(0, {str(ROOT)!r})\nimport torch, train\n"
+        "for job in sys.argv[1:]:\n"
+        "    with torch.profiler.profile(profile_memory=True) as profile:\n"
+        "        train.main(job.split())\n"
+        "    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())\n"
+        "    print(f'peak={max(itertools.accumulate(event.nbytes() for event in events))}', flush=True)\n"
+    )
+    wide = "n_layer=4 n_embd=256 n_hidden=512 block_size=4 batch_size=1 gradient_accumulation_steps=6 max_iters=3"
+    copies = {"ddp": 4, "zero1": 3}  # weights, gradients, and AdamW's two moments or half of them
+    jobs = [f"{wide} val_fraction=0 strategy={name} out_dir={name}" for name in copies]
+    output = subprocess.check_output([*python("peaks.py", ranks=2), *jobs], text=True)
+    size = sum(weight.nbytes for weight in weights("ddp").values())
+    peaks = sorted((int(peak) / size for peak in re.findall(r"peak=(\d+)", output)), reverse=True)
+    assert peaks[::2] == pytest.approx(list(copies.values()), abs=0.4)
 
 
 def agents(settings, ranks, restarts=0):
