@@ -2,6 +2,7 @@ import errno
 import json
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from wandb.proto.wandb_internal_pb2 import Record
 
 import checkpoint
 import sample
@@ -243,10 +245,28 @@ def test_wandb_keeps_its_run_id_and_its_failure_stops_nothing(monkeypatch, capsy
     assert capsys.readouterr().err.count("wandb failed") == 1 and steps()[-1] == 6
 
 
-def test_wandb_without_a_login_logs_offline(monkeypatch, workspace):
+def wandb_run(file):
+    """After its header, the file has records, each after a checksum, a length and a type."""
+    data = file.read_bytes()[7:]
+    while data:
+        end = 7 + int.from_bytes(data[4:6], "little")
+        record, data = Record.FromString(data[7:end]), data[end:]
+        if record.HasField("run"):
+            return record.run
+
+
+def test_wandb_without_a_login_logs_offline_to_be_resumed_and_gets_no_secret(monkeypatch, workspace):
     for name in ("WANDB_API_KEY", "WANDB_MODE", "NETRC"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(workspace))
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
-    assert "not logged in: logging offline" in finish(spawn("wandb_log=true"))
-    assert list(Path("runs/default/wandb").glob("offline-run-*/*.wandb"))
+    monkeypatch.setenv("WANDB_SAVE_CODE", "true")  # as an account may have it
+    for command in ("init", "add r.py", "commit -m r", "remote add origin https://SECRET@127.0.0.1:9/r"):
+        subprocess.run(f"git -c user.name=a -c user.email=a@b {command}".split(), check=True, capture_output=True)
+    Path("r.py").write_text("KEY = 'SECRET'\n")
+    Path("config.yaml").rename("SECRET.yaml")  # which is on the command line, and in no setting
+    assert "not logged in: logging offline" in finish(spawn("SECRET.yaml wandb_log=true"))
+    files = [file for file in Path("runs/default/wandb").rglob("*") if file.is_file()]
+    assert not [file for file in files if b"SECRET" in file.read_bytes()]
+    (log,) = Path("runs/default/wandb").glob("offline-run-*/*.wandb")
+    assert wandb_run(log).resume
