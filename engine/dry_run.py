@@ -8,6 +8,7 @@ import torch
 
 from checkpoint import State
 from engine.build import blank_model, freeze, multiplied_params
+from hf.freezing import adaptable
 from metrics import peak_flops
 from model import CPU_CHUNK, GPU_CHUNK, Model
 from settings import Launch
@@ -15,16 +16,25 @@ from train import Task, plan
 from trainer_config import TrainerConfig
 from utils import say, world_size
 
+QUANTISED: dict = {"4bit": 0.516, "hqq": 0.625, "8bit": 1}  # bytes in a weight, with its share of the scales
+
 
 def memory_needed(model: Model, config: TrainerConfig, dtype: str, on_cpu: bool) -> dict[str, float]:
     """A rough count of the bytes on one rank's device."""
     arch, strategy, ranks = model.arch, config.strategy, world_size()
     word = 2 if dtype == "pure_bfloat16" else 4  # bytes in a weight
     half = 4 if dtype == "float32" else 2  # and in an activation
-    total = sum(map(torch.numel, model.parameters()))
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    targets = adaptable(model.layers, config.target_modules).values()
+    adapter = config.lora_rank * sum(sum(layer.weight.shape) for layer in targets)
+    total = adapter + sum(map(torch.numel, model.parameters()))
+    trained = adapter + sum(p.numel() for p in model.parameters() if p.requires_grad)
     sharers = {"zero2": ranks, "zero3": ranks, "hybrid": int(os.getenv("LOCAL_WORLD_SIZE", 1))}
     share = 0 if config.offload else 1 / sharers.get(strategy, 1)  # of the weights that this device keeps
+    small = QUANTISED.get(config.quantize, word if strategy in sharers else half)  # bytes in a frozen matrix's weight
+    spared = 0
+    for layer in adaptable(model.layers).values():
+        if config.quantize or (type(layer) is torch.nn.Linear and not layer.weight.requires_grad):
+            spared += layer.weight.numel() * (word - small)
     gathered = 0  # bytes for each weight that zero2 keeps whole from the forward pass to the backward one
     if strategy == "zero2":
         gathered = 2 if "bfloat16" in dtype else 4
@@ -38,7 +48,7 @@ def memory_needed(model: Model, config: TrainerConfig, dtype: str, on_cpu: bool)
     by_rows = model.embed_ngrams and config.optimizer == "muon" and config.ngram_lr
     stateful = max(0, trained - arch.ngram_rows * arch.n_embd) if by_rows else trained
     return {
-        "weights": total * (word * share + gathered),
+        "weights": total * (word * share + gathered) - spared,
         "gradients": trained * word * share,
         "optimiser": stateful * word * moments * (1 / ranks if strategy == "zero1" else share),
         "activations": kept * arch.n_layer + block + head,

@@ -24,7 +24,7 @@ def read_directly(kind: type) -> set[str]:
     return names | {"out_proj"} if "Mamba" in kind.__name__ else names  # as its fused kernel does
 
 
-def adaptable(module: nn.Module) -> dict:
+def adaptable(module: nn.Module, only: Collection = ()) -> dict:
     """By name: in model.py the linear layers that end in _proj, and in other families all but the routers."""
     found = {}
     for name, layer in module.named_modules():
@@ -34,7 +34,7 @@ def adaptable(module: nn.Module) -> dict:
             fits = isinstance(layer, nn.Linear) and leaf.endswith("_proj")
         else:
             fits = type(layer).__name__ in PLAIN_LAYERS and not ROUTER.search(name) and leaf not in read_directly(owner)
-        if fits:
+        if fits and (leaf in only or not only):
             found[name] = layer
     return found
 

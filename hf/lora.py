@@ -93,9 +93,7 @@ def inject(block: nn.Module, targets: dict, cfg: AdapterConfig) -> None:
 
 
 def add_lora(block: nn.Module, prefix: str, cfg: AdapterConfig, saved: Weights, seed: int) -> None:
-    layers = targets = adaptable(block)
-    if cfg.target_modules:
-        targets = {name: layer for name, layer in layers.items() if name.split(".")[-1] in cfg.target_modules}
+    layers, targets = adaptable(block), adaptable(block, cfg.target_modules)
     if targets:  # blocks may differ in kind
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed_from(seed, prefix))

@@ -7,11 +7,13 @@ import torch
 import transformers
 
 from data.tokenizer import Tokenizer
-from engine.build import load_model
+from engine.build import blank_model, build_model, freeze, load_model
+from engine.dry_run import memory_needed
 from engine.source import open_source
 from hf.export_tokenizer import convert_tokenizer
 from hf.lora import quantized
 from resume import find_checkpoint
+from settings import make_config, read_arguments
 from tools import evaluate, export
 from trainer_config import Architecture
 from utils import UserError
@@ -189,3 +191,34 @@ def test_an_adapter_that_peft_saved_loads_and_trains_on(kind, config, options):
             Path("adapter/adapter_config.json").write_text(json.dumps(saved | change))
             with pytest.raises(UserError, match=message):
                 open_source("adapter")
+
+
+def bytes_held(model):
+    """Of all tensors that its layers keep, with the scales that each library puts in a place of its own."""
+    tensors = list(model.parameters())
+    for layer in model.modules():
+        if state := getattr(getattr(layer, "weight", None), "quant_state", None):
+            tensors += [state.absmax, state.state2.absmax]
+        tensors += [getattr(getattr(layer, "weight", None), "SCB", None), *getattr(layer, "meta", {}).values()]
+    return sum(tensor.nbytes for tensor in tensors if torch.is_tensor(tensor))
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype"),
+    [
+        ("lora_rank=8 target_modules=q_proj,up_proj", "bfloat16"),
+        ("lora_rank=8", "pure_bfloat16"),
+        ("train_last_blocks=1", "float16"),
+        ("lora_rank=8 quantize=4bit", "bfloat16"),
+        ("lora_rank=8 quantize=8bit target_modules=q_proj", "float32"),
+        ("lora_rank=8 quantize=hqq", "float32"),
+    ],
+)
+def test_a_dry_run_counts_the_bytes_that_the_real_model_holds(settings, dtype):
+    save_stock("llama", **SHAPE | {"hidden_size": 256, "intermediate_size": 512})
+    source, config = open_source("hub"), make_config(read_arguments(settings.split())[1])
+    blank, real = blank_model(source.arch), build_model(source.arch, config, source, None, CPU, dtype)
+    freeze(blank, config, source)
+    forecast = memory_needed(blank, config, dtype, on_cpu=True)
+    assert forecast["weights"] == pytest.approx(bytes_held(real), rel=0.015)
+    assert forecast["gradients"] == sum(weight.nbytes for weight in real.parameters() if weight.requires_grad)
