@@ -20,6 +20,7 @@ GPT2_KEYS = COMMON_KEYS | {
     "n_hidden": "n_inner",
     "block_size": "n_positions",
     "norm_eps": "layer_norm_epsilon",
+    "dropout": "resid_pdrop",
 }
 LLAMA_KEYS = COMMON_KEYS | {
     "n_layer": "num_hidden_layers",
@@ -82,6 +83,7 @@ def decoder_switches(config: dict) -> dict:
         "tie_word_embeddings": kind == "gpt2",
         "norm_topk_prob": kind != "qwen3_moe",
         "router_aux_loss_coef": 0.001,
+        "resid_pdrop": 0.1,
     }
     config = defaults | config
     for key, usual in SUPPORTED_VALUES.items():

@@ -17,7 +17,7 @@ from resume import as_stored, write_tensors
 from trainer_config import Architecture
 from utils import UserError
 
-SIZES = ("n_layer", "n_head", "n_embd", "block_size", "bias", "vocab_size")
+MODEL_ARGS = ("n_layer", "n_head", "n_embd", "block_size", "bias", "vocab_size", "dropout")
 NANOGPT_WEIGHT = re.compile(
     r"(wte|wpe|ln_f|lm_head|h\.\d+\.(ln_[12]|attn|(attn|mlp)\.c_(attn|fc|proj)))\.(weight|bias)"
 )
@@ -48,7 +48,7 @@ def convert(file: Path, folder: Path) -> None:
         saved, theirs = torch.load(file, map_location="cpu", weights_only=True, mmap=True), {}
         for name, value in saved["model"].items():
             theirs[re.sub(r"^(_orig_mod\.)?(transformer\.)?", "", name)] = value.t if ".c_" in name else value.detach
-        values = {key: saved["model_args"][key] for key in SIZES}
+        values = {key: saved["model_args"][key] for key in MODEL_ARGS}
         values |= {"mlp": "exact_gelu", "tie_embeddings": theirs["lm_head.weight"]().equal(theirs["wte.weight"]())}
         arch = Architecture(**as_stored(GPT2_SWITCHES | values))
     except Exception:  # the file may hold anything

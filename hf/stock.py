@@ -55,7 +55,7 @@ def stock_config(arch: Architecture, kind: str) -> dict:
         config["num_labels"] = 1
     if kind == "gpt2":
         config["activation_function"] = "gelu_new" if arch.mlp == "gelu" else "gelu"
-        return config | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), arch.dropout)
+        return config | dict.fromkeys(("embd_pdrop", "attn_pdrop"), arch.dropout)
     rope = config["rope_parameters"] = {"rope_type": "default", "rope_theta": arch.rope_theta}
     if scaling := arch.rope_scaling:
         rope |= {"rope_type": scaling.type, "factor": scaling.factor}

@@ -45,12 +45,16 @@ def blank_from_config(auto: Any, config: Any) -> Any:
     return model
 
 
-def blank_causal_lm(arch: Architecture) -> Any:
+def dropout_rates(text: Any) -> dict:
+    return {key: rate for key, rate in text.to_dict().items() if DROPOUT.fullmatch(key) and type(rate) in (int, float)}
+
+
+def blank_causal_lm(arch: Any) -> Any:
     config = their_config(arch)
     text = config.get_text_config()
+    if arch.dropout != arch.transformers.get("own_dropout"):  # which stands for the family's several rates
+        text.update(dict.fromkeys(dropout_rates(text), arch.dropout))
     for key, value in text.to_dict().items():
-        if DROPOUT.fullmatch(key) and isinstance(value, int | float):
-            setattr(text, key, arch.dropout)
         if key in ("layerdrop", "output_router_logits"):  # ranks must run the same blocks, and no router loss is read
             setattr(text, key, type(value)(0))
     model = blank_from_config(transformers.AutoModelForCausalLM, config)

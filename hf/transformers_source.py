@@ -10,7 +10,7 @@ import torch
 from data.files import explaining
 from data.hub import hub_folder, read_config
 from errors import name_list
-from hf.transformers_model import TransformersModel, transformers
+from hf.transformers_model import TransformersModel, dropout_rates, transformers
 from resume import Weights, as_stored
 from trainer_config import Architecture
 from utils import UserError, warn
@@ -58,6 +58,7 @@ def describe_model(config: Any, name: str, lack: str) -> Architecture:
     known |= {"n_layer": len(model.layers), "n_embd": model.head_weight.shape[1], "n_head": 1, "positions": "learned"}
     known["tie_embeddings"] = model.head_weight is model.embed_tokens.weight
     about["transposed"] = any(isinstance(part, transformers.Conv1D) for part in model.layers.modules())
+    known["dropout"] = about["own_dropout"] = max(dropout_rates(text).values(), default=0.0)
     return Architecture(**as_stored(known), transformers=about)
 
 

@@ -65,6 +65,17 @@ def test_a_pretrained_model_has_the_logits_and_loss_of_transformers(kind, config
     torch.testing.assert_close(losses / 158, output.loss, atol=1e-4, rtol=0)
 
 
+def test_a_pretrained_model_brings_its_own_dropout_and_an_export_that_of_its_run():
+    save_stock("llama", "llama", **SHAPE)
+    save_stock("gpt2", vocab_size=257, n_embd=8, n_layer=1, n_head=2, n_positions=64)
+    assert open_source("llama").arch.dropout == 0
+    assert open_source("hub").arch.dropout == transformers.GPT2Config().resid_pdrop > 0
+    train("init_from=hub dropout=0.25 max_iters=0")
+    call(export, "to=out")
+    config = transformers.AutoConfig.from_pretrained("out")
+    assert config.resid_pdrop == config.embd_pdrop == config.attn_pdrop == open_source("out").arch.dropout == 0.25
+
+
 def test_what_cannot_load_or_apply_is_refused_by_name():
     save_stock("gpt2", vocab_size=257, n_embd=8, n_layer=1, n_head=2, n_positions=32)
     for settings, message in [

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from engine.build import load_model
+from engine.build import blank_model, load_model
 from engine.source import open_source
 from hf.transformers_model import similar_lengths
 from sample import Sampling, complete
@@ -104,6 +104,20 @@ def test_a_family_trains_whole_with_new_tokens_and_keeps_its_own_config():
     call(export, "to=out dtype=bfloat16")
     config = json.loads(Path("out/config.json").read_text())
     assert (config["vocab_size"], config["resid_pdrop"], config["dtype"]) == (259, 0.2, "bfloat16")
+
+
+def test_a_family_keeps_each_of_its_dropout_rates_unless_the_run_has_another():
+    theirs, ids = save_family("phi", attention_dropout=0.05).train(), torch.randint(257, (2, 20))
+    source = open_source("hub")
+    assert source.arch.dropout == 0.2
+    ours = loaded("hub").train()
+    torch.manual_seed(1)
+    expected = theirs(ids).logits
+    torch.manual_seed(1)
+    assert_close(ours(ids)[0], expected)
+    for rate in (0.0, 0.1):
+        config = blank_model(source.arch.model_copy(update={"dropout": rate})).causal_lm.config
+        assert config.resid_pdrop == config.embd_pdrop == config.attention_dropout == rate
 
 
 @pytest.mark.parametrize("setting", ["compile=true", "log_attention=true", "rope_theta=9", "vision_encoder=x/y"])

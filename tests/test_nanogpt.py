@@ -48,6 +48,7 @@ def test_a_checkpoint_gives_its_logits_trains_on_and_exports(bias):
     oracle, ids = write_checkout(bias), torch.randint(11, (2, 64))
     lm = trainlet.load("nano/out/ckpt.pt")
     torch.testing.assert_close(lm.model(ids)[0], oracle(ids).logits)
+    assert lm.model.arch.dropout == 0.2
     assert set(lm.generate("a", max_new_tokens=9, top_p=0.9)) <= set(ALPHABET)
     train("init_from=nano/out train=nano/data/letters/train.bin max_iters=2")
     assert metrics(name="val/loss")[-1] < metrics(name="val/loss")[0]
