@@ -9,7 +9,7 @@ from pathlib import Path
 from checkpoint import fingerprint, write_manifest
 from data.files import cache_folder
 from engine.source import TrainedModel, describe_files, open_source
-from resume import Checkpoint, write_tensors
+from resume import Checkpoint, read_record, write_tensors
 from reuse import ROLES
 from settings import Launch
 from utils import UserError, digest, read_json, replacing, sync_to_disk, write_atomically
@@ -23,6 +23,10 @@ class KeptModels:
         self.kept: dict[str, TrainedModel] = {}  # by role
         if launch.origin and launch.record["partial"]:
             self.start = self.keep("base")
+        if self.start:  # for export, by when that model may be gone
+            launch.record["base_dtype"] = self.start.dtype
+        elif launch.origin:
+            launch.record["base_dtype"] = read_record(launch.origin).get("base_dtype")
 
     def keep(self, role: str, name: str = "") -> TrainedModel:
         """The model `name`, or else the starting model. Every resume gets the one that the first launch got."""

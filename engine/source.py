@@ -31,6 +31,7 @@ class TrainedModel:
     checkpoint: Checkpoint | None = None  # which outlasts its folder
     base: "TrainedModel | None" = None  # where a run's frozen weights come from
     record: dict[str, Any] = field(default_factory=dict)  # its run.json
+    dtype: str = "float32"  # of the stored model that it is, or that its chain of runs began from
 
     def __str__(self) -> str:
         return str(self.checkpoint.folder) if self.checkpoint else self.name
@@ -104,7 +105,9 @@ def open_run_source(folder: Path, which: str) -> TrainedModel:
     weights = unmerged = {name: read for name, read in stored.items() if not is_adapter(name)}
     if adapter:
         weights = require("hf.merging:merge_adapter")(unmerged, adapter, lora_scale(config.adapter), arch)
-    return TrainedModel(str(folder), folder, arch, weights, unmerged, adapter, config, checkpoint, base, record)
+    own_dtype = "bfloat16" if config.dtype == "pure_bfloat16" else "float32"
+    dtype = base.dtype if base else record.get("base_dtype") or own_dtype
+    return TrainedModel(str(folder), folder, arch, weights, unmerged, adapter, config, checkpoint, base, record, dtype)
 
 
 def average(models: list[TrainedModel]) -> TrainedModel:

@@ -17,6 +17,7 @@ KINDS = {
     "Qwen3ForCausalLM": "qwen3",
     "Qwen3MoeForCausalLM": "qwen3moe",
 }
+TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 NEEDS = (
     "gguf=true needs a language model of arch=llama or gpt2 with tokenizer=bpe or gpt2, as llama.cpp cannot run "
     "model.py, and has no byte tokenizer; for a Hub model, drop it and run convert_hf_to_gguf.py on the export"
@@ -75,20 +76,21 @@ def write_tokenizer(writer: Any, converted: Any, size: int, stop: list[int]) -> 
         writer.add_chat_template(converted.chat_template)
 
 
-def save_gguf(stock: Any, arch: Architecture, converted: Any, stop: list[int], folder: Path, half: bool) -> None:
+def save_gguf(stock: Any, arch: Architecture, converted: Any, stop: list[int], folder: Path, dtype: str) -> None:
     """`stock` is the model as a class of transformers, if it is one."""
     if not (kind := KINDS.get(type(stock).__name__)):
         raise UserError(NEEDS)
     writer = gguf.GGUFWriter(folder / "model.gguf", kind)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "float32" else f"MOSTLY_{TYPES[dtype]}"])
     write_shape(writer, arch)
     write_tokenizer(writer, converted, arch.vocab_size, stop)
     names: Any = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], arch.n_layer)
 
     def add(name: str, weight: Tensor) -> None:
-        if half and weight.ndim > 1 and not name.endswith((".gate.weight", ".wpe.weight")):
-            weight = weight.half()
-        writer.add_tensor(names.get_name(name, (".weight", ".bias")), weight.contiguous().numpy())
+        may_halve = weight.ndim > 1 and not name.endswith((".gate.weight", ".wpe.weight"))
+        stored_as = gguf.GGMLQuantizationType[TYPES[dtype] if may_halve else "F32"]
+        values = gguf.quantize(weight.contiguous().numpy(), stored_as)
+        writer.add_tensor(names.get_name(name, (".weight", ".bias")), values, raw_dtype=stored_as)
 
     for name, weight in stock.named_parameters():
         if kind == "gpt2" and ".c_" in name:

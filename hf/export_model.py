@@ -50,6 +50,8 @@ def write_export(source: TrainedModel, options: Any, folder: Path) -> str:
     model = load_model(source, torch.device("cpu"), "float32")
     if forward_does_more(model):
         raise UserError(SKIPPED_EDIT)
+    if options.dtype != "float32":
+        round_without_bias(model, dtype)
     if arch.reward_head:
         add_padding_row(model, converted.pad_token_id)
     trained = source.config.block_size if source.config else 0
@@ -63,7 +65,7 @@ def write_export(source: TrainedModel, options: Any, folder: Path) -> str:
         stock = None
 
     if options.gguf:
-        require("hf.export_gguf:save_gguf")(stock, arch, converted, stop, folder, half=options.dtype != "float32")
+        require("hf.export_gguf:save_gguf")(stock, arch, converted, stop, folder, options.dtype)
     if options.adapter:
         require("hf.export_adapter:save_adapter")(source, folder, dtype)
     elif stock:
@@ -88,6 +90,15 @@ def write_export(source: TrainedModel, options: Any, folder: Path) -> str:
         return "peft.PeftModel.from_pretrained, onto the base that its adapter_config.json names"
     trust = " and trust_remote_code=True" if any(folder.glob("*.py")) else ""
     return f"{auto_class(arch, is_stock=bool(stock))}.from_pretrained{trust}"
+
+
+def round_without_bias(model: Model, dtype: torch.dtype) -> None:
+    """Up or down by chance. Fine-tuning moves most weights by under half a step, which the nearest value would undo."""
+    step = int(torch.finfo(dtype).eps * 2**23)  # between neighbours, in a float32's last bits
+    generator = torch.Generator()  # whose seed is always the same
+    for weight in filter(torch.is_floating_point, model.parameters()):
+        bits = weight.view(torch.int32) + torch.randint(step, weight.shape, generator=generator, dtype=torch.int32)
+        weight.data = (bits & -step).view(torch.float32)
 
 
 def add_padding_row(model: Model, token: int) -> None:

@@ -66,4 +66,4 @@ def open_adapter(name: str, folder: Path, base: TrainedModel) -> TrainedModel:
     except Unsupported as lack:
         arch = describe_model(model.config, name, str(lack))
         weights = {ours: state[theirs] for ours, theirs in TransformersModel(arch).their_names().items()}
-    return TrainedModel(name, folder, arch, weights, weights, base=base)
+    return TrainedModel(name, folder, arch, weights, weights, base=base, dtype=base.dtype)

@@ -114,4 +114,7 @@ def open_pretrained(name: str, folder: Path) -> TrainedModel:
         tensors = copies(require("hf.transformers_source:load_whole")(folder, "AutoModelForImageTextToText"))
     read = require("hf.transformers_source:family_weights") if arch.transformers else read_weights
     weights = read(tensors, arch, folder)
-    return TrainedModel(name, folder, arch, weights, weights)
+    dtype = config.get("dtype") or config.get("torch_dtype")  # in which transformers loads it
+    if dtype not in ("bfloat16", "float16"):
+        dtype = "float32"
+    return TrainedModel(name, folder, arch, weights, weights, dtype=dtype)

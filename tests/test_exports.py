@@ -13,6 +13,7 @@ import pytest
 import sentencepiece
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from data import readers
 from data.chat import Chat
@@ -107,6 +108,48 @@ def test_an_export_keeps_the_bases_tokenizer_model_and_generation_config():
     assert Path("out/tokenizer.model").read_bytes() == original
 
 
+def exported_dtype(arguments):
+    """As transformers loads it unasked, which must be how it is stored."""
+    call(export, f"to=out overwrite=true {arguments}")
+    model = transformers.AutoModelForCausalLM.from_pretrained("out")
+    assert {weight.dtype for weight in load_file("out/model.safetensors").values()} == {model.dtype}
+    return model.dtype
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("llama", torch.bfloat16), ("phi", torch.float16)])
+def test_an_export_has_the_precision_of_the_model_that_its_runs_began_from(kind, dtype):
+    save_stock(kind, **SHAPE).to(dtype).save_pretrained("hub", max_shard_size="20KB")
+    train(f"init_from=hub {QUICK} lora_rank=2 out_dir=lora")
+    call(export, "out_dir=lora to=adapter adapter=true")
+    assert {weight.dtype for weight in load_file("adapter/adapter_model.safetensors").values()} == {torch.float32}
+    assert exported_dtype("out_dir=lora") == exported_dtype("init_from=adapter") == dtype
+    train(f"init_from=lora {QUICK} out_dir=whole")
+    shutil.rmtree("hub")
+    train("init_from=resume out_dir=whole max_iters=3")
+    train("fork=whole out_dir=forked max_iters=4")
+    assert exported_dtype("out_dir=forked") == dtype
+    assert exported_dtype("out_dir=forked dtype=float32") == torch.float32
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_export_in_half_precision_keeps_changes_that_are_smaller_than_its_steps(dtype):
+    model = save_stock("llama", **SHAPE).to(dtype).float()
+    head, eps = model.lm_head.weight.data, torch.finfo(dtype).eps
+    head[:128], head[128:] = 1 + eps / 4, -1 - eps / 4
+    model.save_pretrained("hub", max_shard_size="40KB")
+    call(export, f"init_from=hub to=out dtype={str(dtype).removeprefix('torch.')}")
+    stored = {name: weight.float() for name, weight in load_file("out/model.safetensors").items()}
+    changes = (stored.pop("lm_head.weight").abs() - 1) / eps
+    assert changes.unique().tolist() == [0, 1] and changes.mean().item() == pytest.approx(0.25, abs=0.02)
+    assert all(weight.equal(model.get_parameter(name)) for name, weight in stored.items())
+
+
+@pytest.mark.parametrize(("setting", "dtype"), [("bfloat16", torch.float32), ("pure_bfloat16", torch.bfloat16)])
+def test_a_run_from_scratch_is_exported_as_its_weights_are_held(setting, dtype):
+    train(f"dtype={setting} max_iters=0 eval_at_start=false")
+    assert exported_dtype("") == dtype
+
+
 @pytest.mark.parametrize("legacy", [False, True])
 def test_a_sentencepiece_tokenizer_gives_its_own_ids(legacy, monkeypatch):
     theirs, ours, rng = save_sentencepiece(legacy=legacy), read_tokenizer(Path("hub")), random.Random(0)
@@ -154,6 +197,18 @@ def test_a_gguf_file_holds_the_model_and_our_own_bpe(settings):
     if shutil.which("llama-tokenize"):
         command = ["llama-tokenize", "-m", "alone/model.gguf", "--ids", "--no-escape", "--log-disable", "-p", TEXT]
         assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout) == ids
+
+
+def test_a_gguf_file_has_the_precision_of_the_base():
+    train(f"tokenizer=bpe bpe_vocab_size=280 {QUICK} out_dir=base")
+    call(export, "out_dir=base to=hub dtype=bfloat16")
+    train(f"init_from=hub {QUICK}")
+    call(export, "to=out gguf=true")
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader("out/model.gguf").tensors}
+    matrix, norm = stored["blk.0.ffn_up.weight"], stored["blk.0.ffn_norm.weight"]
+    assert (matrix.tensor_type.name, norm.tensor_type.name) == ("BF16", "F32")
+    expected = load_file("out/model.safetensors")["model.layers.0.mlp.up_proj.weight"]
+    assert gguf.dequantize(matrix.data, matrix.tensor_type).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize(("settings", "message"), [("arch=fast", "cannot run model.py"), ("", "no byte tokenizer")])

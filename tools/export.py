@@ -34,7 +34,7 @@ class Options(ModelOptions):
     to: str  # the folder to write
     adapter: bool = False  # write the LoRA adapter alone, for peft to load onto the starting model
     gguf: bool = False  # also write model.gguf for llama.cpp, of a model with tokenizer=bpe or gpt2
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # type of the saved weights
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the weights; auto: the base's, else float32
     overwrite: bool = False  # replace an earlier export in that folder
     check_tokens: Size | None = None  # length over which model.py must equal transformers' class; null: the context
 
@@ -71,6 +71,8 @@ def main(argv: list[str]) -> None:
     to = Path(options.to).expanduser().resolve()
     source = options.open()
     check_target(to, source, options.overwrite)
+    if options.dtype == "auto":  # peft keeps an adapter in float32 on any base
+        options.dtype = "float32" if options.adapter else source.dtype
     # Inside an existing folder, which may be a mount point: a rename cannot cross file systems.
     new = temporary_beside(to / to.name if to.exists() else to)
     try:
@@ -90,7 +92,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"cannot write {to} ({error}); make room or allow it, and run this again") from None
     finally:
         remove(new)
-    say(f"wrote {source} to {options.to}; load it with {loader}")
+    say(f"wrote {source} to {options.to} in {options.dtype}; load it with {loader}")
 
 
 if __name__ == "__main__":
