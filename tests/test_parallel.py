@@ -82,7 +82,7 @@ def test_each_objective_has_the_same_gradients_however_a_step_is_split():
         split = (
             f"{settings} {SGD} batch_size={min(3, rows)} gradient_accumulation_steps={max(1, rows // 3)} eval_iters=0"
         )
-        train(f"{split} pack={name in ('pretrain', 'distill')} out_dir={name}-accumulated")
+        train(f"{split} pack={name in ('pretrain', 'distill', 'unreached')} out_dir={name}-accumulated")
         jobs += [f"{split} strategy={strategy} out_dir={name}-{strategy}" for strategy in ("ddp", "zero3")]
     on_ranks(2, jobs)
     for name in cases:
@@ -168,22 +168,23 @@ def test_sharding_lowers_the_peak_memory_of_a_rank():
     assert peaks["zero3"] < 0.85 * peaks["ddp"]
 
 
-def test_ranks_hold_gradients_once_when_they_accumulate():
+def test_ranks_that_accumulate_make_no_second_copy_of_the_gradients():
     Path("peaks.py").write_text(
         f"import itertools, sys\nsys.path.insert(0, {str(ROOT)!r})\nimport torch, train\n"
-        "for job in sys.argv[1:]:\n"
+        "def measured(*arguments, update=train.update):\n"
         "    with torch.profiler.profile(profile_memory=True) as profile:\n"
-        "        train.main(job.split())\n"
+        "        norm = update(*arguments)\n"
         "    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())\n"
-        "    print(f'peak={max(itertools.accumulate(event.nbytes() for event in events))}', flush=True)\n"
+        "    print(f'peak={max(itertools.accumulate(event.nbytes() for event in events))};', flush=True)\n"
+        "    return norm\n"
+        "train.update = measured\n"
+        "train.main(sys.argv[1:])\n"
     )
-    wide = "n_layer=4 n_embd=256 n_hidden=512 block_size=4 batch_size=1 gradient_accumulation_steps=6 max_iters=3"
-    copies = {"ddp": 4, "zero1": 3}  # weights, gradients, and AdamW's two moments or half of them
-    jobs = [f"{wide} val_fraction=0 strategy={name} out_dir={name}" for name in copies]
-    output = subprocess.check_output([*python("peaks.py", ranks=2), *jobs], text=True)
-    size = sum(weight.nbytes for weight in weights("ddp").values())
-    peaks = sorted((int(peak) / size for peak in re.findall(r"peak=(\d+)", output)), reverse=True)
-    assert peaks[::2] == pytest.approx(list(copies.values()), abs=0.4)
+    wide = "n_embd=256 n_hidden=512 block_size=4 batch_size=1 gradient_accumulation_steps=4 val_fraction=0"
+    output = subprocess.check_output(python(f"peaks.py {wide} max_iters=3", ranks=2), text=True)
+    size = sum(weight.nbytes for weight in weights().values())
+    copies = sorted(int(peak) / size for peak in re.findall(r"peak=(\d+)", output))  # that a step adds, on each rank
+    assert copies == pytest.approx([0, 0, 0, 0, 2, 2], abs=0.4)  # the first makes AdamW's two moments
 
 
 def agents(settings, ranks, restarts=0):
