@@ -72,12 +72,9 @@ def agree_on_attempt(store: dist.Store, timeout: float) -> str:
     return mine
 
 
-def train_command(ranks: int = 0) -> str:
-    """That of this job, or for so many ranks on one node."""
-    ranks, per_node = ranks or world_size(), ranks or int(os.getenv("LOCAL_WORLD_SIZE", 1))
-    train = command("train")
-    if ranks == 1:
-        return train
+def train_command() -> str:
+    """That of this job."""
+    ranks, per_node, train = world_size(), int(os.getenv("LOCAL_WORLD_SIZE", 1)), command("train")
     nodes = "--standalone" if ranks == per_node else f"--nnodes={ranks // per_node} RENDEZVOUS_FLAGS"
     script = train.removeprefix("python ") if train.startswith("python ") else f"-m {train}"
     return f"torchrun {nodes} --nproc_per_node={per_node} {script}"

@@ -55,5 +55,7 @@ class JobDefaults:
             arch.block_size = start.arch.block_size if start else config.block_size
         if start and config.objective != "grpo":  # whose batch is whole groups
             self.choose("batch_size", min(16, max(1, int(BATCH_TOKENS / data.tokens_per_row))))
+        if arch.transformers and "dropout" not in self.chosen and not self.launch.origin:  # it replaces all its rates
+            arch.transformers.pop("own_dropout", None)
         if self.chosen:
             say("chose " + ", ".join(f"{key}={value:g}" for key, value in self.chosen.items()) + " for this job")

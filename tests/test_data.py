@@ -183,7 +183,7 @@ def test_a_secret_in_a_url_is_sent_but_neither_stored_nor_printed(monkeypatch, c
             with pytest.raises(UserError) as error:
                 train(f"{bad} out_dir=bad")
             assert "SECRET" not in str(error.value)
-        call(sweep, f"grid.train={url},['{url}',text.txt] out_dir=group print=true")
+        call(sweep, f"""'grid.train={url},["{url}",text.txt]' out_dir=group print=true""")
         urls.whole_urls.clear()  # as in a new process
         train("init_from=resume max_iters=2")
         shutil.rmtree("cache")
