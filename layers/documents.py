@@ -27,19 +27,15 @@ class Pieces(NamedTuple):
     runs: Tensor
 
     def attend(self, plain: Attend, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        each = torch.compiler.disable(attend_each) if torch.compiler.is_compiling() else attend_each
-        return each(plain, self.runs, q, k, v, dropout)
-
-
-def attend_each(plain: Attend, runs: Tensor, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-    runs = runs[runs[:, 0] > 0]
-    shapes, sizes = runs.tolist(), runs.prod(1).tolist()
-    parts = [x.transpose(1, 2).flatten(0, 1).split(sizes) for x in (q, k, v)]  # each (tokens, H, D)
-    outputs = []
-    for shape, *pieces in zip(shapes, *parts, strict=True):
-        query, key, value = (piece.unflatten(0, shape).transpose(1, 2) for piece in pieces)
-        outputs.append(plain(query, key, value, None, dropout).transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs).unflatten(0, (len(q), -1)).transpose(1, 2)
+        if torch.compiler.is_compiling():  # as a decorator, this would make every run import the compiler
+            return torch.compiler.disable(Pieces.attend)(self, plain, q, k, v, dropout)
+        runs = self.runs[self.runs[:, 0] > 0]
+        parts = [x.transpose(1, 2).flatten(0, 1).split(runs.prod(1).tolist()) for x in (q, k, v)]  # (tokens, H, D)
+        outputs = []
+        for shape, *pieces in zip(runs.tolist(), *parts, strict=True):
+            query, key, value = (piece.unflatten(0, shape).transpose(1, 2) for piece in pieces)
+            outputs.append(plain(query, key, value, None, dropout).transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs).unflatten(0, (len(q), -1)).transpose(1, 2)
 
 
 def pieces(positions: Tensor) -> Pieces:
@@ -67,31 +63,24 @@ def tiles(positions: Tensor) -> Tiles:
     length = positions.shape[1]
     first = (torch.arange(length, device=positions.device) - positions).clamp(min=0)  # key that each query sees
     first = F.pad(first, (0, -length % TILE), value=length - 1)
-    first_tile = first.unflatten(1, (-1, TILE)).amin(-1) // TILE  # (B, tiles)
-    tile = torch.arange(first_tile.shape[1], device=positions.device)
-    counts = tile - first_tile + 1
-    listed = (first_tile[..., None] + tile) % len(tile)  # of which the first `counts` are used
+    first_tile = first.unflatten(1, (1, -1, TILE)).amin(-1) // TILE  # (B, 1, tiles), for all heads
+    tile = torch.arange(first_tile.shape[2], device=positions.device)
+    counts = (tile - first_tile + 1).int()
+    listed = (first_tile[..., None] + tile).int() % len(tile)  # of which the first `counts` are used
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= first[row, query])
 
-    mask = BlockMask.from_kv_blocks(
-        counts[:, None].int(), listed[:, None].int(), BLOCK_SIZE=TILE, mask_mod=sees, seq_lengths=(length, length)
-    )
-    return Tiles(mask)
-
-
-def without_mask(positions: Tensor) -> Pieces | Tiles | None:
-    """For `positions` (B, T). None where a mask is the better way."""
-    if trusted.get("flex") == positions.device.type and torch.is_grad_enabled():  # only training is compiled
-        return tiles(positions)
-    return pieces(positions) if positions.shape[1] > LONGEST_MASKED["cpu" if positions.is_cpu else "other"] else None
+    return Tiles(BlockMask.from_kv_blocks(counts, listed, BLOCK_SIZE=TILE, mask_mod=sees, seq_lengths=(length, length)))
 
 
 def document_mask(index: Tensor, positions: Tensor, n_keys: int) -> Any:
-    """(B, 1, T, keys): the token at `index` sees itself and the `positions` tokens before it."""
-    if n_keys == index.shape[1] and (documents := without_mask(positions)):
-        return documents
+    """(B, 1, T, keys), or what stands for it: the token at `index` sees itself and `positions` tokens before it."""
+    if n_keys == index.shape[1]:  # none are cached
+        if trusted.get("flex") == positions.device.type and torch.is_grad_enabled():  # only training is compiled
+            return tiles(positions)
+        if n_keys > LONGEST_MASKED["cpu" if positions.is_cpu else "other"]:
+            return pieces(positions)
     keys = torch.arange(n_keys, device=index.device)
     first = index - positions
     return ((keys >= first[..., None]) & (keys <= index[..., None]))[:, None]

@@ -1,6 +1,7 @@
 """A mixture of experts: each token goes through its top-k MLPs, weighted as in Mixtral."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,7 @@ class Experts(nn.Module):
         probs = self.gate(tokens).float().softmax(-1)
         shares, chosen = probs.topk(self.top_k)
         owners, by_expert = chosen.flatten().sort(stable=True)
-        inputs = tokens[:, None].expand(-1, self.top_k, -1).flatten(0, 1)[by_expert]
+        inputs = tokens.repeat_interleave(self.top_k, 0)[by_expert]
         run = self.grouped if trusted.get("grouped") == x.device.type else self.in_turn
         outputs = run(inputs, owners)[by_expert.argsort()].unflatten(0, (-1, self.top_k))
         total = shares.sum(-1, keepdim=True)
@@ -47,11 +48,13 @@ class Experts(nn.Module):
         return type(self.experts[0]).forward(AllExperts(self.experts, owners, ends), inputs)  # type: ignore[arg-type]
 
 
+@dataclass
 class AllExperts:
     """Passes for one expert, each of whose linear layers is that of whichever expert owns the row."""
 
-    def __init__(self, experts: nn.ModuleList, owners: Tensor, ends: Tensor) -> None:
-        self.all_experts, self.row_owners, self.group_ends = experts, owners, ends
+    all_experts: nn.ModuleList
+    row_owners: Tensor
+    group_ends: Tensor
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.all_experts[0], name)

@@ -38,7 +38,7 @@ def test_documents_one_by_one_give_what_a_mask_gives(switches, monkeypatch):
         monkeypatch.setitem(documents.LONGEST_MASKED, "cpu", longest)
         loss = model(ids, ids, positions)[0] / 600
         results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
-    assert isinstance(documents.without_mask(positions), documents.Pieces)
+    assert isinstance(documents.document_mask(torch.arange(300)[None], positions, 300), documents.Pieces)
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
