@@ -129,23 +129,22 @@ class Objective(Task):
     def reference_model(self) -> Model:
         """The policy as it was before the first step. Under a new LoRA adapter its weights are still there to share."""
         policy, config, weights = self.model, self.config, self.run.keep("base").weights
-        arch = policy.arch.model_copy(update={"dropout": 0.0})
         trained = [name for name, weight in policy.named_parameters() if weight.requires_grad]
         only_adapter = trained and all(map(is_adapter, trained))  # a model loaded to be judged trains nothing
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed % 2**64)  # so new weights start as the policy's did
             if not only_adapter or config.pissa or config.continue_adapter or is_sharded(config):
-                return frozen_model(arch, weights, self.device, self.dtype)
-            reference = blank_model(arch).eval()
+                return frozen_model(policy.arch, weights, self.device, self.dtype)
+            reference = blank_model(policy.arch).eval()
         for name, buffer in reference.named_buffers():
             buffer.data = (weights[name]() if name in weights else buffer.data).to(self.device)
-        for name in dict(reference.named_parameters(remove_duplicate=False)):
-            owner, _, leaf = name.rpartition(".")
-            theirs = policy.get_submodule(owner)
-            if hasattr(theirs, "base_layer") or isinstance(theirs, torch.nn.Linear):  # it may be quantised
-                reference.set_submodule(owner, getattr(theirs, "base_layer", theirs))
+        for name, part in list(reference.named_modules(remove_duplicate=False)):
+            theirs = policy.get_submodule(name)
+            theirs = getattr(theirs, "base_layer", theirs)
+            if isinstance(theirs, torch.nn.Linear):  # it may be quantised
+                reference.set_submodule(name, theirs)
             else:
-                setattr(reference.get_submodule(owner), leaf, getattr(theirs, leaf))
+                part._parameters = theirs._parameters
         keep_logits_exact(reference)
         return reference
 
@@ -172,8 +171,9 @@ class Objective(Task):
         """The validation sums of some rows."""
         return self.loss(self.model, self.collate(rows).to(self.device))[1]
 
-    def mean_scores(self, split: dict, most: float, prefix: str) -> dict:
-        """A named source also gets means of its own."""
+    def mean_scores(self, split: dict, prefix: str) -> dict:
+        """A named source also gets means of its own. Training rows are no more than there are validation rows."""
+        most = max(map(len, self.data.val.values()), default=torch.inf)
         many = []
         for name, rows in split.items():
             for sums in self.scores(rows, int(min(most, self.row_count(rows)))):
@@ -182,10 +182,9 @@ class Objective(Task):
 
     def evaluate(self, step: int) -> dict:
         with self.evaluating():
-            as_many = max(map(len, self.data.val.values()), default=torch.inf)  # so that it takes no longer
-            results = self.mean_scores(self.data.train, as_many, "eval_train/") if self.config.eval_train else {}
+            results = self.mean_scores(self.data.train, "eval_train/") if self.config.eval_train else {}
             self.notes = []
-            results = self.mean_scores(self.data.val, as_many, "val/") | results
+            results = self.mean_scores(self.data.val, "val/") | results
             self.write_rows(self.notes_folder, step, sum(gather(self.notes), []))
             reshard(self.model)
             if self.judge:

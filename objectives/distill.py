@@ -60,7 +60,6 @@ class Distill(LanguageModel):
     def chunk_loss(self, student: Model, hidden: Tensor, targets: Tensor, weights: Tensor, taught: Tensor) -> Tensor:
         """`taught` are the teacher's hidden states. Its vocabulary may be padded further than the student's."""
         logits, share = student.logits(hidden).float(), self.config.kd_coef
-        with torch.no_grad():
-            soft = self.teacher.logits(taught)[:, : logits.shape[1]].float().log_softmax(-1)
+        soft = self.teacher.logits(taught)[:, : logits.shape[1]].float().log_softmax(-1)
         kl = F.kl_div(logits.log_softmax(-1), soft, reduction="none", log_target=True).sum(-1)
         return (((1 - share) * student.training_losses(logits, targets) + share * kl) * weights).sum()

@@ -33,8 +33,6 @@ class Grpo(Objective):
         config, size = self.config, self.tokenizer.size
         if config.training.rows_per_step % config.group_size:
             raise UserError("batch_size x gradient_accumulation_steps must be a multiple of group_size")
-        if config.max_new_tokens >= config.block_size:
-            raise UserError("max_new_tokens must be below block_size")
         weights = config.reward_weights
         if weights and (len(weights) != len(config.reward_fn) or not any(weights)):
             raise UserError("reward_weights needs a weight for each reward in reward_fn, and not all of them 0")
@@ -102,12 +100,10 @@ class Grpo(Objective):
                 seeds = [seed_from(config.seed, number) for number in part]
                 mine += self.completions(model, rows, seeds, config.temperature)
         completions: list[Completion] = sum(gather(mine), [])
-        for start in range(0, len(completions), group):
-            members = completions[start : start + group]
-            rewards = np.array([c["reward"] for c in members])
-            for c in members:
-                c["advantage"] = float((c["reward"] - rewards.mean()) / (rewards.std(ddof=1) + 1e-4))
-                c["flat"] = not np.ptp(rewards)
+        groups = np.reshape([c["reward"] for c in completions], (-1, group))
+        for c, rewards in zip(completions, groups.repeat(group, 0), strict=True):
+            c["advantage"] = float((c["reward"] - rewards.mean()) / (rewards.std(ddof=1) + 1e-4))
+            c["flat"] = not np.ptp(rewards)
         return completions
 
     def next_step(self, state: State) -> list[Batch]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from data.batch import Example
 from data.chat import Chat
+from data.files import explaining
 from data.rows import unanswered
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
@@ -34,39 +35,36 @@ def answer_reward(completion: str, about: dict) -> float | None:
     return float(any(verdicts)) if verdicts else None
 
 
-class UserReward:
+def user_reward(name: str) -> Callable:
     """`function(completion, ...)` is given those of the row's fields that it names, or all if it takes **fields."""
+    file, _, function_name = name.rpartition(":")
+    sys.path.append(str(Path(file).resolve().parent))  # it may import its neighbours
+    function = Path(file).is_file() and runpy.run_path(file).get(function_name)
+    if not callable(function):
+        raise UserError(f"reward_fn={name}, but there is no such file or function; write FILE.py:NAME")
+    signature = inspect.signature(function)
+    first, *others = signature.parameters or [""]
+    spellings = {other.lower(): other for other in others}
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
 
-    def __init__(self, name: str) -> None:
-        file, _, function_name = name.rpartition(":")
-        sys.path.append(str(Path(file).resolve().parent))  # it may import its neighbours
-        function = Path(file).is_file() and runpy.run_path(file).get(function_name)
-        if not callable(function):
-            raise UserError(f"reward_fn={name}, but there is no such file or function; write FILE.py:NAME")
-        self.name, self.function = name, function
-        self.signature = inspect.signature(function)
-        self.first, *others = self.signature.parameters or [""]
-        self.spellings = {other.lower(): other for other in others}
-        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in self.signature.parameters.values())
-
-    def takes(self, field: str) -> bool:
-        return field != self.first and (self.takes_all or field.lower() in self.spellings)
-
-    def judge(self, completion: str, about: dict) -> float | None:
+    def judge(completion: str, about: dict) -> float | None:
         given = {"prompt": unanswered(about["messages"])[-1]["content"]} | about["row"]
-        fields = {self.spellings.get(key.lower(), key): value for key, value in given.items() if self.takes(key)}
-        try:
-            self.signature.bind(completion, **fields)
-        except TypeError as error:
-            raise UserError(
-                f"{about['where']}: cannot call {self.name} ({error}); it takes the completion, then fields of the row"
-            ) from None
-        value = self.function(completion, **fields)
+        fields = {
+            spellings.get(key.lower(), key): value
+            for key, value in given.items()
+            if key != first and (takes_all or key.lower() in spellings)
+        }
+        fix = "it takes the completion, then fields of the row"
+        with explaining(f"{about['where']}: cannot call {name}", fix):
+            signature.bind(completion, **fields)
+        value = function(completion, **fields)
         if value is None:
             return None
         if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
-            raise UserError(f"{about['where']}: {self.name} returned {value!r}; return one finite number, or None")
+            raise UserError(f"{about['where']}: {name} returned {value!r}; return one finite number, or None")
         return float(value)
+
+    return partial(map, judge)
 
 
 def model_reward(name: str, task: Objective) -> Callable:
@@ -93,7 +91,7 @@ def load_rewards(task: Objective) -> dict[str, Callable]:
         if name == "answer":
             rewards[name] = partial(map, answer_reward)
         elif re.search(r"\.py(:|$)", name):
-            rewards[name.rpartition(":")[2]] = partial(map, UserReward(name).judge)
+            rewards[name.rpartition(":")[2]] = user_reward(name)
         else:
             rewards["model"] = model_reward(name, task)
     if len(rewards) < len(task.config.reward_fn):

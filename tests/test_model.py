@@ -7,7 +7,7 @@ import model as model_file
 from data.order import Batch
 from layers.documents import document_mask
 from model import attend
-from objectives.balance import balance
+from objectives.balance import auxiliary_loss
 from objectives.judge import logprobs
 from sample import Sampling, choose, complete
 from utils import autocast
@@ -148,11 +148,13 @@ def test_short_row_attention_equals_the_fused_kernel(masked):
 
 def test_the_balancing_loss_is_that_of_transformers_for_each_sequence():
     logits, sequence = torch.randn(2, 12, 4), torch.tensor([0] * 5 + [1] * 4 + [2] * 3)
-    ours, load = balance(list(logits.softmax(-1)), 2, sequence, 2)
     # transformers counts shares per token and not per routing, so an even load gives it top_k.
     theirs = [sum(load_balancing_loss_func((layer[sequence == s],), 4, 2) for layer in logits) / 2 / 2 for s in (0, 1)]
-    torch.testing.assert_close(ours, torch.stack(theirs))
-    assert load.sum() == 2 * 9 * 2
+    for shares, expected in zip(torch.eye(2), theirs, strict=True):
+        batch = Batch({"ids": sequence[None]}, 1, 9, {"sequence": sequence, "shares": shares})
+        ours, sums = auxiliary_loss(list(logits.softmax(-1)), batch, 2)
+        torch.testing.assert_close(ours, expected)
+    assert sum(sums[f"expert_load/{index}"][0] for index in range(4)) == sums["expert_load/0"][1] == 2 * 9 * 2
 
 
 def test_sharing_keeps_one_set_of_weights_per_group():
