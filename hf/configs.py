@@ -6,7 +6,6 @@ from data.files import explaining
 from resume import as_stored
 from trainer_config import Architecture
 
-FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
 # Every switch is spelt out, so that an edit to a preset or a default does not change what these models are.
 NO_EXTRAS = {"zero_init": False, "token_shift": False, "ngram": 1, "n_expert": 0, "qk_norm": False, "qkv_bias": False}
 GPT2_SWITCHES = NO_EXTRAS | {"arch": "gpt2", "norm": "layer", "positions": "learned", "mlp": "gelu", "bias": True}
@@ -35,6 +34,7 @@ LLAMA_KEYS = COMMON_KEYS | {
 EXPERT_KEYS = LLAMA_KEYS | {"experts_per_token": "num_experts_per_tok", "aux_loss_coef": "router_aux_loss_coef"}
 FAMILY_KEYS = {
     "gpt2": GPT2_KEYS,
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), LLAMA_KEYS),
     "mixtral": EXPERT_KEYS,
     "qwen3_moe": EXPERT_KEYS | {"n_hidden": "moe_intermediate_size"},
 }
@@ -77,7 +77,7 @@ def read_rope(config: dict) -> dict:
 
 def decoder_switches(config: dict) -> dict:
     kind = config.get("model_type")
-    if kind not in FAMILIES:
+    if kind not in FAMILY_KEYS:
         raise Unsupported(f"the {kind} family")
     defaults = {
         "tie_word_embeddings": kind == "gpt2",
@@ -91,7 +91,7 @@ def decoder_switches(config: dict) -> dict:
             raise Unsupported(f"{key}={config[key]}")
     if kind in ("mistral", "mixtral") and config.get("sliding_window"):
         raise Unsupported("a sliding window")
-    switches = {ours: config.get(theirs) for ours, theirs in FAMILY_KEYS.get(kind, LLAMA_KEYS).items()}
+    switches = {ours: config.get(theirs) for ours, theirs in FAMILY_KEYS[kind].items()}
     if kind == "gpt2":
         switches["mlp"] = "exact_gelu" if config.get("activation_function") == "gelu" else "gelu"
         return GPT2_SWITCHES | switches

@@ -35,31 +35,30 @@ def looks_untrained(head: Tensor, ids: list[int]) -> Tensor:
     return ((cosines > DUPLICATE_COSINE).sum(0) > 1) | ~head[ids].any(1)
 
 
-def never_learnt(start: TrainedModel, tokenizer: Tokenizer, head: Tensor, cache_dir: str | None) -> dict[str, int]:
-    """Of the template's tokens, those that the base's own template lacks, and those that look untrained."""
-    ours = tokenizer.spec["chat_template"] + tokenizer.end_token
-    theirs = model_tokenizer(start.name, start.folder, cache_dir).spec.get("chat_template") or ""
-    usual = (tokenizer.end_token, tokenizer.spec.get("begin"))
-    # A table that grows for a new id is trained whole.
-    written = {name: id for name, id in tokenizer.named_tokens.items() if name in ours and id < len(head)}
-    untrained = zip(written, looks_untrained(head, list(written.values())), strict=True)
-    return {name: written[name] for name, looks_so in untrained if looks_so or not (name in theirs or name in usual)}
-
-
 def tokens_to_train(start: TrainedModel, tokenizer: Tokenizer, config: TrainerConfig) -> list[int]:
-    """For a new run on conversations, which leaves most of `start` frozen. Says which they are."""
+    """Of the template's tokens, those that the base's own template lacks, and those that look untrained.
+
+    For a new run on conversations, which leaves most of `start` frozen. Says which they are.
+    """
     if config.continue_adapter:
         return start.arch.new_tokens
     tables = [name for name in ("embed_tokens", "lm_head") if f"{name}.weight" in start.weights]
     are_trained = config.add_tokens or all(inside(f"{name}.weight", config.train_modules) for name in tables)
     if are_trained or config.freeze_decoder:
         return []
-    tokens = never_learnt(start, tokenizer, start.weights[f"{tables[-1]}.weight"](), config.cache_dir)
-    problem = f"{start.name} has not learnt {name_list(tokens)}"
-    if tokens and config.lora_rank:
+    head = start.weights[f"{tables[-1]}.weight"]()
+    ours = tokenizer.spec["chat_template"] + tokenizer.end_token
+    theirs = model_tokenizer(start.name, start.folder, config.cache_dir).spec.get("chat_template") or ""
+    usual = (tokenizer.end_token, tokenizer.spec.get("begin"))
+    # A table that grows for a new id is trained whole.
+    written = {name: id for name, id in tokenizer.named_tokens.items() if name in ours and id < len(head)}
+    untrained = zip(written, looks_untrained(head, list(written.values())), strict=True)
+    names = [name for name, looks_so in untrained if looks_so or not (name in theirs or name in usual)]
+    problem = f"{start.name} has not learnt {name_list(names)}"
+    if names and config.lora_rank:
         say(f"{problem}, so the adapter also trains their rows")
-        return sorted(tokens.values())
-    if tokens:
+        return sorted(written[name] for name in names)
+    if names:
         warn(f"{problem}, whose rows are frozen; set train_modules={','.join(tables)}")
     return []
 

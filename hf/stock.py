@@ -8,7 +8,7 @@ from torch import Tensor
 
 from data.tokenizer import IMAGE, Tokenizer
 from errors import name_list
-from hf.configs import FAMILY_KEYS, LLAMA_KEYS
+from hf.configs import FAMILY_KEYS
 from hf.pretrained import our_part, their_name, without_prefix
 from hf.transformers_model import blank_from_config
 from layers.vision import patch_count
@@ -50,7 +50,7 @@ def auto_class(arch: Architecture, is_stock: bool = False) -> str:
 
 def stock_config(arch: Architecture, kind: str) -> dict:
     values = dict(arch, n_kv_head=arch.kv_heads, head_dim=arch.head_width, n_hidden=arch.mlp_width)
-    config = {theirs: values[ours] for ours, theirs in FAMILY_KEYS.get(kind, LLAMA_KEYS).items()}
+    config = {theirs: values[ours] for ours, theirs in FAMILY_KEYS[kind].items()}
     if arch.reward_head:
         config["num_labels"] = 1
     if kind == "gpt2":

@@ -8,7 +8,6 @@ import copy
 import inspect
 import re
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
@@ -54,9 +53,7 @@ def blank_causal_lm(arch: Any) -> Any:
     text = config.get_text_config()
     if arch.dropout != arch.transformers.get("own_dropout"):  # which stands for the family's several rates
         text.update(dict.fromkeys(dropout_rates(text), arch.dropout))
-    for key, value in text.to_dict().items():
-        if key in ("layerdrop", "output_router_logits"):  # ranks must run the same blocks, and no router loss is read
-            setattr(text, key, type(value)(0))
+    text.layerdrop, text.output_router_logits = 0.0, False  # ranks must run the same blocks; no router loss is read
     model = blank_from_config(transformers.AutoModelForCausalLM, config)
     for part in model.modules():
         if isinstance(part, transformers.PreTrainedModel) and model.get_input_embeddings() not in part.modules():
@@ -66,16 +63,6 @@ def blank_causal_lm(arch: Any) -> Any:
 
 def n_trained(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
-
-
-def similar_lengths(lengths: list[int]) -> Iterator[list[int]]:
-    """Indices in groups, longest first. A group ends where a new one spares more padding than its call costs."""
-    left = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
-    while left:
-        shortest = 0.8 * lengths[left[0]] - CALL_COST / len(left)
-        group = [index for index in left if lengths[index] >= shortest]
-        yield group
-        del left[: len(group)]
 
 
 class TheirCache:
@@ -100,7 +87,7 @@ class TransformersModel(Model):
             raise UserError(f"{type(causal_lm).__name__} ends in no single head over text tokens; choose another model")
         self.arch = arch
         self.embed_tokens = causal_lm.get_input_embeddings()
-        self.embed_positions = self.embed_ngrams = self.recall = self.vision = None
+        self.embed_ngrams = self.vision = None
         self.layers = max((part for part in causal_lm.modules() if isinstance(part, nn.ModuleList)), key=n_trained)
         self.lm_head: nn.Linear = head
         self.score = linear(arch, head.in_features, 1, name="score") if arch.reward_head else None
@@ -159,14 +146,20 @@ class TransformersModel(Model):
         return self.scaled_and_capped(self.lm_head(hidden))
 
     def documents_apart(self, ids: Tensor, positions: Tensor) -> Tensor:
-        """Each document gets a row of its own, padded on the right. No family needs a mask for that."""
+        """Each document gets a row of its own, padded on the right. No family needs a mask for that.
+
+        They run in groups, longest first. A group ends where a new one spares more padding than its call costs.
+        """
         starts = (positions.flatten() == 0).nonzero()[:, 0]
         lengths = starts.diff(append=starts.new_tensor([ids.numel()]))
         is_sharded = hasattr(self, "reshard")  # then every rank must run each block equally often
-        groups = [list(range(len(starts)))] if is_sharded else similar_lengths(lengths.tolist())
+        left = torch.arange(len(starts)) if is_sharded else lengths.argsort(descending=True, stable=True)
         states, places = [], []
-        for group in groups:
-            offsets = torch.arange(int(lengths[group].max()), device=ids.device)
+        while len(left):
+            longest = int(lengths[left].max())
+            group = left if is_sharded else left[lengths[left] >= 0.8 * longest - CALL_COST / len(left)]
+            left = left[len(group) :]
+            offsets = torch.arange(longest, device=ids.device)
             real = offsets < lengths[group, None]
             index = starts[group, None] + offsets * real
             states.append(self.run(ids.flatten()[index])[0][real])

@@ -47,14 +47,13 @@ def describe_model(config: Any, name: str, lack: str) -> Architecture:
     """`lack` says why model.py will not do."""
     if not is_causal(config):
         raise UserError(f"{name} is a {config.model_type} model, and no causal language model; choose one")
-    with explained(name):
-        text = config.get_text_config()
-        context = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-        known: dict = {"vocab_size": text.vocab_size, "block_size": context or UNLIMITED_CONTEXT}
-        known["reward_head"] = "SequenceClassification" in str(config.architectures)
-        about = {"config": json.loads(json.dumps(config.to_dict())), "lack": lack}
-        about["config"].pop("_name_or_path", None)
-        model = TransformersModel(Architecture(**known, transformers=about))
+    text = config.get_text_config()
+    context = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    known: dict = {"vocab_size": text.vocab_size, "block_size": context or UNLIMITED_CONTEXT}
+    known["reward_head"] = "SequenceClassification" in str(config.architectures)
+    about = {"config": json.loads(json.dumps(config.to_dict())), "lack": lack}
+    about["config"].pop("_name_or_path", None)
+    model = TransformersModel(Architecture(**known, transformers=about))
     known |= {"n_layer": len(model.layers), "n_embd": model.head_weight.shape[1], "n_head": 1, "positions": "learned"}
     known["tie_embeddings"] = model.head_weight is model.embed_tokens.weight
     about["transposed"] = any(isinstance(part, transformers.Conv1D) for part in model.layers.modules())

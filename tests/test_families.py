@@ -11,7 +11,6 @@ import transformers
 
 from engine.build import blank_model, load_model
 from engine.source import open_source
-from hf.transformers_model import similar_lengths
 from sample import Sampling, complete
 from tools import export
 from utils import UserError
@@ -55,13 +54,15 @@ def test_a_family_has_the_logits_loss_gradients_and_samples_of_transformers(kind
 
 
 def test_grouping_by_length_keeps_every_document_and_wastes_little():
-    rng = random.Random(0)
+    save_family("bloom")
+    rng, model, sizes = random.Random(0), loaded("hub"), []
+    model.run = lambda ids: (sizes.append(ids.numel()) or ids, None)
     for _ in range(200):
+        sizes.clear()
         lengths = [rng.randint(1, rng.choice([5, 100, 900])) for _ in range(rng.randint(1, 30))]
-        groups = list(similar_lengths(lengths))
-        assert sorted(sum(groups, [])) == list(range(len(lengths)))
-        padded = sum(len(group) * lengths[group[0]] for group in groups)
-        assert padded <= 1.25 * sum(lengths) + 64 * len(lengths)
+        ids, positions = torch.arange(sum(lengths))[None], torch.cat([torch.arange(length) for length in lengths])[None]
+        assert model.documents_apart(ids, positions).equal(ids)
+        assert sum(sizes) <= 1.25 * sum(lengths) + 64 * len(lengths)
 
 
 # Each family once, and each objective at least once.
