@@ -10,12 +10,10 @@ from safetensors.torch import save_file
 
 from data.hub import hub_id
 from engine.source import lora_scale
-from hf.export_model import own_classifier
 from hf.lora import peft
 from hf.merging import adapted_layers, adapted_tables, is_transposed, plain_adapter
 from hf.pretrained import GPT2_NAMES, renamed
-from hf.transformers_model import TransformersModel, their_config
-from resume import is_adapter
+from hf.transformers_model import TransformersModel
 from utils import UserError
 
 FUSED_QKV = ("q_proj", "k_proj", "v_proj")  # in one matrix of GPT-2's
@@ -27,7 +25,7 @@ def ancestry(run: Any) -> tuple[list, Any]:
     runs, continued = [], False
     while run.base and run.config:
         # Buffers are saved too, though they stay as they were.
-        for name in [name for name in run.checkpoint.saved if not is_adapter(name) and name != "score.weight"]:
+        for name in run.checkpoint.saved.keys() - {*run.adapter, "score.weight"}:
             ours, theirs = run.unmerged.get(name), run.base.weights.get(name)
             if not (ours and theirs and ours().float().equal(theirs().float())):
                 raise refusal
@@ -42,8 +40,6 @@ def ancestry(run: Any) -> tuple[list, Any]:
 def save_adapter(source: Any, folder: Path, dtype: torch.dtype) -> None:
     """Adapters trained one upon another (DPO after SFT) add up to one of a higher rank."""
     arch, scale = source.arch, lora_scale(source.config.adapter)
-    if arch.transformers and arch.reward_head and not own_classifier(their_config(arch)):
-        raise UserError("transformers has no classifier for the adapter to go onto; drop adapter=true")
     if arch.n_expert and any(".experts." in name for name in source.adapter):
         raise UserError("peft has no place for an adapter on each expert; drop adapter=true, or name target_modules")
     runs, bottom = ancestry(source)

@@ -103,8 +103,7 @@ def round_without_bias(model: Model, dtype: torch.dtype) -> None:
 
 def add_padding_row(model: Model, token: int) -> None:
     """A reward model's padding token may lie beyond its vocabulary."""
-    size = max(model.arch.vocab_size, token + 1)
-    model.arch = model.arch.model_copy(update={"vocab_size": size})
+    size = model.arch.vocab_size = max(model.arch.vocab_size, token + 1)
     for weight in (model.embed_tokens.weight, model.head_weight):
         weight.data = F.pad(weight.data, (0, 0, 0, size - len(weight)))
 
@@ -138,7 +137,7 @@ def save_with_code(model: Model, token_ids: dict, folder: Path, dtype: torch.dty
     copy_code(folder)
     arch, auto = model.arch, auto_class(model.arch)
     name = auto.replace("AutoModel", "Trainlet")
-    properties = [key for key in dir(type(arch)) if isinstance(getattr(type(arch), key, None), property)]
+    properties = inspect.getmembers(type(arch), inspect.isdatadescriptor)
     config = token_ids | {
         "model_type": "trainlet",
         "architectures": [name],
@@ -154,7 +153,7 @@ def save_with_code(model: Model, token_ids: dict, folder: Path, dtype: torch.dty
         "max_position_embeddings": arch.block_size,
         "tie_word_embeddings": False,
         "trainlet": arch.model_dump(),
-        "derived": {key: getattr(arch, key) for key in properties if not key.startswith(("model_", "_"))},
+        "derived": {key: getattr(arch, key) for key, _ in properties if not key.startswith(("model_", "_"))},
     }
     if arch.reward_head:
         config["id2label"] = {0: "score"}
@@ -165,15 +164,12 @@ def save_with_code(model: Model, token_ids: dict, folder: Path, dtype: torch.dty
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
-def own_classifier(config: Any) -> str | None:
-    """The name of the family's class that multiplies the last hidden state by a `score`."""
-    kind = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+def classifier_name(causal_lm: Any, config: Any, folder: Path) -> str:
+    """Of the family's class that multiplies the last hidden state by a `score`. If it has none, one is written."""
+    own = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
     with torch.device("meta"):
-        return kind.__name__ if kind and hasattr(kind(config), "score") else None
-
-
-def write_classifier(causal_lm: Any, config: Any, folder: Path) -> str:
-    """For a family that has none. Returns its name."""
+        if own and hasattr(own(config), "score"):
+            return own.__name__
     parent = next(kind for kind in type(causal_lm).__mro__ if kind.__name__.endswith("PreTrainedModel"))
     name = parent.__name__.replace("PreTrainedModel", "ForSequenceClassification")
     (folder / "modeling_scorer.py").write_text(SCORER_CODE.format(name=name, parent=parent, model=causal_lm))
@@ -197,7 +193,7 @@ def save_family(model: Any, token_ids: dict, folder: Path, dtype: torch.dtype) -
     name, state = type(causal_lm).__name__, causal_lm.state_dict()
     if arch.reward_head:
         text.pad_token_id, config.num_labels = token_ids["pad_token_id"], 1
-        name = own_classifier(config) or write_classifier(causal_lm, config, folder)
+        name = classifier_name(causal_lm, config, folder)
         state = causal_lm.base_model.state_dict(prefix=f"{causal_lm.base_model_prefix}.")
         state["score.weight"] = model.score.weight
     config.architectures, config.dtype = [name], dtype

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from hf.freezing import adaptable
 from resume import Weights, is_adapter
 from trainer_config import AdapterConfig
-from utils import UserError, require, seed_from
+from utils import require, seed_from
 
 logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it warns of kernels never used
 peft = require("peft")
@@ -26,8 +26,6 @@ class HqqLinear(nn.Linear):
 
     def __init__(self, weight: Tensor, bias: nn.Parameter) -> None:
         super().__init__(weight.shape[1], weight.shape[0], device="meta")
-        if weight.numel() % 128:
-            raise UserError(f"hqq cannot pack a matrix of {list(weight.shape)} in groups of 64; use quantize=4bit")
         self.quantizer = require("hqq.core.quantize").Quantizer
         packed, meta = self.quantizer.quantize(
             weight, nbits=4, group_size=64, axis=1, round_zero=True, device=str(weight.device)
@@ -52,7 +50,7 @@ def quantized(layer: Any, kind: str) -> nn.Module:
         return HqqLinear(weight, layer.bias).requires_grad_(False)
     layers = require("bitsandbytes").nn
     warnings.filterwarnings("ignore", message="MatMul8bitLt: inputs will be cast")
-    shape = (weight.shape[1], weight.shape[0], layer.bias is not None)
+    shape = (*weight.T.shape, layer.bias is not None)
     if kind == "4bit":
         packed = layers.Linear4bit(*shape, quant_type="nf4")
     else:
@@ -71,7 +69,8 @@ def lora_forward(layer: Any, x: Tensor) -> Tensor:
     return torch.addmm(base.flatten(0, -2), low, update, alpha=layer.scaling["default"]).view(base.shape)
 
 
-def inject(block: nn.Module, targets: dict, cfg: AdapterConfig) -> None:
+def add_lora(block: nn.Module, prefix: str, cfg: AdapterConfig, saved: Weights, seed: int) -> None:
+    layers, targets = adaptable(block), adaptable(block, cfg.target_modules)
     config = peft.LoraConfig(
         r=cfg.lora_rank,
         lora_alpha=cfg.lora_alpha,
@@ -81,7 +80,10 @@ def inject(block: nn.Module, targets: dict, cfg: AdapterConfig) -> None:
         fan_in_fan_out=not any(isinstance(layer, nn.Linear) for layer in targets.values()),
     )
     training = [weight for weight in block.parameters() if weight.requires_grad]
-    peft.inject_adapter_in_model(config, block)
+    if targets:  # blocks may differ in kind
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed_from(seed, prefix))
+            peft.inject_adapter_in_model(config, block)
     for weight in training:  # which peft has frozen
         weight.requires_grad = True
     for name in targets:
@@ -90,14 +92,6 @@ def inject(block: nn.Module, targets: dict, cfg: AdapterConfig) -> None:
         if cfg.pissa:  # what was taken out of the base weight, which merging and export need to know
             layer.pissa_A = copy.deepcopy(layer.lora_A.default.weight).requires_grad_(False)
             layer.pissa_B = copy.deepcopy(layer.lora_B.default.weight).requires_grad_(False)
-
-
-def add_lora(block: nn.Module, prefix: str, cfg: AdapterConfig, saved: Weights, seed: int) -> None:
-    layers, targets = adaptable(block), adaptable(block, cfg.target_modules)
-    if targets:  # blocks may differ in kind
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed_from(seed, prefix))
-            inject(block, targets, cfg)
     for name, weight in block.named_parameters():
         if prefix + name in saved and is_adapter(name):
             weight.data.copy_(saved[prefix + name]())
