@@ -167,6 +167,15 @@ def test_compare_warns_of_what_does_not_compare_and_keeps_text_as_text(capsys):
     }
 
 
+def test_no_cell_of_the_csv_is_a_formula(monkeypatch):
+    formulas = ["=1+1", "+A1", "-1+1", "@SUM(A1)", "\t=1", "\r=1", "-1\n=1", "-"]
+    plain = ["-1", "+2", "-0.5", "-1e-05", "a=b", "a\n=b", ""]
+    train("max_iters=1")
+    monkeypatch.setattr(compare, "make_table", lambda *_: [["=key"], *([cell] for cell in formulas + plain)])
+    call(compare, "out_dir=default to=table.csv")
+    assert [row["'=key"] for row in table()] == [f"'{cell}" for cell in formulas] + plain
+
+
 def test_seeds_are_pooled_also_when_resumed_or_forked(capsys):
     for seed in (1, 2):
         train(f"seed={seed} max_iters=2 keep_steps=1 out_dir=long/{seed}")

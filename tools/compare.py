@@ -20,6 +20,7 @@ from trainer_config import Names, Section
 from utils import UserError, replacing, run_command, say, warn, write_atomically
 
 Table = list[list[str]]  # the first row is the header
+FORMULA = re.compile(r"(?a)^(?=[=+\-@\t\r])(?![+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\Z)")  # a number is none
 COLUMNS = {"best_loss": ".4f", "val/bpb": ".4f", "steps": ".0f", "tokens": ".0f", "flops": ".3g", "seconds": ".1f"}
 
 
@@ -106,7 +107,8 @@ def main(argv: list[str]) -> None:
         to.parent.mkdir(parents=True, exist_ok=True)
         if kind == ".csv":
             with replacing(to) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-                csv.writer(file).writerows(table)
+                # A spreadsheet takes what follows an apostrophe as text.
+                csv.writer(file).writerows([FORMULA.sub("'", cell) for cell in row] for row in table)
         elif kind == ".md":
             write_atomically(to, as_markdown(table))
         elif kind in (".png", ".svg", ".pdf"):
