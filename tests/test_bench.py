@@ -95,6 +95,17 @@ def test_a_mistake_is_named_before_anything_runs(argument, problem):
         cases.main([argument])
 
 
+@pytest.mark.parametrize("case", [cases.sft, cases.dpo])
+def test_both_sides_of_fine_tuning_get_one_length(case, monkeypatch):
+    Path("pairs.json").write_text('[{"instruction": "a", "chosen": "b", "rejected": "c"}]')
+    peers = {}
+    monkeypatch.setattr(cases, "compare", lambda options, title, ours, theirs: peers.update(theirs))
+    case(Options(pairs="pairs.json"))
+    assert {(peer.keywords["max_length"], peer.keywords["ours"]["block_size"]) for peer in peers.values()} == {
+        (256, 256)
+    }
+
+
 def test_the_gpu_cases_in_miniature_compare_and_profile(monkeypatch, capsys):
     tiny = {"n_layer": 1, "n_head": 1, "n_embd": 8, "block_size": 4, "batch_size": 2, "compile": False, "max_iters": 6}
     monkeypatch.setattr(cases, "GPU_GPT2", cases.ON_A_CPU | tiny)

@@ -207,12 +207,12 @@ def sft(options: Options) -> None:
     grouped = {"max_length": 256, "train_sampling_strategy": "group_by_length"}
     eager = grouped | {"attention": "eager"}
     tries = {"trl": grouped, "trl, eager": eager, "trl, eager, plain loss": eager | {"loss_type": "nll"}}
-    against_trl(options, "sft", rows, tries, max_iters=10, batch_size=16)
+    against_trl(options, "sft", rows, tries, max_iters=10, batch_size=16, block_size=256)
 
 
 def dpo(options: Options) -> None:
     tries = {"trl": {"max_length": 256}, "trl, eager": {"max_length": 256, "attention": "eager"}}
-    against_trl(options, "dpo", read_pairs(options)[:80], tries, max_iters=10, batch_size=8)
+    against_trl(options, "dpo", read_pairs(options)[:80], tries, max_iters=10, batch_size=8, block_size=256)
 
 
 def grpo(options: Options) -> None:

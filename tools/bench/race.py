@@ -37,7 +37,7 @@ class Options(Section):
     nanochat: DirectoryPath | None = None  # a checkout of nanochat
     depth: Size = 2  # the size of both sides of the race against nanochat
     steps: Count = 0  # nanochat's steps; 0: 200 x (depth + 1)
-    val: FilePath | None = None  # what that race is judged on; null: the corpus's last hundredth
+    val: FilePath | None = None  # what that race is judged on; null: a hundredth from all over the corpus
     text: FilePath = UNSET  # the corpus; unless given, Python's own documentation
     pairs: FilePath = UNSET  # for sft and dpo, a JSON list of instruction, input, chosen and rejected
     repeats: Size = 3  # runs of each side
