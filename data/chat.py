@@ -117,10 +117,10 @@ class Chat:
         whole, cuts = "".join(pieces), set(itertools.accumulate(map(len, pieces[:-1])))
         inside = {at for name in self.marker.finditer(whole) for at in range(*name.span())[1:]} if cuts else set()
         edges = [0, *sorted(cuts & inside), len(whole)]
-        first, *rest = (whole[start:end] for start, end in itertools.pairwise(edges))
-        encode_first = self.tokenizer.encode_rest if goes_on else self.tokenizer.encode
-        parts = [encode_first(first, specials=True)]
-        parts += [self.tokenizer.encode_rest(piece, specials=True) for piece in rest]
+        parts = []
+        for start, end in itertools.pairwise(edges):
+            encode = self.tokenizer.encode_rest if goes_on or start else self.tokenizer.encode
+            parts.append(encode(whole[start:end], specials=True))
         return np.concatenate(parts).astype(np.int32)
 
     # ---- one turn
@@ -131,8 +131,7 @@ class Chat:
         prompt = self.render(before, options, prompt=True) if before else ""
         said = message
         if not self.template.reasoning_key:  # such a template may cut reasoning out even of the last answer
-            thought = message.get("reasoning_content")
-            content = f"<think>\n{thought}\n</think>\n\n{message['content']}" if thought else message["content"]
+            content = self.template.adapted(message)["content"]
             if prompt.rstrip().endswith("<think>") and "</think>" not in content:
                 content = f"<think>\n\n</think>\n\n{content}"
             said = message | {"content": content.replace("</think>", f"</{HIDE}think>"), "reasoning_content": None}
@@ -182,10 +181,8 @@ class Chat:
 
     def sequences(self, messages: Messages, options: Options, trained: list[int]) -> Iterator[list[Turn]]:
         """Runs of turns that make one text. Within one, a turn's prompt is only what it adds."""
-        if len(messages) > LONG and len(trained) > 2 and (turns := self.by_neighbours(messages, options, trained)):
-            yield turns
-            return
-        turns, text = [], ""
+        turns: list[Turn] = []
+        text = ""
         for index in trained:
             turn = self.turn(messages[: index + 1], options)
             require_shown(messages[:index], options, turn.prompt)
@@ -197,23 +194,17 @@ class Chat:
             text = turn.prompt + turn.answer
         yield turns
 
-    def by_neighbours(self, messages: Messages, options: Options, trained: list[int]) -> list[Turn] | None:
-        """The one run of a long conversation in linear time, or None if the template does not write it as one."""
+    def by_neighbours(self, messages: Messages, options: Options, trained: list[int]) -> list[list[Turn]]:
+        """The one run of a long conversation in linear time, or none if the template does not write it as one."""
         head = list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages))
-        turns = [self.turn(messages[: trained[0] + 1], options)]
+        [turns] = self.sequences(messages, options, trained[:1])
         for earlier, index in itertools.pairwise(trained):
             start = next((at for at in range(earlier, 0, -1) if messages[at]["role"] == "user"), len(head))
-            first, second = (self.turn(head + messages[start : end + 1], options) for end in (earlier, index))
-            if not second.prompt.startswith(first.prompt + first.answer):
-                return None
-            turns.append(Turn(second.prompt[len(first.prompt + first.answer) :], *second[1:]))
-        last = self.turn(messages[: trained[-1] + 1], options)
-        if "".join(turn.prompt + turn.answer for turn in turns) != last.prompt + last.answer:
-            return None
-        require_shown(messages[: trained[-1]], options, last.prompt)
-        for index, turn in zip(trained, turns, strict=True):
-            require_trained(messages[index], turn.answer)
-        return turns
+            near, left_out = head + messages[start : index + 1], start - len(head)
+            *_, run = self.sequences(near, options, [earlier - left_out, index - left_out])
+            turns.append(run[-1])
+        [[last]] = self.sequences(messages, options, trained[-1:])
+        return [turns] if "".join(turn.prompt + turn.answer for turn in turns) == last.prompt + last.answer else []
 
     def tokens(self, turns: list[Turn]) -> Example:
         """Each piece is encoded after the stop token before it, as some tokenizers treat a text's start apart."""
@@ -225,7 +216,7 @@ class Chat:
                 whole = np.concatenate((prompt, self.ids(turn.answer, goes_on=True)))
             ids.append(whole)
             weights.append(np.where(np.arange(len(whole)) < len(prompt), 0, turn.weight))
-            lead = next((stop for stop in (self.stop, self.stop_after_call) if turn.answer.endswith(stop)), "")
+            lead = self.stop if turn.answer.endswith(self.stop) else self.stop_after_call
         example = Example(np.concatenate(ids), np.concatenate(weights).astype(np.float32))
         example.weights[:1] = 0
         return example
@@ -233,12 +224,12 @@ class Chat:
     def examples(
         self, messages: Messages, options: Options | None = None, last_only: bool = False
     ) -> Iterator[Example]:
-        """With weight on what the assistant writes, or only on its last turn."""
+        """With weight on what the assistant writes, or only on its last turn. Some answer must have weight."""
         trained = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         trained = [at for at in (trained[-1:] if last_only else trained) if messages[at].get("weight", 1)]
-        if trained:
-            messages, options = list(map(self.prepared, messages)), self.escaped(options or {})
-            yield from map(self.tokens, self.sequences(messages, options, trained))
+        messages, options = list(map(self.prepared, messages)), self.escaped(options or {})
+        runs = len(messages) > LONG and self.by_neighbours(messages, options, trained)
+        return map(self.tokens, runs or self.sequences(messages, options, trained))
 
     def last_answer(self, messages: Messages, options: Options | None = None) -> Example:
         """For pairs and scores, where a message's weight plays no part."""
@@ -265,21 +256,19 @@ def words_of(message: Message) -> list[str]:
 
 def require_shown(messages: Messages, options: Options, prompt: str) -> None:
     """Some templates drop, without a word, what they have no place for."""
-    others = [message for message in messages if message["role"] != "assistant"]
-    parts = [(f"a {message['role']} message", words_of(message)) for message in others]
-    parts += [("its tools", longest_word(tool["function"]["name"])) for tool in options.get("tools", [])]
-    parts += [("its documents", longest_word(text_of(document))) for document in options.get("documents", [])]
-    for what, words in parts:
-        require_words(words, prompt, what)
+    for message in messages:
+        if message["role"] != "assistant":
+            require_words(words_of(message), prompt, f"a {message['role']} message")
+    for tool in options.get("tools", []):
+        require_words(longest_word(tool["function"]["name"]), prompt, "its tools")
+    for document in options.get("documents", []):
+        texts = document.values() if isinstance(document, dict) else [document]
+        require_words(longest_word(max(map(str, texts), key=len, default="")), prompt, "its documents")
 
 
 def require_words(words: list[str], text: str, what: str, fix: str = "") -> None:
     if not all(word in text for word in words):
         raise BadRow(f"the chat template leaves out {what}; set {fix}chat_template=FILE to one that writes it")
-
-
-def text_of(document: Any) -> Any:
-    return max(map(str, document.values()), key=len, default="") if isinstance(document, dict) else document
 
 
 def require_trained(message: Message, answer: str) -> None:

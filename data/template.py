@@ -4,7 +4,7 @@ import json
 import re
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -67,13 +67,15 @@ def compile_template(source: str) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.globals |= {"raise_exception": refuse, "strftime_now": TODAY.strftime}
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
     with explaining("the chat template is no valid Jinja", "fix it, or set chat_template=FILE"):
         return sandbox.from_string(re.sub(r"(\{%-?\s*)(end)?generation(\s*-?%\})", r"\1\2with\3", source))
 
 
 class Template:
     """Renders messages of data/messages.py's form."""
+
+    wants_parts = False  # a message's content as a list, in place of a text
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.source: str = tokenizer.spec.get("chat_template") or DEFAULT_TEMPLATE
@@ -82,7 +84,8 @@ class Template:
         self.wants_parts = QUESTION not in self.trial([ASKED, SAID]) and QUESTION in self.trial([in_parts(ASKED)])
 
     def raw(self, messages: Messages, options: dict, prompt: bool = False) -> str:
-        """Of messages that are in the template's own form."""
+        """Of messages whose reasoning and tool calls are in the template's own form."""
+        messages = list(map(in_parts, messages)) if self.wants_parts else messages
         variables = {"tools": None, "documents": None} | self.given | options
         try:
             return self.compiled.render(variables, messages=messages, add_generation_prompt=prompt)
@@ -100,22 +103,19 @@ class Template:
     def reasoning_key(self) -> str | None:
         """Where it looks for a message's reasoning. With None, that stands in the content, between think tags."""
         for key in REASONING:
-            talk = [self.shaped(ASKED), self.shaped(SAID) | {key: "Rzx"}]
+            talk = [ASKED, SAID | {key: "Rzx"}]
             if "Rzx" in self.trial(talk) + self.trial(talk, enable_thinking=True):
                 return key
         return None
 
     @cached_property
     def wants_arguments_as_text(self) -> bool:
-        as_object = self.trial([self.shaped(ASKED), self.shaped(CALLED)])
-        as_text = self.trial([self.shaped(ASKED), self.shaped(CALLED | {"tool_calls": [with_text_arguments(CALL)]})])
+        as_object = self.trial([ASKED, CALLED])
+        as_text = self.trial([ASKED, CALLED | {"tool_calls": [with_text_arguments(CALL)]}])
         return ARGUMENT in as_text and (ARGUMENT not in as_object or "{'kzx'" in as_object)
 
-    def shaped(self, message: Message) -> Message:
-        return in_parts(message) if self.wants_parts else message
-
     def adapted(self, message: Message) -> Message:
-        """In this template's own form."""
+        """With its reasoning and tool calls in this template's own form."""
         message = {key: value for key, value in message.items() if key != "weight"}
         thought = message.pop("reasoning_content", None)
         inline = message["role"] == "assistant" and not thought and INLINE_THOUGHT.match(message["content"])
@@ -127,7 +127,7 @@ class Template:
             message["content"] = f"<think>\n{thought}\n</think>\n\n{message['content']}"
         if "tool_calls" in message and self.wants_arguments_as_text:
             message["tool_calls"] = list(map(with_text_arguments, message["tool_calls"]))
-        return self.shaped(message)
+        return message
 
     def render(self, messages: Messages, options: dict, prompt: bool = False) -> str:
         return self.raw(list(map(self.adapted, messages)), options, prompt)

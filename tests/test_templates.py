@@ -16,7 +16,7 @@ from data.examples import show_example
 from data.files import cache_folder
 from data.readers import BadRow
 from data.rows import Row, read_conversation, template_options
-from data.template import PLAIN_TEMPLATE
+from data.template import PLAIN_TEMPLATE, in_parts
 from data.tokenizer import Tokenizer, load_tokenizer
 from hf.export_tokenizer import convert_tokenizer
 from objectives import make_task
@@ -90,6 +90,7 @@ def test_every_template_of_trl_trains_each_answer_after_the_prompt_that_transfor
             assert len(turns) == 2, (name, kind)
             for place, (context, answer) in zip((1, 3), turns, strict=True):
                 asked = list(map(chat.template.adapted, talk[:place]))
+                asked = list(map(in_parts, asked)) if chat.template.wants_parts else asked
                 given = options | {"add_generation_prompt": True}
                 assert context == theirs.apply_chat_template(asked, **given)["input_ids"], (name, kind)
                 assert answer[-1] in chat.stop_ids, (name, kind)
