@@ -42,8 +42,8 @@ def arrange(lengths: list[int], width: int) -> list[list[int]]:
     if not lengths:
         return []
     full = sum(lengths) // max(lengths)  # as many rows as leave the longest example no padding
-    counts = {len(lengths), *(min(len(lengths), max(1, count)) for count in (full // 2, full - 1, full, full + 1))}
-    return min(map(fill, sorted(counts)), key=lambda priced: priced[0])[1]
+    counts = filter(None, (full // 2, full - 1, full, full + 1, len(lengths)))
+    return min(map(fill, counts), key=lambda priced: priced[0])[1]
 
 
 def collate(examples: list[Example], pack_to: int = 0) -> Batch:
@@ -55,7 +55,7 @@ def collate(examples: list[Example], pack_to: int = 0) -> Batch:
     n, lengths = len(examples), [len(example.ids) - 1 for example in examples]
     rows = arrange(lengths, pack_to) if pack_to else [[index] for index in range(n)]
     shape = (max(1, len(rows)), max((sum(lengths[index] for index in row) for row in rows), default=1))
-    ids, targets, positions = (np.zeros(shape, np.int64) for _ in range(3))
+    ids, targets, positions = np.zeros((3, *shape), np.int64)
     weights, sequence = np.zeros(shape, np.float32), np.full(shape, n)
     for number, row in enumerate(rows):
         start = 0
@@ -65,11 +65,11 @@ def collate(examples: list[Example], pack_to: int = 0) -> Batch:
             positions[place], sequence[place] = np.arange(lengths[index]), index
     # A rank without targets still needs one, of weight 0, for its backward pass to reach every weight.
     select = np.flatnonzero(weights) if weights.any() else np.zeros(1, np.int64)
-    select = select[np.argsort(sequence.ravel()[select], kind="stable")]
-    inputs = {"ids": ids, "select": select, "targets": targets.ravel()[select], "weights": weights.ravel()[select]}
+    select = select[sequence.take(select).argsort(stable=True)]
+    inputs = {"ids": ids, "select": select, "targets": targets.take(select), "weights": weights.take(select)}
     inputs |= {"positions": positions} if len(rows) < n else {}
     shares = np.array([example.weights[1:].sum() for example in examples], np.float32)
-    extra = {"owner": sequence.ravel()[select], "sequence": sequence.ravel(), "shares": shares}
+    extra = {"owner": sequence.take(select), "sequence": sequence.ravel(), "shares": shares}
     tensors = [{name: torch.from_numpy(array) for name, array in part.items()} for part in (inputs, extra)]
     return Batch(tensors[0], float(weights.sum(dtype=np.float64)), sum(lengths), tensors[1])
 

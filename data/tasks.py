@@ -12,7 +12,7 @@ from data.chat import Chat
 from data.files import cache_folder
 from data.listing import find_files
 from data.readers import BadRow, table_or_lines
-from data.rows import Row, read_prompt, template_options
+from data.rows import Row, read_choices, read_prompt, template_options
 from data.tokenizer import Tokenizer
 from trainer_config import EvaluationConfig
 from utils import UserError
@@ -68,9 +68,8 @@ class QuestionReader:
         """The ending's tokens are the targets. If it is all too long, the start of the context goes."""
         before = self.tokenizer.start_ids + self.tokenizer.encode(context).tolist() or [self.tokenizer.end_id]
         after = self.tokenizer.encode_rest(ending).tolist()
-        ids = np.array(before + after)
-        weights = np.repeat([0.0, 1.0], [len(before), len(after)])
-        return Example(ids[-self.context - 1 :], weights[-self.context - 1 :])
+        weights = np.repeat([0.0, 1.0], [len(before), len(after)])[-self.context - 1 :]
+        return Example(np.array(before + after)[-len(weights) :], weights)
 
     def best_ending(self, row: dict, group: str) -> Question:
         label, endings = str(row.get("label")), row["endings"]
@@ -80,11 +79,7 @@ class QuestionReader:
         return Question(group, options, int(label), per_token=True)
 
     def single_choice(self, row: dict, group: str) -> Question | None:
-        choices = row.get("choices") or []
-        if isinstance(choices, dict):  # as in ARC
-            choices = choices.get("text")
-        if not isinstance(choices, list):
-            raise BadRow("choices must be a list of texts")
+        choices = read_choices(Row({"choices": row.get("choices")})).values()
         listed = "".join(f"\n{chr(65 + index)}. {choice}" for index, choice in enumerate(choices))
         asked = f"{text_of(row, 'question')}{listed}\nAnswer:"
         answer = str(row["answer"]).strip().upper()
