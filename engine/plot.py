@@ -36,7 +36,7 @@ def curves(path: Path, x: str) -> dict[str, list]:
     """The points of each quantity that is drawn. Of a long run, evenly spaced ones and the last."""
     points = defaultdict(list)
     for row in read_metrics(path):
-        for name in PANEL_OF.keys() & row:
+        for name in filter(PANEL_OF.get, row):
             points[name].append((row[x], row[name]))
     return {name: [*every[: -1 : 1 + len(every) // MOST_POINTS], every[-1]] for name, every in points.items()}
 
@@ -44,12 +44,11 @@ def curves(path: Path, x: str) -> dict[str, list]:
 def draw(runs: list[Path], to: Path, x: str = "iter") -> None:
     """One panel per quantity and one colour per run. Validation is drawn with dots, over a faint training curve."""
     panels = defaultdict(list)
-    all_curves = [curves(run / "metrics.jsonl", x) for run in runs]
-    for name, title in PANEL_OF.items():
-        split = name.rpartition("/")[0]
-        for index, run in enumerate(runs):
-            if points := all_curves[index].get(name):
-                panels[title].append((f"{run.name} {split}", [points], {"color": f"C{index}"} | STYLES.get(split, {})))
+    for index, run in enumerate(runs):
+        for name, points in curves(run / "metrics.jsonl", x).items():
+            split = name.rpartition("/")[0]
+            style = {"color": f"C{index}"} | STYLES.get(split, {})
+            panels[PANEL_OF[name]].append((f"{run.name} {split}", [points], style))
     draw_panels(panels or {"loss": []}, x, to, 4.4)
 
 

@@ -35,16 +35,14 @@ def choose_strategy(config: TrainerConfig, device: torch.device) -> type[Strateg
 
 def make_mesh(cfg: ParallelConfig, device: torch.device) -> Any:
     """Ranks in a row share one copy of the model: all of them, or for `hybrid` those of one node."""
-    from torch.distributed.device_mesh import DeviceMesh
-
     if cfg.strategy != "hybrid":
-        return DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
+        return dist.DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if world_size() % per_node:
         raise UserError("strategy=hybrid needs equally many ranks on each node; use zero3")
     grid, timeout = torch.arange(world_size()).view(-1, per_node), timedelta(seconds=cfg.timeout)
     groups = [dist.new_subgroups_by_enumeration(lines.tolist(), timeout)[0] for lines in (grid.T, grid)]
-    return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("nodes", "ranks"))
+    return dist.DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("nodes", "ranks"))
 
 
 def shard(unit: nn.Module, cfg: ParallelConfig, mesh: Any, dtype: str) -> None:
@@ -69,15 +67,8 @@ def reshard(model: nn.Module) -> None:
             module.reshard()  # type: ignore[operator]
 
 
-# FSDP's tensors are split by rows. These treat them and plain tensors alike.
-
-
-def local(tensor: Any) -> Tensor:
-    """This rank's shard itself, not a copy."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def whole(tensor: Any) -> Tensor:
+    """FSDP's tensors are split by rows. A plain one stays as it is."""
     return tensor.to(tensor.device_mesh.device_type).full_tensor() if hasattr(tensor, "device_mesh") else tensor
 
 
@@ -92,7 +83,8 @@ class ShardedMuon(Muon):
         by_rows: Any = torch.stack(directions)
         mesh, device, placements = by_rows.device_mesh, by_rows.device, by_rows.placements
         by_matrix = by_rows.to(mesh.device_type).redistribute(mesh, [*placements[:-1], Shard(0)])
-        local(by_matrix).copy_(orthogonalize(local(by_matrix), self.dtype))
+        mine = by_matrix.to_local()
+        mine.copy_(orthogonalize(mine, self.dtype))
         return by_matrix.redistribute(mesh, placements).to(device).unbind()
 
 
@@ -115,7 +107,7 @@ class Fsdp(Strategy):
             *node, place = tensor.device_mesh.get_coordinate()
             first_row = place * math.ceil(len(tensor) / tensor.device_mesh.shape[-1])
             if first_row < len(tensor) and not any(node):
-                mine[f"{name}@{first_row}"] = local(tensor)
+                mine[f"{name}@{first_row}"] = tensor.to_local()
         return mine
 
     def placed(self, value: Tensor, weight: Any) -> Tensor:

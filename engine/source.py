@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from checkpoint import run_folder
-from resume import Checkpoint, Weights, find_checkpoint, is_adapter, is_run, read_record
+from resume import Checkpoint, Weights, but_for, find_checkpoint, is_adapter, is_run, read_record
 from settings import make_config
 from trainer_config import AdapterConfig, Architecture, TrainerConfig
 from utils import UserError, read_json, require
@@ -72,8 +72,7 @@ def open_source(name: str, root: str = ".", checkpoint: str = "best") -> Trained
     origin = read_json(folder / "origin.json")  # which engine/pinning.py wrote
     source = open_foreign(origin["name"], origin["revision"], folder / "base")
     if origin["files"] != describe_files(source.folder):
-        changed = source.name if Path(source.name).is_file() else source.folder
-        raise UserError(f"{changed} has changed since {folder.parent} began from it; put the original back")
+        raise UserError(f"{source.name} has changed since {folder.parent} began from it; put the original back")
     return source
 
 
@@ -102,7 +101,7 @@ def open_run_source(folder: Path, which: str) -> TrainedModel:
     base = open_source(str(folder / "base")) if record["partial"] else None
     stored = checkpoint.weights(base.starting_weights(config.adapter) if base else {})
     adapter = {name: read for name, read in stored.items() if is_adapter(name)}
-    weights = unmerged = {name: read for name, read in stored.items() if not is_adapter(name)}
+    weights = unmerged = but_for(stored, adapter)
     if adapter:
         weights = require("hf.merging:merge_adapter")(unmerged, adapter, lora_scale(config.adapter), arch)
     own_dtype = "bfloat16" if config.dtype == "pure_bfloat16" else "float32"

@@ -13,7 +13,7 @@ import numpy as np
 from checkpoint import State, saved_steps
 from engine.plot import read_metrics
 from resume import but_for, find_checkpoint, read_record, resolved, show
-from settings import Settings, make_config, merge, only
+from settings import Settings, merge, only
 from trainer_config import dialled_shape, dialled_training
 from utils import digest
 
@@ -24,17 +24,6 @@ NO_SETTING = re.compile(
     r"|accept_new_data)"
 )
 SPLIT_BY = ("train", "sources", "val_fraction")  # these decide the validation text, without `val`
-
-
-def is_finished(folder: Path) -> bool:
-    """Whether a resume would have nothing to do."""
-    if not saved_steps(folder):
-        return False
-    record, state = read_record(folder), find_checkpoint(folder, kinds=()).state
-    config = make_config(record["settings"])
-    late = state.seconds >= 60 * (config.max_minutes or math.inf)
-    stalled = state.stalls >= (config.early_stopping or math.inf)
-    return state.evaluated and (state.step >= record["last_step"] or late or stalled)
 
 
 def studied_settings(record: dict) -> Settings:
@@ -56,10 +45,14 @@ class Run:
 
     def __init__(self, folder: Path, metric: str) -> None:
         record = read_record(folder)
-        self.folder, self.finished = folder, is_finished(folder)
+        self.folder = folder
         self.settings = settings = studied_settings(record)
         self.rows = [row for row in read_metrics(folder / "metrics.jsonl") if metric in row]
         state = find_checkpoint(folder, kinds=()).state if saved_steps(folder) else State()
+        late = state.seconds >= 60 * (settings["training.max_minutes"] or math.inf)
+        stalled = state.stalls >= (settings["training.early_stopping"] or math.inf)
+        # Whether a resume would have nothing to do.
+        self.finished = state.evaluated and (state.step >= record["last_step"] or late or stalled)
         best_loss = dict(state.val_losses).get(state.best_step, math.nan)  # of the checkpoint that export takes
         for row in self.rows:
             row |= {"steps": row["iter"], "flops": row["tokens"] * record["flops_per_token"], "best_loss": best_loss}

@@ -26,7 +26,7 @@ import yaml
 from checkpoint import saved_steps
 from data.files import cache_folder, cached
 from data.tokens import usable_cores
-from engine.study import is_finished
+from engine.study import Run
 from errors import exit_with_help
 from objectives import make_task
 from resume import THIS_LAUNCH_ONLY, is_run, read_record, resolved, show
@@ -107,8 +107,7 @@ def check(launch: Launch) -> None:
         check_out_dir(launch)
         make_task(launch, torch.device("cpu"), "float32")
         return
-    record = read_record(folder)
-    stored = resolved(record["settings"])
+    stored = resolved(read_record(folder)["settings"])
     for name, value in resolved(changed(launch.config)).items():
         if stored[name] != value and name not in (*THIS_LAUNCH_ONLY, "training.out_dir", "outputs.pretrained_models"):
             raise UserError(f"{folder} holds a run with {name}={show(stored[name])}; choose another out_dir")
@@ -229,7 +228,7 @@ def main(argv: list[str]) -> None:
         folder = launch.folder
         if not saved_steps(folder):
             missing[folder.name] = recipe + runs[folder.name]
-        elif not is_finished(folder):
+        elif not Run(folder, "val/loss").finished:
             missing[folder.name] = ["init_from=resume", f"out_dir={folder.resolve()}"]
     if options.print:
         for arguments in missing.values():
