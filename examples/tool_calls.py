@@ -193,16 +193,17 @@ def score(folder: Path, export: str) -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(export)
-    tokenizer = AutoTokenizer.from_pretrained(export, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(export)
     for part in HELD_OUT:
-        rows = [json.loads(line) for line in (folder / f"{part}.jsonl").read_text().splitlines()]
-        asked = {"add_generation_prompt": True, "tokenize": False}
-        prompts = [tokenizer.apply_chat_template(row["messages"][:1], tools=row["tools"], **asked) for row in rows]
-        inputs = tokenizer(prompts, return_tensors="pt", padding=True, add_special_tokens=False)
-        written = model.generate(**inputs, max_new_tokens=48, do_sample=False)[:, inputs.input_ids.shape[1] :]
-        calls = map(read_call, tokenizer.batch_decode(written))
-        wanted = (row["messages"][1]["tool_calls"][0]["function"] for row in rows)
-        print(f"{part}: {sum(call == right for call, right in zip(calls, wanted, strict=True))} of {len(rows)} right")
+        right = []
+        for row in map(json.loads, (folder / f"{part}.jsonl").read_text().splitlines()):
+            request, answer = row["messages"]
+            inputs = tokenizer.apply_chat_template(
+                [request], tools=row["tools"], add_generation_prompt=True, return_tensors="pt"
+            )
+            written = model.generate(**inputs, max_new_tokens=48, do_sample=False)[0, inputs.input_ids.shape[1] :]
+            right.append(read_call(tokenizer.decode(written)) == answer["tool_calls"][0]["function"])
+        print(f"{part}: {sum(right)} of {len(right)} right")
 
 
 if __name__ == "__main__":

@@ -121,9 +121,9 @@ def our_speed(options: Options, **settings: Any) -> Trial:
 
 def peer_speed(options: Options, max_iters: int, **settings: Any) -> Trial:
     """The same of nanoGPT, which counts its steps from 0, or else of Trainer. Speed does not depend on the ids."""
-    settings = ON_A_CPU | settings | {"dataset": character_files(options.text, 50304)}
+    settings = ON_A_CPU | settings
     if options.nanogpt:
-        trial = nanogpt(options, max_iters=max_iters - 1, **settings)
+        trial = nanogpt(options, dataset=character_files(options.text, 50304), max_iters=max_iters - 1, **settings)
     else:
         trial = job("trainer", out_dir=mkdtemp(), max_iters=max_iters, **settings)
     tokens = settings["batch_size"] * settings["gradient_accumulation_steps"] * settings["block_size"]

@@ -126,15 +126,14 @@ def time_steps(trainer: Any) -> np.ndarray:
     return np.diff(marks)
 
 
-def trainer(out_dir: str, dataset: str, **settings: Any) -> Trial:
-    """The median step of transformers' Trainer, given nanoGPT's settings and token files."""
+def trainer(out_dir: str, **settings: Any) -> Trial:
+    """The median step of transformers' Trainer, given nanoGPT's settings."""
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
     length = settings["block_size"]
     shape = {name: settings[name] for name in ("n_layer", "n_head", "n_embd")}
     config = GPT2Config(n_positions=length, use_cache=False, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **shape)
-    ids = torch.tensor(np.fromfile(f"{dataset}/train.bin", np.uint16)).long()
-    rows = [{"input_ids": row, "labels": row} for row in ids.unfold(0, length, length)]
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(config.vocab_size, (1024, length))]
     arguments = TrainingArguments(
         out_dir,
         gradient_accumulation_steps=settings["gradient_accumulation_steps"],

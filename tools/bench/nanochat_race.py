@@ -10,7 +10,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from tools.bench.race import Options, Trial, job, native_dtype, print_table, train
+from tools.bench.race import TIMED, Options, Trial, job, native_dtype, print_table, train
 from utils import say
 
 CONTEXT, ROWS = 256, 16
@@ -52,9 +52,7 @@ def race(options: Options) -> None:
     settings: dict = {"depth": options.depth, "tokenizer": "bpe", "bpe_vocab_size": 1024 * options.depth}
     settings |= {"block_size": CONTEXT, "batch_size": ROWS, "gradient_accumulation_steps": 1}
     settings |= {"train": options.text, "device": options.device, "dtype": native_dtype(options.device)}
-    settings |= {"log_interval": 1, "eval_at_start": False, "eval_interval": 10**9, "eval_tokens": 0}
-    if options.val:
-        settings["val"] = options.val
+    settings |= TIMED | {"val": options.val or [], "eval_interval": 10**9, "eval_tokens": 0}
     steps = options.steps or 200 * (options.depth + 1)
 
     trials: dict[str, list[Trial]] = defaultdict(list)
