@@ -60,7 +60,7 @@ def fork(folder: Path, record: dict, recipe: Settings, arguments: Settings, name
         "code": theirs.get("code", {}),
         "partial": theirs["partial"],
     }
-    return Launch(folder, config, record, parent, parent=checkpoint)
+    return Launch(folder, config, record, parent, parent=checkpoint, given=recipe | arguments)
 
 
 def training_files(config: TrainerConfig) -> set[Path | str]:

@@ -130,7 +130,7 @@ def test_flex_attention_compiles_once_for_any_documents():
 def test_on_a_gpu_auto_compiles_only_a_run_that_repays_it(recipe, expected, monkeypatch):
     launch, compiled = read_launch([f"{ROOT / recipe}.yaml"]), []
     model = blank_model(architecture(launch, vocab_size=50257))
-    data = SimpleNamespace(tokens_per_row=launch.config.block_size, rows_per_epoch=1, repeats=1, mixture=None, val={})
+    data = SimpleNamespace(tokens_per_row=launch.config.block_size, rows_per_epoch=1e9, repeats=1, mixture=None, val={})
     task = SimpleNamespace(config=launch.config, model=model, arch=model.arch, data=data, fixed_shapes=True)
     task.device, task.dtype, task.multiplied_params = torch.device("cuda"), "bfloat16", model.multiplied_params()
     monkeypatch.setattr(speedups, "missing_tool", lambda device: None)

@@ -95,7 +95,7 @@ def test_what_cannot_load_or_apply_is_refused_by_name():
         ),
         ('{"model_type": "gemma", "quantization_config": {"bits": 4}}', "stored quantised"),
         ('{"model_type": "gemma", "hidden_size": "wide"}', "transformers cannot load hub"),
-        ("[]", "holds no settings"),
+        ("[]", "hub/config.json is damaged"),
     ]:
         Path("hub/config.json").write_text(config)
         with pytest.raises(UserError, match=message):

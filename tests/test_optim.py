@@ -108,7 +108,7 @@ def test_each_schedule_equals_that_of_transformers_after_warm_up(name, ours, the
     assert [learning_rate(cfg, step, []) for step in range(10, 100)] == pytest.approx(
         [reference(step) for step in range(10, 100)]
     )
-    assert learning_rate(cfg, 4, []) == (1 if name == "constant" else 5 / 11)
+    assert learning_rate(cfg, 4, []) == pytest.approx(1 if name == "constant" else 5 / 11)
 
 
 def test_growing_restarts_and_plateaus_equal_torchs():

@@ -122,6 +122,16 @@ def test_a_sweep_of_forks_needs_no_recipe():
     assert_same_run("long", "group/max_iters-2")
 
 
+def test_a_sweep_goes_on_with_runs_that_chose_their_own_settings(capsys):
+    train("max_iters=1 out_dir=base")
+    line = "init_from=base learning_rate=auto grid.seed=1 max_iters=1 out_dir=group"
+    train("init_from=base learning_rate=auto seed=1 max_iters=1 out_dir=group/seed-1")
+    call(sweep, line)
+    assert "all 1 runs are finished" in capsys.readouterr().out
+    with pytest.raises(UserError, match="holds a run with training.learning_rate"):
+        call(sweep, line.replace("=auto", "=0.5"))
+
+
 def test_a_bad_sweep_gets_one_line_before_any_run():
     train("out_dir=taken max_iters=1")
     Path("runs/mine/seed-2").mkdir(parents=True)

@@ -29,7 +29,7 @@ from data.tokens import usable_cores
 from engine.study import Run
 from errors import exit_with_help
 from objectives import make_task
-from resume import THIS_LAUNCH_ONLY, is_run, read_record, resolved, show
+from resume import CHOSEN, THIS_LAUNCH_ONLY, is_run, read_record, resolved, show
 from reuse import check_out_dir
 from settings import (
     Launch,
@@ -108,8 +108,10 @@ def check(launch: Launch) -> None:
         make_task(launch, torch.device("cpu"), "float32")
         return
     stored = resolved(read_record(folder)["settings"])
+    chosen = [key for key in (*CHOSEN, "data.val_tokens", "model.ngram") if launch.given.get(key, "auto") == "auto"]
+    free = (*chosen, *THIS_LAUNCH_ONLY, "training.out_dir", "outputs.pretrained_models")
     for name, value in resolved(changed(launch.config)).items():
-        if stored[name] != value and name not in (*THIS_LAUNCH_ONLY, "training.out_dir", "outputs.pretrained_models"):
+        if stored[name] != value and name not in free:
             raise UserError(f"{folder} holds a run with {name}={show(stored[name])}; choose another out_dir")
 
 
