@@ -203,8 +203,9 @@ def main(argv: list[str]) -> None:
         raise UserError("this model was not trained with images; drop image=")
     if options.system and not template:
         raise UserError("system needs a chat; set chat=true, or drop it")
-    if forward_does_more(model):
-        warn(SKIPPED_EDIT)
+    with autocast(device, dtype):
+        if forward_does_more(model):
+            warn(SKIPPED_EDIT)
 
     def write(ids: list[int]) -> str:
         images = None

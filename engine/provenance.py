@@ -40,10 +40,18 @@ def recorder(launch: Any, step: int) -> Callable:
         """Of each file newly in use, its diff from the commit; its whole text if git does not track it."""
         files = "\n".join(str(getattr(module, "__file__", "")) for module in list(sys.modules.values()))
         imported = re.findall(rf"(?m)^{re.escape(ROOT)}([\w/\\]+\.py)$", files)  # no virtual environment fits this
-        for name in {"train.py", *imported, *map(os.path.abspath, rewards)} - set(marks):
+        new = {"train.py", *imported, *map(os.path.abspath, rewards)} - set(marks)
+        if not new:
+            return
+        tracked = git("ls-files").splitlines()
+        edited = git("diff-index", "--name-only", "--relative", "HEAD").splitlines()
+        for name in new:
             text = (HOME / name).read_bytes()
             marks[name] = zlib.crc32(text)
-            line["edits"][name] = git("diff-index", "-p", "HEAD", name) if git("ls-files", name) else text.decode()
+            if name not in tracked:
+                line["edits"][name] = text.decode()
+            elif name in edited:
+                line["edits"][name] = git("diff-index", "-p", "HEAD", name)
 
     def note_launch(event: str, row: dict) -> None:
         if not row or "val/loss" in row:  # at the start, each evaluation and the end

@@ -1,6 +1,8 @@
+import gc
 import os
 
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a process that has asked CUDA itself cannot fork ranks
 
 import pytest
 import torch
@@ -19,6 +21,10 @@ def workspace(tmp_path, tmp_path_factory, monkeypatch):
     torch.manual_seed(0)
     trusted.clear()
     return tmp_path
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' objects, which each full collection would scan again
 
 
 def pytest_collection_modifyitems(items):

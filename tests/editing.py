@@ -22,7 +22,7 @@ class Copy:
         for package in PACKAGES:
             shutil.copytree(ROOT / package, self.root / package, ignore=shutil.ignore_patterns("__pycache__"))
         (self.root / "tests").mkdir()
-        for file in [*FILES, "tests/helpers", "tests/ranks"]:
+        for file in [*FILES, "tests/helpers"]:
             shutil.copy(ROOT / f"{file}.py", self.root / f"{file}.py")
 
     def replace(self, file, old, new, times=1):

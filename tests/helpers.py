@@ -103,12 +103,6 @@ def finish(process, code=0):
     return output
 
 
-def on_ranks(ranks, jobs):
-    """Several launches of train.py in one set of real processes, which start slowly."""
-    command = [*python(str(ROOT / "tests/ranks.py"), ranks), *jobs]
-    return finish(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
-
-
 def wait_for(condition, process, pause=0.01):
     deadline = time.monotonic() + 200
     while not condition():

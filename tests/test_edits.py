@@ -15,6 +15,7 @@ from trainer_config import Architecture
 
 from editing import Copy
 from helpers import OBJECTIVES, assert_same_run, metrics, train, weights
+from ranks import on_ranks
 
 BLOCK_INIT = "        self.mlp_shift = nn.Parameter(torch.ones(arch.n_embd)) if arch.token_shift else None"
 BLOCK_END = "        return x + self.dropout(h), routing"
@@ -412,7 +413,7 @@ def test_edits_do_the_same_under_every_strategy(copy):
         jobs.append(f"init_from=resume out_dir={strategy} max_iters=6")
     with copy.running() as edited:
         edited.train("optimizer=odd batch_size=6 gradient_accumulation_steps=1")  # one call a step, as on each rank
-        assert "warning" not in edited.on_ranks(2, [f"{job} eval_iters=1" for job in jobs])
+        assert "warning" not in on_ranks(2, [f"{job} eval_iters=1" for job in jobs])
         for strategy in strategies:
             assert_own_values(edited, f"{strategy}-start")
             flat = [{name: w.flatten() for name, w in edited.weights(run).items()} for run in (strategy, "default")]

@@ -9,7 +9,8 @@ import torch
 
 from utils import UserError
 
-from helpers import OBJECTIVES, assert_same_run, metrics, on_ranks, steps, train, weights
+from helpers import OBJECTIVES, assert_same_run, metrics, steps, train, weights
+from ranks import on_ranks
 
 
 def contents(run):

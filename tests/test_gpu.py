@@ -5,7 +5,8 @@ import model
 import sample
 from layers.trust import trusted
 
-from helpers import OBJECTIVES, assert_same_run, call, metrics, on_ranks, train
+from helpers import OBJECTIVES, assert_same_run, call, metrics, train
+from ranks import on_ranks
 
 pytestmark = pytest.mark.gpu
 

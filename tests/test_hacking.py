@@ -70,7 +70,7 @@ def test_a_new_schedule():
     copy = Copy()
     arguments = apply_section(copy, "A new schedule")
     with copy.running() as edited:
-        edited.train(f"{arguments} min_lr=0")
+        edited.train(f"{arguments} min_lr=0 lr_decay_iters=null")
     expected = [1 / 3, 2 / 3, *(1 - math.sqrt(step / 4) for step in range(4))]
     assert metrics(name="lr") == pytest.approx([0.01 * height for height in expected])
 

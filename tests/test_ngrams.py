@@ -13,7 +13,8 @@ from sample import new_cache
 from trainer_config import TrainingConfig
 from utils import UserError
 
-from helpers import assert_same_run, metrics, on_ranks, random_model, train, weights
+from helpers import assert_same_run, metrics, random_model, train, weights
+from ranks import on_ranks
 
 TABLE = "arch=fast optimizer=muon learning_rate=1e-3 ngram=3 ngram_lr=0.1 recall=2 grad_clip=0.1"
 SPARSE = f"{TABLE} ngram_rows=1001"  # a step reads 768 rows

@@ -1,9 +1,7 @@
 import re
-import shutil
 import signal
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -16,7 +14,6 @@ from helpers import (
     assert_same_run,
     finish,
     metrics,
-    on_ranks,
     python,
     spawn,
     steps,
@@ -25,6 +22,7 @@ from helpers import (
     weights,
     write_rows,
 )
+from ranks import on_ranks
 from stock_models import save_family
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "hybrid", "zero3 offload=true activation_checkpointing=true"]
@@ -105,13 +103,8 @@ def test_a_head_in_chunks_on_ranks_gives_the_gradients_of_a_whole_one():
     ways = ["ddp", "zero3"]
     jobs = [f"{job} strategy={way} out_dir={name}-{way}" for name, job in cases.items() for way in ways]
     jobs.append(f"{cases['tied']} strategy=zero2 dtype=bfloat16 out_dir=half")
-    Path("chunked.py").write_text(
-        f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nimport model, train\n"
-        "model.CPU_CHUNK, model.CHUNK_ROWS = 1, 128\n"
-        "for job in sys.argv[1:]:\n    train.main(job.split())\n"
-    )
-    command = [*python("chunked.py", ranks=2), *jobs]
-    finish(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
+    Path("chunked.py").write_text("import model\nmodel.CPU_CHUNK, model.CHUNK_ROWS = 1, 128\n")
+    on_ranks(2, jobs, first="chunked.py")
     for name, job in cases.items():
         train(f"{job} out_dir={name}")
         for way in ways:
@@ -147,30 +140,32 @@ def test_sharded_and_zero1_runs_resume_bit_for_bit():
 
 def test_eight_ranks_with_accumulation_two_and_a_cold_cache_match_one_process():
     cached = "tokenizer=char format=lines"  # one small plain text would need no cache
-    finish(spawn(f"{cached} cache_dir=cold out_dir=eight", ranks=8))
+    on_ranks(8, [f"{cached} cache_dir=cold out_dir=eight"])
     train(cached)
     assert_same_run("default", "eight", 1e-4)
     assert len(list(Path("cold").glob("*.tokens"))) == 1
 
 
 def test_sharding_lowers_the_peak_memory_of_a_rank():
-    big = "n_layer=8 n_embd=768 n_hidden=2048 block_size=8 batch_size=1 max_iters=2 eval_at_start=false eval_tokens=1"
-    # A process inherits the peak of the one that starts it, so a small one stands between pytest and the ranks.
-    measure = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    big = "n_layer=8 n_embd=384 n_hidden=1024 block_size=8 batch_size=1 max_iters=2 eval_at_start=false eval_tokens=1"
+    Path("growth.py").write_text(
+        "import resource, train\n"
+        "def measured(arguments, main=train.main):\n"
+        "    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss\n"
+        "    main(arguments)\n"
+        "    print(f'growth={resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before};')\n"
+        "train.main = measured\n"
     )
     peaks = {}
     for strategy in ("ddp", "zero3"):
-        command = python(f"{ROOT}/train.py {big} strategy={strategy} out_dir={strategy}", ranks=2)
-        peaks[strategy] = int(subprocess.check_output([sys.executable, "-c", measure, *command]))
-        shutil.rmtree("runs")
+        output = on_ranks(2, [f"{big} strategy={strategy} out_dir={strategy}"], first="growth.py")
+        peaks[strategy] = max(map(int, re.findall(r"growth=(\d+)", output)))
     assert peaks["zero3"] < 0.85 * peaks["ddp"]
 
 
 def test_ranks_that_accumulate_make_no_second_copy_of_the_gradients():
     Path("peaks.py").write_text(
-        f"import itertools, sys\nsys.path.insert(0, {str(ROOT)!r})\nimport torch, train\n"
+        "import itertools, torch, train\n"
         "def measured(*arguments, update=train.update):\n"
         "    with torch.profiler.profile(profile_memory=True) as profile:\n"
         "        norm = update(*arguments)\n"
@@ -178,10 +173,9 @@ def test_ranks_that_accumulate_make_no_second_copy_of_the_gradients():
         "    print(f'peak={max(itertools.accumulate(event.nbytes() for event in events))};', flush=True)\n"
         "    return norm\n"
         "train.update = measured\n"
-        "train.main(sys.argv[1:])\n"
     )
     wide = "n_embd=256 n_hidden=512 block_size=4 batch_size=1 gradient_accumulation_steps=4 val_fraction=0"
-    output = subprocess.check_output(python(f"peaks.py {wide} max_iters=3", ranks=2), text=True)
+    output = on_ranks(2, [f"{wide} max_iters=3"], first="peaks.py")
     size = sum(weight.nbytes for weight in weights().values())
     copies = sorted(int(peak) / size for peak in re.findall(r"peak=(\d+)", output))  # that a step adds, on each rank
     assert copies == pytest.approx([0, 0, 0, 0, 2, 2], abs=0.4)  # the first makes AdamW's two moments

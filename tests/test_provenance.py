@@ -64,7 +64,7 @@ def test_only_the_code_that_ran_is_stored(has_git):
     (line,) = launches()
     assert "SECRET" not in str(line) and "upload.py" not in Path("runs/default/run.json").read_text()
     assert "# imported by the first step" in line["edits"]["layers/documents.py"]
-    assert line["edits"]["train.py"] == ("" if has_git else (ROOT / "train.py").read_text())
+    assert line["edits"].get("train.py") == (None if has_git else (ROOT / "train.py").read_text())
 
 
 def test_a_reward_function_is_code_that_ran():

@@ -12,7 +12,8 @@ from engine.source import open_source
 from tools import export
 from utils import UserError
 
-from helpers import CPU, assert_same_run, call, on_ranks, train, weights
+from helpers import CPU, assert_same_run, call, train, weights
+from ranks import on_ranks
 from stock_models import WITH_IMAGES as SETTINGS
 from stock_models import save_pictures
 
