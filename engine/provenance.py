@@ -9,6 +9,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable
+from hashlib import sha1
 from importlib.metadata import distributions
 from typing import Any
 
@@ -35,23 +36,18 @@ def recorder(launch: Any, step: int) -> Callable:
     line |= {"arguments": record["arguments"], "python": sys.version, "versions": versions}
     line |= {"commit": git("rev-parse", "HEAD").strip(), "code": {}, "edits": {}}
     marks = record["code"] = line["code"]
+    committed = git("ls-tree", "-r", "HEAD")
 
     def add_code() -> None:
         """Of each file newly in use, its diff from the commit; its whole text if git does not track it."""
         files = "\n".join(str(getattr(module, "__file__", "")) for module in list(sys.modules.values()))
         imported = re.findall(rf"(?m)^{re.escape(ROOT)}([\w/\\]+\.py)$", files)  # no virtual environment fits this
-        new = {"train.py", *imported, *map(os.path.abspath, rewards)} - set(marks)
-        if not new:
-            return
-        tracked = git("ls-files").splitlines()
-        edited = git("diff-index", "--name-only", "--relative", "HEAD").splitlines()
-        for name in new:
+        for name in {"train.py", *imported, *map(os.path.abspath, rewards)} - set(marks):
             text = (HOME / name).read_bytes()
             marks[name] = zlib.crc32(text)
-            if name not in tracked:
-                line["edits"][name] = text.decode()
-            elif name in edited:
-                line["edits"][name] = git("diff-index", "-p", "HEAD", name)
+            entry = f"\t{name}\n"
+            if sha1(b"blob %d\0%b" % (len(text), text)).hexdigest() + entry not in committed:
+                line["edits"][name] = git("diff-index", "-p", "HEAD", name) if entry in committed else text.decode()
 
     def note_launch(event: str, row: dict) -> None:
         if not row or "val/loss" in row:  # at the start, each evaluation and the end
