@@ -250,7 +250,7 @@ def plan(task: Task, state: State) -> tuple[TrainingConfig, int]:
 
 def learning_rate(cfg: Any, step: int, val_losses: list, seconds: float = 0) -> float:
     """The rate of the update that follows `step` finished ones: a linear warm-up, and then down to min_lr."""
-    end, warmup = cfg.lr_decay_iters or cfg.max_iters, cfg.warmup_iters
+    end, warmup = cfg.lr_decay_iters, cfg.warmup_iters
     if cfg.max_minutes:
         step = require("engine.schedules:step_on_the_clock")(cfg, step, seconds)
     if step < warmup:

@@ -18,8 +18,7 @@ ENDLESS = ("inverse_sqrt", "cosine_with_restarts")  # they count steps, and have
 
 def progress(cfg: Planned, step: int) -> float:
     """0 at the end of the warm-up, and 1 from lr_decay_iters on."""
-    end = cfg.lr_decay_iters or cfg.max_iters
-    return min(1.0, (step - cfg.warmup_iters) / max(1, end - cfg.warmup_iters))
+    return min(1.0, (step - cfg.warmup_iters) / max(1, cfg.lr_decay_iters - cfg.warmup_iters))
 
 
 def step_on_the_clock(cfg: Planned, step: int, seconds: float) -> int:
@@ -27,7 +26,7 @@ def step_on_the_clock(cfg: Planned, step: int, seconds: float) -> int:
     warming_up = step < cfg.warmup_iters and cfg.warmup_ratio is None  # a number of steps is meant as such
     if warming_up or not cfg.max_minutes or cfg.lr_schedule in ENDLESS:
         return step
-    end = max(cfg.lr_decay_iters or 0, cfg.max_iters)
+    end = max(cfg.lr_decay_iters, cfg.max_iters)
     return max(step, int(end * seconds / (60 * cfg.max_minutes)))
 
 
