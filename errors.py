@@ -34,10 +34,24 @@ from utils import HOME, UserError, printable, rank, say, warn, world_size
 
 ROOMS = ("engine", "hf", "layers", "objectives")  # the folders that a copy of the core may lack
 KEYS = [f"{section}.{name}" for name, section in SECTION_OF.items()]
+# By our key, a pattern of the names that it has in other trainers, such as trl and LLaMA-Factory.
 THEIR_NAMES = {
-    "lr": "learning_rate", "max_steps": "max_iters", "computeType": "dtype", "ddpTimeout": "timeout",
-    "num_sequences": "batch_size", "booster": "compile", "dataset": "train", "data": "train",
+    "learning_rate": "lr", "max_iters": "max_steps", "epochs": "num_(train_)?epochs", "dtype": "computeType|[bf][fp]16",
+    "timeout": "ddp_?[tT]imeout", "batch_size": "num_sequences|(micro|per_device_train)_batch_size",
+    "compile": "booster|torch_compile", "train": "data(set)?(_name|_dir|_path)?|train_(file|dataset)",
+    "val": "eval_dataset|validation_file", "val_fraction": "val_size", "text_field": "dataset_text_field",
+    "block_size": "max_(seq_)?len(gth)?|cutoff_len|seq(uence)?_len", "beta": "pref_beta", "nll_loss_coef": "pref_ftx",
+    "eval_interval": "eval_steps", "save_interval": "save_steps", "log_interval": "logging_steps",
+    "warmup_iters": "warmup_steps", "lr_schedule": "lr_scheduler(_type)?", "optimizer": "optim", "objective": "stage",
+    "grad_clip": "max_grad_norm", "beta1": "adam_beta1", "beta2": "adam_beta2", "out_dir": "output_dir",
+    "init_from": "model(_name)?(_or_path)?|base_model|resume_from_checkpoint", "overwrite": "overwrite_output_dir",
+    "activation_checkpointing": "gradient_checkpointing", "lora_rank": "(lora_)?r", "pack": "packing",
+    "target_modules": "lora_target(_modules)?", "quantize": "quantization_bit|load_in_[48]bit",
+    "mask_prompt": "(assistant|completion)_only_loss|train_on_(prompt|inputs)", "group_size": "num_generations",
+    "max_new_tokens": "max_completion_length", "clip_eps": "epsilon", "template_args": "chat_template_kwargs",
+    "chat_template": "template|chat_template_path", "strategy": "deepspeed|fsdp",
 }  # fmt: skip
+TYPO = 0.85  # how like one of our keys a name must be, to be taken for a slip of the hand
 UNREAD_BY = {
     "constant": ["lr_decay_iters", "min_lr", "warmup_iters", "warmup_ratio", "initial_lr", "lr_schedule"],
     "constant_with_warmup": ["lr_decay_iters", "min_lr"],
@@ -53,7 +67,7 @@ def exit_with(error: Exception) -> NoReturn:
         text = how_to_get(error)
     elif isinstance(error, UserError | OSError):
         pass
-    elif "out of memory" in text or "can't allocate memory" in text:
+    elif re.search("out of memory|can't allocate memory|Failed to CUDA c?alloc|ALLOC_FAILED", text):
         text = (
             "out of memory; halve batch_size and double gradient_accumulation_steps, which is the same run; "
             "or try activation_checkpointing=true, strategy=zero3 or a smaller model"
@@ -77,7 +91,7 @@ def how_to_get(error: ModuleNotFoundError) -> str:
     name = str(error.name).partition(".")[0]
     if name in ROOMS:
         return f"this needs the folder {name}/, which this copy of trainlet lacks; copy it into {HOME}"
-    package = "pillow" if name == "PIL" else name
+    package = {"PIL": "pillow", "backports": "backports.zstd"}.get(name, name)
     return f"this needs the package {package}: {sys.executable} -m pip install {package}"
 
 
@@ -106,6 +120,8 @@ def set_twice(node: yaml.MappingNode) -> yaml.YAMLError:
 
 
 def bad_yaml(error: Any, source: object) -> UserError:
+    if isinstance(error, RecursionError):
+        return UserError(f"{source} is nested too deeply; write sections of `key: value` lines")
     if not isinstance(error, yaml.MarkedYAMLError):
         return UserError(f"{source} is not UTF-8 text; save it as UTF-8")
     line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -114,7 +130,8 @@ def bad_yaml(error: Any, source: object) -> UserError:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     bare, name = {key.split(".")[-1]: key for key in known}, name.split(".")[-1]
-    close = difflib.get_close_matches(THEIR_NAMES.get(name, name), bare, n=1)
+    meant = [key for key in bare if re.fullmatch(THEIR_NAMES.get(key, key), name)]
+    close = meant or difflib.get_close_matches(name, bare, 1, TYPO)
     return f"did you mean {bare[close[0]]}?" if close else "--help lists the keys"
 
 

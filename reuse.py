@@ -16,6 +16,7 @@ from typing import Any
 import filelock
 
 from checkpoint import claim, saved_steps
+from data.listing import expand
 from resume import is_run
 from settings import Launch, changed
 from utils import UserError, discard, rank, remove, warn, write_atomically
@@ -64,8 +65,8 @@ def check_out_dir(launch: Launch) -> None:
         value for part in parts for key, value in part.items() if re.search(r"\b(train|val|dev|tasks|prompts)$", key)
     ]
     for name in (name for value in inputs for name in ([value] if isinstance(value, str) else value or [])):
-        path = Path(name).expanduser().resolve()
-        if any(own.is_relative_to(path) or own.match(str(path)) for own in map(Path.resolve, own_files(folder))):
+        paths = set(map(Path.resolve, expand(name)))
+        if any(paths.intersection([own, *own.parents]) for own in map(Path.resolve, own_files(folder))):
             raise UserError(f"{name} is a part of the run that this one replaces; choose another out_dir")
 
 

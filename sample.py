@@ -164,11 +164,13 @@ def stream_text(
     model: Model, tokenizer: Tokenizer, prompt: list[int], how: SamplingOptions, images: Any = None
 ) -> Iterator[str]:
     """New text, piece by piece, until an end token. A character split over several tokens comes out whole."""
+    if max(prompt) >= model.arch.vocab_size:  # as nanoGPT's models have no end token
+        raise UserError("this model has no token to begin with; give it a prompt")
     stop = stop_ids(tokenizer)
     suppress = [tokenizer.added[IMAGE]] if model.vision else []
     sampling = Sampling(how.max_new_tokens, tokenizer.size, how.temperature, how.top_k, how.top_p, stop, suppress)
-    ids = prompt[-4:]  # some decoders treat a text's first token differently
-    shown = len(tokenizer.decode(ids))
+    ids = [*prompt]  # how a token is written may depend on those before it
+    shown = len(tokenizer.decode(ids).rstrip("\ufffd"))
     for [tokens], _ in generate(model, [prompt], sampling, [how.seed], images):
         if tokens[-1] not in stop:
             ids.append(tokens[-1])

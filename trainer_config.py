@@ -275,9 +275,11 @@ class Reading(Section):
     """How data files are read."""
 
     format: Format = "auto"  # how to read the files; auto: by their names; lines: a document on each line
-    token_dtype: TokenDtype = "auto"  # type of the ids in bare .bin files; auto: by their bytes
+    token_dtype: TokenDtype = "auto"  # type of the ids in bare token files; auto: of a .bin, by its bytes
     text_field: str = "text"  # the field or column of a table that holds the text
-    encoding: str = "utf-8"  # encoding of the data files
+    columns: dict[str, str] = {}  # fields that the files name otherwise, such as {prompt: query, completion: reply}
+    separator: str = "<|endoftext|>"  # in a text file, a line of just this ends a document; empty: none does
+    encoding: str = "utf-8"  # encoding of the data files that have no byte-order mark
     skip_bad_rows: bool = False  # count and skip rows that cannot be read, up to half of them
 
 
@@ -288,6 +290,7 @@ class DataConfig(Reading):
     val: Files = []  # validation data; none: hold out val_fraction of train
     dev: Files = []  # for train_or_dev=dev: a smaller training set
     sources: dict[str, dict] = {}  # in place of train, a mixture: {NAME: {train, val, weight or share}}
+    pinned: dict[str, str] = {}  # by URL, the version that this run reads; the launch fills it in
     val_fraction: Rate = 0.1  # for val=[]: share held out; 0: train without validation
     val_tokens: Size | None = None  # for val=[]: most tokens of text held out; null: 2M, or one evaluation
     val_parts: Size = 64  # for val=[]: documents are held out at this many places; 1: at the end

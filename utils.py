@@ -108,7 +108,7 @@ class TextLoader(yaml.SafeLoader):
     yaml_implicit_resolvers = dict.fromkeys(["", "~", "n", "N"], yaml.SafeLoader.yaml_implicit_resolvers["~"])
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict:
-        mapping = super().construct_mapping(node, deep=True)  # which refuses an alias that holds itself
+        mapping = super().construct_mapping(node, deep)
         if len(mapping) < len(node.value):
             raise require("errors:set_twice")(node)
         return mapping
@@ -116,8 +116,8 @@ class TextLoader(yaml.SafeLoader):
 
 def parse_yaml(text: str | bytes, source: object) -> Any:
     try:
-        return yaml.load(text, TextLoader)
-    except yaml.YAMLError as error:
+        return yaml.load(text, require("aliases:AliasLoader") if "*" in str(text) else TextLoader)
+    except (yaml.YAMLError, RecursionError) as error:
         raise require("errors:bad_yaml")(error, source) from None
 
 

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from data.chars import Chars
+from data.chars import END, Chars
 from data.order import Batch, Dataset
 from trainer_config import TrainerConfig
 from utils import UserError, digest, read_json, require
 
 SMALL = 2**24  # bytes
-# What needs a closer look: another encoding, or the start of another kind of file, such as JSON or a table.
-NOT_PLAIN = re.compile(r'[\0\ufffd]|\A(\W*(\{|PDF-|version https:)|.*\btext"?[,;\t|\n]|\Z)')
+# What needs a closer look: another encoding, documents, or the start of another kind of file, such as JSON or a table.
+NOT_PLAIN = re.compile(r'[\0\ufffd]|<\|endoftext\|>|\A(\W*(\{|PDF-|version https:)|.*\btext"?[,;\t|\n]|\Z)')
 
 
 class Corpus(NamedTuple):
@@ -54,7 +54,7 @@ def load_text(config: TrainerConfig, run: Path | None) -> tuple[Any, Dataset]:
             if spec == {"kind": "char"}:
                 spec["alphabet"] = "".join(sorted(set(text)))
             chars, hashed = Chars(spec), digest([(".txt", hashlib.sha256(content).hexdigest())])
-            origin = digest(1, hashed, chars.fingerprint, ["utf-8", "text", False])  # as its token file would have
+            origin = digest(1, hashed, chars.fingerprint, ["utf-8", "text", False, END])  # as its token file has
             return chars, text_dataset(config, {"": Corpus(name, chars.encode(text), [origin])})
     return require("data.text:load_files")(config, run)
 

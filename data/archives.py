@@ -4,10 +4,21 @@ import re
 import tarfile
 import zipfile
 from pathlib import Path
+from typing import Any
 
 from data.files import cached, content_hash, explaining
 from data.formats import open_bytes
 from utils import UserError
+
+
+def extract(tarred: Any, member: tarfile.TarInfo, to: Path) -> None:
+    """Only plain files, and only into `to`. tarfile's own filter for that is missing from Debian 12's Python."""
+    file = to / member.name
+    if not (file.resolve().is_relative_to(to.resolve()) and (member.isfile() or member.isdir())):
+        raise OSError(f"{member.name} is a link, or leads out of it")
+    if member.isfile():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        tarred.makefile(member, file)
 
 
 def unpacked(archive: Path, cache: Path) -> Path:
@@ -20,7 +31,8 @@ def unpacked(archive: Path, cache: Path) -> Path:
                 zipfile.ZipFile(archive).extractall(to)
             else:
                 with open_bytes(archive) as stream, tarfile.open(fileobj=stream, mode="r|") as tarred:
-                    tarred.extractall(to, filter="data")  # which refuses names and links that lead out of `to`
+                    for member in tarred:
+                        extract(tarred, member, to)
         # Beside the ids there is often a mask or a list of offsets, and nothing tells which is which.
         names = sorted(file.stem for file in to.iterdir())
         if archive.suffix == ".npz" and names[1:] and names != ["train", "val"]:

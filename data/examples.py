@@ -6,15 +6,16 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from data.batch import Example
 from data.chat import Chat
 from data.files import cached, content_hash, progress
-from data.messages import as_list
+from data.messages import as_list, as_text, without_end
 from data.order import Dataset
-from data.readers import BadRow, Reader
+from data.readers import BadRow, Reader, is_blank
 from data.rows import (
     Row,
     is_unwanted,
@@ -22,9 +23,10 @@ from data.rows import (
     read_conversation,
     read_pair,
     read_prompt,
+    read_turns,
     template_options,
 )
-from data.sources import DataSource, file_marks
+from data.sources import DataSource, file_marks, refuse_overlap
 from data.tokenizer import IMAGE, Tokenizer
 from trainer_config import TrainerConfig
 from utils import UserError, digest, require, say, seed_from
@@ -70,9 +72,22 @@ class Converter:
             self.notes[f"with {name}, which the chat template does not read"] += name not in self.chat.template.source
         return options
 
+    def plain_text(self, value: object) -> list[Item]:
+        """A row without turns is trained on whole, up to its end token."""
+        tokenizer, text = self.tokenizer, as_text(value)
+        if text is None:
+            raise BadRow(f"{ascii(value)[:40]} is not text")
+        if not (text := without_end(text, tokenizer.end_token)):
+            return self.drop("the text is empty")
+        ids = np.array([*tokenizer.prompt_ids(text), tokenizer.end_id], np.int32)
+        weights = np.arange(len(ids), dtype=np.float32).clip(max=1)
+        return [(self.cut([Example(ids, weights)], self.config.block_size + 1), {})]
+
     def conversation(self, row: Row, file: Path) -> list[Item]:
         """Several examples, if the template rewrites earlier turns."""
         data, length = self.config.data, self.config.block_size + 1
+        if (field := data.text_field.lower()) in row.names and not ("rejected" in row.names or read_turns(row)):
+            return self.plain_text(row.get(field))
         messages, options = read_conversation(row), self.options(row)
         answers = [message for message in messages if message["role"] == "assistant"]
         if is_unwanted(row):
@@ -127,6 +142,18 @@ class Converter:
         return [([Example(np.array(ids), np.zeros(len(ids), np.float32))], about)]
 
 
+def read_row(fields: Any, file: Path, converter: Converter, convert: Convert) -> tuple[Row, list, list[Item]]:
+    """The row, its prompt and its items. A blank cell is no field; but where the row needs one, it is an empty text."""
+    row = Row(fields)
+    if row.get("images", "image") and not converter.patches:
+        raise UserError("it has images, which need objective=sft and a vision_encoder; set vision_encoder")
+    try:
+        return row, read_prompt(row), convert(row, file)
+    except BadRow:
+        row = Row({name: "" if is_blank(value) else value for name, value in fields.items()})
+        return row, read_prompt(row), convert(row, file)
+
+
 def convert_files(files: list[Path], reader: Reader, converter: Converter, convert: Convert) -> Converted:
     """An item's `key` starts with a number drawn from its prompt, so every objective holds out the same rows of a file.
 
@@ -138,18 +165,14 @@ def convert_files(files: list[Path], reader: Reader, converter: Converter, conve
     rows = ((file, where, fields) for file in files for where, fields in reader.rows(file))
     for number, (file, where, fields) in enumerate(progress(rows, f"reading {files[0].name}")):
         try:
-            row = Row(fields)
-            prompt, images = read_prompt(row), row.get("images", "image")
-            if images and not converter.patches:
-                raise UserError("it has images, which need objective=sft and a vision_encoder; set vision_encoder")
-            made = convert(row, file)
-        except BadRow as error:
+            row, prompt, made = read_row(fields, file, converter, convert)
+        except (BadRow, RecursionError) as error:
             reader.bad(where, error)
             continue
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
-        asked = next((message["content"] for message in prompt if message["role"] == "user"), "")
-        place = {"key": [seed_from(asked, images), number], "where": where}
+        asked = next((message["content"] for message in prompt if message["role"] == "user"), fields)
+        place = {"key": [seed_from(asked, row.get("images", "image")), number], "where": where}
         items += [(examples, about | place) for examples, about in made or [([], {})]]
         if made:
             unread |= dict.fromkeys(row.unread())
@@ -174,6 +197,11 @@ def remembered(convert: Callable[[], Converted], cache: Path, depends_on: object
     ends = np.cumsum([length for lengths, _ in rows for length in lengths], dtype=int)
     examples = map(Example, np.split(ids, ends), np.split(weights, ends))
     return [([next(examples) for _ in lengths], about) for lengths, about in rows], notes
+
+
+def identities(items: list[Item]) -> list[int]:
+    """Equal for rows with the same images and tokens."""
+    return [hash((about["key"][0], *(one.ids.tobytes() for one in examples))) for examples, about in items if examples]
 
 
 def example_dataset(
@@ -204,6 +232,9 @@ def example_dataset(
             held = {os.path.relpath(file, above): read([file], source) for file in source.val}
         else:
             held = {name: read(source.val, source)} if source.val else {}
+        if held and source.is_new:
+            trained, checked = set(identities(items)), identities(sum(held.values(), []))
+            refuse_overlap(sum(map(trained.__contains__, checked)), len(checked), f"rows of {source.val[0]}")
         if items and not held and config.val_fraction:
             order = sorted(items, key=lambda item: item[1]["key"])  # a row's examples share one, and stay together
             last = order[max(1, round(len(items) * config.val_fraction)) - 1][1]["key"]

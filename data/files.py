@@ -26,7 +26,7 @@ def explaining(problem: str, fix: str, kinds: Any = Exception) -> Iterator[None]
     except UserError:
         raise
     except kinds as error:
-        reason = " ".join(str(error).split())[:200]
+        reason = " ".join(re.sub(r"\(Request ID.*\)|for url:? \S+", "", str(error)).split())[:400]
         raise UserError(f"{problem} ({reason}); {fix}") from None
 
 

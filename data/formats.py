@@ -26,7 +26,7 @@ COMPRESSIONS = {  # by the module that reads each
     "gzip": rb"\x1f\x8b\x08",
     "bz2": rb"BZh[1-9](1AY|\x17rE)",
     "lzma": rb"\xfd7zXZ\0",
-    ZSTD: rb"\x28\xb5\x2f\xfd",
+    ZSTD: rb"\x28\xb5\x2f\xfd|P\x2a\x4d\x18",
 }
 BINARY_TABLE_STARTS = {"parquet": rb"PAR1[\x00-\x1f]", "arrow": rb"ARROW1\0|\xff{4}..\0\0"}
 TO_TEXT, TO_TABLE = "convert it to text", "save its rows as Parquet or JSON Lines"
@@ -49,6 +49,7 @@ UNSUPPORTED = [
     (rb"GGUF.\0\0\0|...\0{5}\{\"", "a model's weights", "name a model with init_from"),
     (rb"version https://git-lfs", "a Git LFS pointer, not the data", "run `git lfs pull`"),
 ]
+BESIDE_IDS = r"\.(idx|index|metadata|loss|pkl)$"  # what the usual corpus tools write beside their token files
 HEAD = 1 << 14  # bytes that a file is judged by
 
 
@@ -58,16 +59,21 @@ def kind(file: Path) -> str:
 
 
 def format_of(file: Path, asked: str = "auto") -> str:
-    """`text`, `lines`, `tokens`, `archive` or one of TABLES. What is `asked` decides for all that is stored as text."""
-    suffix = kind(file)
+    """`text`, `lines`, `tokens`, `archive` or one of TABLES. What is `asked` decides for all that is stored as text.
+
+    `asked` may also be `ids`, which is `auto` for a run with a token_dtype: a binary file of any name is then tokens.
+    """
+    suffix, is_auto = kind(file), asked in ("auto", "ids")
     found = BY_SUFFIX.get(suffix, "text")
-    if suffix == ".npy" and open_array(file).dtype.kind in "US":
+    head = first_bytes(file) if found in ("text", "tokens") else b""
+    if head.startswith(b"\x93NUMPY") and open_array(file).dtype.kind in "US":
         return "npy"
     if found == "text":
-        found = matching(first_bytes(file), BINARY_TABLE_STARTS) or found
-    elif found == "tokens" and (is_text(first_bytes(file)) or (suffix == ".bin" and asked != "auto")):
+        may_be_ids = asked == "ids" and suffix == file.suffix != ".txt" and not re.search(BESIDE_IDS, suffix)
+        found = matching(head, BINARY_TABLE_STARTS) or ("tokens" if may_be_ids and not is_text(head) else found)
+    elif found == "tokens" and (is_text(head) or (suffix == ".bin" and not is_auto)):
         found = "text"  # WikiText's files are named .tokens
-    return asked if asked != "auto" and found in ("text", *TEXT_TABLES) else found
+    return found if is_auto or found not in ("text", *TEXT_TABLES) else asked
 
 
 def matching(head: bytes, starts: dict[str, bytes]) -> str | None:
@@ -76,7 +82,11 @@ def matching(head: bytes, starts: dict[str, bytes]) -> str | None:
 
 def open_bytes(file: Path) -> IO[bytes]:
     """Unpacked as they are read. The bytes tell how, as a browser may have unpacked a download without renaming it."""
-    return require(matching(first_bytes(file), COMPRESSIONS) or "io").open(file, "rb")
+    name = matching(first_bytes(file), COMPRESSIONS)
+    library = require(name or "io")
+    if name == ZSTD:  # by default it refuses what `zstd --long=31` makes
+        return library.open(file, options={library.DecompressionParameter.window_log_max: 31})
+    return library.open(file, "rb")
 
 
 def first_bytes(file: Path) -> bytes:

@@ -1,16 +1,20 @@
-"""Validation text for a source that names none: documents from all over it, as files often come sorted."""
+"""Validation text. A source that names none gives documents from all over it, as files often come sorted."""
 
 import bisect
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from data import SMALL, Corpus
+from data.sources import refuse_overlap
 from trainer_config import TrainerConfig
 
 FEWEST = 2**21  # a tenth is held out until that is so many tokens, however few an evaluation reads
 LONG = 2**15  # tokens; a longer document is held out in part
+PASSAGES, PASSAGE = 32, 256  # of the validation text are looked for, of up to so many tokens
+STRETCHES, STRETCH = 32, 2**20  # of the training text are searched, of so many tokens
 
 
 class Spans:
@@ -72,3 +76,20 @@ def hold_out(corpus: Corpus, config: TrainerConfig, end_id: int, files: int) -> 
     stops, starts = [0, *(span.stop for span in held)], [*(span.start for span in held), total]
     rest = list(map(range, stops, starts))
     return corpus._replace(ids=Spans(ids, rest), val=corpus._replace(ids=Spans(ids, held)))
+
+
+def spread(ids: Any, count: int, length: int) -> Iterator[np.ndarray]:
+    """Up to `count` stretches, from the first to the last. Two bytes of an id are enough to tell texts apart."""
+    for at in np.linspace(0, max(0, len(ids) - length), min(count, len(ids) // length + 1), dtype=int):
+        yield ids[at : at + length].astype(np.uint16)
+
+
+def check_apart(corpus: Corpus, end_id: int) -> None:
+    """Refuse validation text that is mostly training text. Each passage lies within one document."""
+    passages = set()
+    for ids in spread(corpus.val.ids, PASSAGES, PASSAGE):
+        passages.add(max(np.split(ids, np.flatnonzero(ids == end_id % 2**16)), key=len)[1:].tobytes())
+    unseen = passages
+    for text in map(np.ndarray.tobytes, spread(corpus.ids, STRETCHES, STRETCH)):
+        unseen = {passage for passage in unseen if passage not in text}
+    refuse_overlap(len(passages - unseen), len(passages), f"passages drawn from {corpus.val.name}")

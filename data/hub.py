@@ -30,7 +30,7 @@ def hub_dataset(name: str) -> str:
     inside = (parts["inside"] or "").strip("/")
     revision = parts["revision"] and unquote(parts["revision"]).replace("~parquet", "refs/convert/parquet")
     flat = inside.replace("**/", "*")  # in the Hub's patterns a star crosses folders; the local glob then narrows them
-    patterns = [flat, f"{flat}/*"] if inside else None
+    patterns = [name + end for name in (flat, flat.replace("[", "[[]")) for end in ("", "/*")] if inside else None
     folder = snapshot(name, form, parts["repository"], repo_type="dataset", revision=revision, allow_patterns=patterns)
     return str(folder / inside)
 
@@ -44,7 +44,7 @@ def hub_id(name: str) -> str:
 
 def read_config(file: Path) -> dict:
     """One of the JSON files in a model's folder."""
-    with explaining(f"{file} is damaged", "save the model again", (ValueError, TypeError)):
+    with explaining(f"{file} is damaged", "save the model again", (ValueError, TypeError, RecursionError)):
         return {**read_json(file)}
 
 
@@ -80,5 +80,5 @@ def hub_folder(name: str, revision: str | None = None, weights: bool = True) -> 
     wanted = ["*.json", "merges.txt", "*.jinja", "tokenizer.model"]
     if weights:
         wanted += ["model*.safetensors", "adapter_model.safetensors"]
-    fix = "check the name, the network and HF_TOKEN"
+    fix = "check the name and the network; for a gated model, accept its terms on its page and set HF_TOKEN"
     return snapshot(name, fix, repository, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"])

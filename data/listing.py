@@ -4,12 +4,13 @@ import glob
 import os
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
 from data.archives import unpacked
-from data.formats import TABLES, format_of
+from data.formats import BESIDE_IDS, TABLES, format_of
 from data.hub import hub_dataset
 from data.urls import download
 from settings import full_key
@@ -18,6 +19,8 @@ from utils import UserError, warn
 
 # What `datasets` writes beside its rows. Its cache files hold the same rows again.
 BOOKKEEPING = re.compile(r"dataset_(infos?|dict)\.json|state\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
+MEDIA = re.compile(r"(?i)\.(png|jpe?g|gif|webp|svg|heic|bmp|ico|tiff?|mp[34]|mov|wav|m4a)$")
+NOTES = re.compile(rf"(?i)^(readme|licen[cs]e|changelog|requirements)|sums?\b|\.(md|py|sh|ya?ml|log)$|{BESIDE_IDS}")
 PATH_KEYS = ("train", "val", "dev", "sources", "tasks", "prompts", "reward_fn")
 
 
@@ -58,19 +61,28 @@ def without_bookkeeping(files: list[Path]) -> list[Path]:
     return [file for file in files if not (is_saved_dataset and BOOKKEEPING.fullmatch(file.name))]
 
 
+def size_of(files: Iterable[Path]) -> int:
+    return sum(map(os.path.getsize, files))
+
+
 def bulk(files: list[Path], asked: str) -> list[Path]:
     """Of token files, tables and texts, the kind that makes up most. Archives count only if there is nothing else."""
     kinds: dict[str, list[Path]] = {"text": [], "table": [], "tokens": [], "archive": []}
     for file in without_bookkeeping(files):
         found = format_of(file, asked)
-        kinds["table" if found in TABLES else "text" if found == "lines" else found].append(file)
+        if not MEDIA.search(file.name):
+            kinds["table" if found in TABLES else "text" if found == "lines" else found].append(file)
     if any(file.name == "train.bin" for file in kinds["tokens"]):  # nanoGPT's, with its input.txt beside it
         return kinds["tokens"]
     archives = kinds.pop("archive")
-    sizes = {name: sum(file.stat().st_size for file in alike) for name, alike in kinds.items()}
-    most = max(sizes, key=sizes.__getitem__)
-    mere_notes = 100 * sizes[most] < sum(file.stat().st_size for file in archives)
-    return archives if mere_notes else kinds[most]
+    most, *others = sorted(kinds.values(), key=size_of, reverse=True)
+    if 100 * size_of(most) < size_of(archives):
+        return archives
+    rivals = [file for file in sum(others, []) if not NOTES.search(file.name)]
+    if size_of(rivals) * (1000 if most is kinds["table"] else 10) > size_of(most):  # a table may only list the texts
+        either, other = (file.with_name(f"*{file.suffix}") for file in (most[0], rivals[0]))
+        raise UserError(f"{most[0]} and {rivals[0]} differ in kind; name those to read: '{either}' or '{other}'")
+    return most
 
 
 def folder_files(folder: Path, cache: Path, asked: str) -> list[Path]:
@@ -87,10 +99,11 @@ def folder_files(folder: Path, cache: Path, asked: str) -> list[Path]:
 
 
 def expand(pattern: str, root: Path = Path()) -> list[Path]:
-    """What a local name stands for: itself if it exists, and else what matches it."""
-    pattern = os.path.expanduser(pattern)
-    names = [pattern] if (root / pattern).exists() else sorted(glob.glob(pattern, root_dir=root, recursive=True))
-    return [root / name for name in names]
+    """What a local name stands for. A part of it that exists is taken as it is, and any other as a pattern."""
+    find, escaped = partial(glob.iglob, root_dir=root, recursive=True), ""
+    for part in re.split("(?<=/)", os.path.expanduser(pattern)):
+        escaped += glob.escape(part) if any(find(escaped + glob.escape(part))) else part
+    return [root / name for name in sorted(find(escaped))]
 
 
 def matches(pattern: str, cache: Path, asked: str) -> list[Path]:
@@ -106,12 +119,12 @@ def matches(pattern: str, cache: Path, asked: str) -> list[Path]:
     return without_bookkeeping(files)
 
 
-def find_files(names: list[str], cache: Path, asked: str = "auto") -> list[Path]:
-    """Downloaded and unpacked where need be. `asked` is data.format."""
+def find_files(names: list[str], cache: Path, asked: str = "auto", pinned: Any = None) -> list[Path]:
+    """Downloaded and unpacked where need be. `asked` is as for `format_of`, and `pinned` is data.pinned."""
     files = []
     for name in names:
         if re.match("https?://", name):
-            found = [download(name, cache)]
+            found = [download(name, cache, {} if pinned is None else pinned)]
         elif name.startswith("hf://"):
             found = matches(hub_dataset(name), cache, asked)
         else:

@@ -23,7 +23,7 @@ ROLES |= dict.fromkeys(["observation", "function", "function_response", "ipython
 REASONING = ("reasoning_content", "reasoning", "thinking")
 MESSAGE_KEYS = {
     "role", "from", "content", "value", "name", "weight", "tool_calls", "function_call", "tool_call_id", *REASONING,
-    "train", "training", "as_written",
+    "train", "training", "loss", "loss_weight", "as_written",
 }  # fmt: skip
 ARGUMENTS = ("arguments", "input", "parameters", "args")
 USUAL_ENDS = r"<\|(im_end|endoftext|eot_id|end_of_text|end)\|>|<end_of_turn>|<eos>"
@@ -114,14 +114,14 @@ def read_parts(parts: list[dict]) -> tuple[Message, Messages]:
     for part in parts:
         kind = str(part.get("type") or "text")
         if kind in ("text", "input_text", "output_text", "thinking", "reasoning"):
-            text = as_text(next((part[key] for key in ("text", kind) if part.get(key) is not None), None))
+            text = as_text(next((part[key] for key in ("text", "value", kind) if part.get(key) is not None), None))
             if text is None:
                 raise BadRow(f"a part of type {kind} needs text, and {ascii(part)[:60]} has none")
             said["content" if kind.endswith("text") else "reasoning_content"] += text
         elif kind in ("image", "image_url", "input_image"):
             said["content"] += IMAGE
         elif kind in ("tool_use", "tool_call"):
-            said["tool_calls"].append(as_call(part))
+            said["tool_calls"].append(as_call(from_json(part.get("value") or part, "a tool call")))
         elif kind == "tool_result":
             result = {"role": "tool", "content": part.get("content") or "", "tool_call_id": part.get("tool_use_id")}
             results += as_messages(result, "tool")
@@ -138,10 +138,10 @@ def as_flag(value: Any, name: str) -> bool:
 
 
 def read_weight(given: dict) -> float:
-    weight = given.get("weight")
+    weight = given.get("loss_weight") if given.get("weight") is None else given["weight"]
     if weight is not None and (not isinstance(weight, int | float) or not 0 <= weight < math.inf):
         raise BadRow(f"a message's weight is a number from 0 up, and not {ascii(weight)[:40]}")
-    if not all(as_flag(given[key], key) for key in ("train", "training") if given.get(key) is not None):
+    if not all(as_flag(given[key], key) for key in ("train", "training", "loss") if given.get(key) is not None):
         return 0
     return 1 if weight is None else weight
 

@@ -1,13 +1,12 @@
 """Reading any data file as a stream: of text, of rows or of documents."""
 
-import codecs
 import io
 import itertools
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +19,7 @@ from data.formats import (
     TEXT_TABLES,
     first_bytes,
     format_of,
+    matching,
     open_bytes,
     refuse_unsupported,
 )
@@ -27,6 +27,7 @@ from utils import UserError, say
 
 PIECE = 1 << 18  # characters read at a time
 MAX_ROW = 1 << 26  # characters in one row
+BYTE_ORDER_MARKS = {"utf-8-sig": b"\xef\xbb\xbf", "utf-32": b"\xff\xfe\0\0", "utf-16": b"\xff\xfe|\xfe\xff"}
 UNREADABLE = re.compile("[\ud800-\udfff]")  # what undecodable bytes are read as
 # Places where tokenizers split anyway, best first: cutting a text there changes none of its tokens.
 SEAMS = [re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\w)")]
@@ -38,6 +39,11 @@ class BadRow(UserError):
 
 def is_unreadable(text: str) -> bool:
     return not text.isascii() and bool(UNREADABLE.search(text))
+
+
+def is_blank(cell: Any) -> bool:
+    """Whether it is an empty cell, as pandas and Parquet write one: null, or NaN."""
+    return cell is None or cell != cell
 
 
 def lines_of(text: IO[str], file: Path) -> Iterator[str]:
@@ -61,6 +67,9 @@ class Reader:
     encoding: str = "utf-8"
     skip_bad_rows: bool = False
     format: str = "auto"
+    columns: dict = field(default_factory=dict)  # by our name for a field, the file's
+    separator: str = ""
+    is_alone: bool = True  # whether data.encoding would apply to no other file
     skipped: int = 0
     first_skipped: str = ""
     seen: int = 0  # rows, good and bad; 0 if they were not counted
@@ -84,21 +93,20 @@ class Reader:
     def flaw(self, source: str) -> str:
         """What is wrong with this part of a file, if anything."""
         if "\0" in source:
-            return "binary, or has a NUL byte: remove that, leave the file out, or name its data.encoding"
+            return "binary, or has a NUL byte: remove that, leave the file out, or name its encoding or token_dtype"
         if is_unreadable(source):
-            return f"not {self.encoding} text: save it as that, or name its encoding, as in data.encoding=cp1252"
+            key = "data.encoding" if self.is_alone else "a data.sources entry of its own, with encoding"
+            return f"not {self.encoding} text: save it as that, or name what it is, as in {key}=cp1252"
         return ""
 
     @contextmanager
     def open(self, file: Path) -> Iterator[IO[str]]:
         """The file as text, without a byte-order mark and with plain newlines."""
         with explaining(f"cannot read {file}", "if it is damaged or cut short, make it again; or check data.encoding"):
-            encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
             with open_bytes(file) as stream:
                 head = stream.read(HEAD)
             refuse_unsupported(file, head)
-            if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and encoding == "utf-8-sig":
-                raise UserError(f"{file} is UTF-16; set data.encoding=utf-16, or save it as UTF-8")
+            encoding = matching(head, BYTE_ORDER_MARKS) or self.encoding
             with io.TextIOWrapper(open_bytes(file), encoding, errors="surrogateescape") as text:
                 yield text
 
@@ -121,6 +129,12 @@ class Reader:
 
     def rows(self, file: Path, wanted: Any = ()) -> Iterator[tuple[str, Any]]:
         """Each row of a table, after the words that say where it is. Columns that are not `wanted` may be left out."""
+        for where, row in self.rows_as_named(file, wanted and [*wanted, *self.columns.values()]):
+            if self.columns and isinstance(row, dict):
+                row |= {ours: row.pop(theirs) for ours, theirs in self.columns.items() if theirs in row}
+            yield where, row
+
+    def rows_as_named(self, file: Path, wanted: Any) -> Iterator[tuple[str, Any]]:
         format = format_of(file, self.format)
         if format in BINARY_TABLES:
             for number, row in enumerate(tables.binary_rows(file, format, wanted), 1):
@@ -142,7 +156,7 @@ class Reader:
         """Each row's place, its text, and the row or what is wrong with it."""
         lines = lines_of(text, file)
         if "json" not in format and format != "lines":
-            return tables.separated_rows(lines, file, format, MAX_ROW)
+            return tables.separated_rows(lines, file, format, MAX_ROW, wanted)
         head = text.readline(PIECE)
         text.seek(0)
         if format == "lines":
@@ -157,25 +171,39 @@ class Reader:
             return ((f"row {n}", "", row) for n, row in enumerate(table, 1))
         return itertools.chain(first, values)
 
+    def divided(self, file: Path) -> Iterator[str | None]:
+        """The pieces of a text file, with None for each line of the separator, and at the end."""
+        line = re.compile(rf"(?m)^{re.escape(self.separator)}[ \t]*$\n?")
+        for piece in self.pieces(file):
+            first, *others = line.split(piece) if self.separator and self.separator in piece else [piece]
+            yield first
+            for text in others:
+                yield from (None, text)
+        yield None
+
     def documents(self, file: Path, field: str) -> Iterator[tuple[str, str | None]]:
-        """Where each piece of text is, and the piece; None ends a document. A text file is one document."""
+        """Where each piece of text is, and the piece; None ends a document. Empty ones are left out."""
         if format_of(file, self.format) == "text":
-            piece = None
-            for piece in self.pieces(file):
-                yield str(file), piece
-            if piece is not None:
-                yield str(file), None
+            last = None
+            for piece in self.divided(file):
+                if piece or (piece is None and last):
+                    last = piece
+                    yield str(file), piece
             return
         for where, text in self.rows(file, [field]):
             if isinstance(text, dict):
                 names = [field] if field in text else [name for name in text if name.lower() == field.lower()]
                 if not names:
-                    self.bad(where, f"no field {field}, only {', '.join(text)[:200]} (data.text_field chooses one)")
+                    is_chat = any(re.fullmatch(tables.CHAT_COLUMNS, name) for name in text)
+                    fix = "objective=sft trains on such rows" if is_chat else "data.text_field chooses one"
+                    self.bad(where, f"no field {field}, only {', '.join(text)[:200]} ({fix})")
                     continue
                 text = text[names[0]]
+            if is_blank(text) or text in ("", self.separator):
+                continue
             if not isinstance(text, str) or is_unreadable(text):
                 self.bad(where, f"{field} is {ascii(text)[:40]}, which is not text")
-            elif text:
+            else:
                 yield where, text
                 yield where, None
 

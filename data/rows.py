@@ -17,11 +17,12 @@ from data.messages import (
     read_templated,
     unread_keys,
 )
-from data.readers import BadRow
+from data.readers import BadRow, is_blank
 
 TRANSCRIPT_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 LIST_FIELDS = ("messages", "conversations", "conversation", "prompt", "completion", "chosen", "rejected")
+SYNONYMS = {"selected": "chosen", "chosen_messages": "chosen", "rejected_messages": "rejected"}
 NOT_READ = ("audio", "audios", "video", "videos")  # the text makes no sense without them
 
 
@@ -33,9 +34,10 @@ class Row:
             raise BadRow(f"{ascii(fields)[:40]} is no object with fields")
         self.fields, self.read = fields, set[str]()
         self.names: dict[str, str] = {}
-        for name in (name for name, value in fields.items() if value is not None):
-            if self.names.setdefault(name.strip().lower(), name) != name:
-                raise BadRow(f"{self.names[name.strip().lower()]} and {name} differ only in their case; keep one")
+        for name in (name for name, value in fields.items() if not is_blank(value)):
+            key = name.strip().lower()
+            if (first := self.names.setdefault(SYNONYMS.get(key, key), name)) != name:
+                raise BadRow(f"{first} and {name} name the same field; keep one")
         if media := next((name for name in NOT_READ if self.get(name)), None):
             raise BadRow(f"it has {media}, and audio and video are not read; leave out such rows")
 
@@ -48,7 +50,7 @@ class Row:
         value = self.peek(name)
         if name in LIST_FIELDS and isinstance(value, str) and LIST_AS_TEXT.match(value):
             return from_json(value, name)
-        if name in (*LIST_FIELDS, "selected", "instruction", "question", "text") and isinstance(value, str):
+        if name in (*LIST_FIELDS, "instruction", "question", "text") and isinstance(value, str):
             return read_templated(value) or value
         return value
 
@@ -214,8 +216,8 @@ def read_conversation(row: Row) -> Messages:
             turns = continued(messages.pop(), turns)
         messages += turns
     if not any(message["role"] == "assistant" for message in messages):
-        shapes = "messages, conversations, instruction and output, or prompt and completion"
-        raise BadRow(f"no assistant turn in {row}: use {shapes}")
+        shapes = "messages, conversations, instruction and output, prompt and completion, or text"
+        raise BadRow(f"no assistant turn in {row}: use {shapes}; columns.prompt=NAME maps another name")
     return with_system(row, messages)
 
 
@@ -230,7 +232,7 @@ def read_pair(row: Row) -> tuple[Messages, Messages]:
     """The chosen and the rejected conversation. Each side may repeat the prompt, or leave it out."""
     turns = read_turns(row)
     begun = turns[-1] if turns and turns[-1]["role"] == "assistant" and "prompt" in row.read else None
-    prompt, chosen, rejected = unanswered(turns), row.get("chosen", "selected"), row.get("rejected")
+    prompt, chosen, rejected = unanswered(turns), row.get("chosen"), row.get("rejected")
     if chosen is None or rejected is None:
         raise BadRow(f"a pair needs chosen (or selected) and rejected, and this has {row}")
     if not prompt and isinstance(chosen, str) and isinstance(rejected, str):

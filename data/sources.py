@@ -6,17 +6,18 @@ from pathlib import Path
 
 from checkpoint import run_folder
 from data.files import cache_folder, default_corpus
-from data.formats import TABLES, TEXT_TABLES, format_of, kind
-from data.listing import find_files, holds_visibly
+from data.formats import TABLES, TEXT_TABLES, first_bytes, format_of, kind
+from data.listing import find_files, holds_visibly, some_of
 from data.readers import Reader
 from settings import changed, validate
 from trainer_config import Files, Positive, Reading, Section, TrainerConfig
-from utils import UserError, say, seed_from, warn
+from utils import UserError, say, seed_from
 
 FILES_LOOKED_AT = 20
 MARKED = 1024  # bytes
-HELD_OUT = re.compile(r"(^|[-_.])(test|val|valid|validation|dev|eval)($|[-_.])")
-
+VALIDATION = "val|valid|validation|dev|eval"
+HELD_OUT = re.compile(rf"(?<![a-z])(test|testing|{VALIDATION})(?![a-z])")
+SHARD_NUMBER = re.compile(r"[0-9a-f]{8,}|\d+|(?<=train)ing")
 
 # What a suffix usually means. Only another format becomes a part of the names in the cache.
 USUAL = {
@@ -33,6 +34,7 @@ READ_BY = {  # the keys that only some formats need
     "encoding": ("text", "lines", *TEXT_TABLES),
     "format": ("text", "lines", *TEXT_TABLES),
     "token_dtype": ("tokens",),
+    "columns": TABLES,
     **dict.fromkeys(["mask_documents", "val_parts"], (*TABLES, "lines", "tokens", "several")),  # one text is one
 }
 
@@ -57,23 +59,43 @@ def split_folders(files: list[Path]) -> list[Path]:
     return sorted(folder for folder, count in above.items() if count > 1 and (folder / "dataset_dict.json").exists())
 
 
+def splits_of(files: list[Path]) -> dict[Path, str]:
+    """Each file's split: its folder in a DatasetDict, or the word by which its path differs from one with `train`."""
+    shapes = {file: SHARD_NUMBER.sub("", str(file).lower()) for file in files}
+    known, saved = set(shapes.values()), split_folders(files)
+    splits = {file: file.parent.name if file.parent.parent in saved else "train" for file in files}
+    for file, shape in shapes.items():
+        for word in HELD_OUT.finditer(shape):
+            if f"{shape[: word.start()]}train{shape[word.end() :]}" in known:
+                splits[file] = word[0]
+    return splits
+
+
+def refuse_overlap(found: int, checked: int, what: str) -> None:
+    if 2 * found > checked:
+        raise UserError(
+            f"{found:,} of {checked:,} {what} are also in the training data, so val/loss would flatter the model; "
+            "take them out of it, or drop data.val; eval_train=true scores training rows"
+        )
+
+
 class DataSource:
     """One named source: its files, and how to read them."""
 
-    def __init__(self, given: SourceConfig, config: TrainerConfig) -> None:
+    def __init__(self, given: SourceConfig, config: TrainerConfig, is_new: bool = False) -> None:
+        self.is_new = is_new and not config.eval_only  # and so not yet checked
         self.cache, self.weight, self.share = cache_folder(config.cache_dir), given.weight or 1.0, given.share
         self.how = config.data.model_copy(update=given.model_dump(exclude_unset=True))
-        self.format = self.how.format
+        self.format = "ids" if self.how.format == "auto" != self.how.token_dtype else self.how.format
         train = given.dev if config.train_or_dev == "dev" else given.train
         if config.train_or_dev == "dev" and not train:
             raise UserError("train_or_dev=dev needs data.dev=FILE")
-        self.train = find_files(train, self.cache, self.format) or [default_corpus(self.cache)]
-        self.val = find_files(given.val, self.cache, self.format)
+        self.train = find_files(train, self.cache, self.format, config.pinned) or [default_corpus(self.cache)]
+        self.val = find_files(given.val, self.cache, self.format, config.pinned)
         self.holds_tokens = format_of(self.train[0], self.format) == "tokens"
         for folder in split_folders(self.val):
             raise UserError(f"{folder} has several splits; name one as data.val, as in {self.val[-1].parent}")
-        for folder in split_folders(self.train):
-            self.take_splits(folder)
+        self.take_splits(named=set(map(Path, train)))
         if not self.val and self.holds_tokens:  # as nanoGPT and llm.c name them
             self.val = [file for file in self.train if re.search(r"(^|_)val(_|$)", file.stem)]
             beside = self.train[0].with_name("val.bin")
@@ -83,32 +105,30 @@ class DataSource:
             say(f"note: val_fraction does nothing here, as the data brings its own validation split: {self.val[0]}")
         # A folder or glob may cover the validation files too, and they are never trained on.
         held = {file.resolve() for file in self.val}
-        if not (apart := [file for file in self.train if file.resolve() not in held]):
-            warn("data.val is the training data, so the validation loss will flatter the model")
-        self.train = apart or self.train
-        suspects = [file for file in self.train if HELD_OUT.search(file.name) or HELD_OUT.fullmatch(file.parent.name)]
-        if suspects and len(suspects) < len(self.train):
-            warn(f"{suspects[0]} is among the training files; name it as data.val, or narrow data.train with a glob")
+        self.train = [file for file in self.train if file.resolve() not in held] or self.train
 
-    def take_splits(self, folder: Path) -> None:
-        """Of a DatasetDict, only `train` is trained on."""
-        if not (folder / "train").exists():
-            raise UserError(f"{folder} has no split named train; name the folder of the one to train on")
-        for split in sorted({file.parent for file in self.train if file.parent.parent == folder} - {folder / "train"}):
-            if split.name in ("validation", "valid", "val", "dev", "eval") and not self.val:
-                self.val = [file for file in self.train if file.parent == split]
-                say(f"{folder}: validating on its split {split.name}")
-            else:
-                warn(f"{folder}: leaving out its split {split.name} from training")
-            self.train = [file for file in self.train if file.parent != split]
+    def take_splits(self, named: set[Path]) -> None:
+        """Of the splits in a folder or a pattern, only `train` is trained on. A file that is `named` always is."""
+        splits = splits_of(self.train)
+        others = {file: split for file, split in splits.items() if split != "train" and file not in named}
+        if len(others) == len(splits):
+            raise UserError(f"{self.train[0].parent.parent} has no split named train; name the folder of one")
+        self.train = [file for file in splits if file not in others]
+        if not self.val and (found := [file for file in others if re.fullmatch(VALIDATION, others[file])]):
+            self.val = found
+            say(f"validating on {some_of(found)}")
+        if unread := others.keys() - self.val:
+            say(f"leaving out other splits: {some_of(unread)}")
 
     def reader(self) -> Reader:
-        return Reader(self.how.encoding, self.how.skip_bad_rows, self.format)
+        how, is_alone = self.how, len(self.train + self.val) == 1 and not self.how.sources
+        return Reader(how.encoding, how.skip_bad_rows, self.format, how.columns, how.separator, is_alone)
 
     def reading(self, files: list[Path]) -> list[object]:
         """All but their bytes that decides what is read from `files`. It names things in the cache."""
         unusual = {found for file in files if (found := format_of(file, self.format)) != USUAL.get(kind(file), "text")}
-        return [self.how.encoding, self.how.text_field, self.how.skip_bad_rows, *sorted(unusual)]
+        newer = filter(None, [self.how.separator, self.how.columns])
+        return [self.how.encoding, self.how.text_field, self.how.skip_bad_rows, *sorted(unusual), *newer]
 
     def fields(self, file: Path) -> list[str]:
         """Those of its first row, if it is a table."""
@@ -146,7 +166,7 @@ def data_sources(config: TrainerConfig, is_new: bool = False) -> dict[str, DataS
     if any(part.share for part in given.values()) and any(part.weight or not part.share for part in given.values()):
         raise UserError("data.sources: give all a share, or all a weight")
     parts = given or {"": SourceConfig(train=data.train, val=data.val, dev=data.dev)}
-    sources = {name: DataSource(part, config) for name, part in parts.items()}
+    sources = {name: DataSource(part, config, is_new) for name, part in parts.items()}
     if is_new:
         folder = run_folder(config.out_dir, config.pretrained_models)
         for part in parts.values():
@@ -174,7 +194,7 @@ def file_marks(sources: dict[str, DataSource]) -> dict[str, int]:
 
 def note_idle_keys(scope: str, given: Section, sources: list[DataSource]) -> None:
     formats = {format_of(file, source.format) for source in sources for file in source.train + source.val}
-    if any(source.train[1:] for source in sources):
+    if any(source.train[1:] or source.how.separator.encode() in first_bytes(source.train[0]) for source in sources):
         formats.add("several")
     for key in given.model_dump(include=set(READ_BY), exclude_defaults=True):
         if not formats.intersection(READ_BY[key]):

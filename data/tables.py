@@ -16,6 +16,7 @@ from utils import UserError, require
 SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\0"  # for a table of one column, whose commas a spreadsheet may leave unquoted
 ROWS_AT_ONCE = 256
+CHAT_COLUMNS = "messages|conversations?|instruction|prompt|question|chosen|completion|response|output"
 
 
 def separator_of(header: str, file: Path) -> str:
@@ -26,10 +27,23 @@ def separator_of(header: str, file: Path) -> str:
     return counts[0][0] if counts else NO_SEPARATOR
 
 
-def separated_rows(lines: Iterator[str], file: Path, format: str, longest: int) -> Iterator[tuple[str, str, Any]]:
+def title_length(head: list[str], wanted: Any) -> int:
+    """How many of these lines stand above a header that follows an empty row, and has a column that is read."""
+    names = "|".join(map(re.escape, wanted)) or CHAT_COLUMNS
+    for number, line in enumerate(head):
+        is_apart = not number or not head[number - 1].strip(SEPARATORS + ' "\n')
+        if is_apart and re.search(rf'(?i)(^|[{SEPARATORS}])[ "]*({names})[ "]*($|[{SEPARATORS}])', line):
+            return number
+    return 0
+
+
+def separated_rows(lines: Iterator[str], file: Path, format: str, longest: int, wanted: Any) -> Iterator[tuple]:
     """Each row's first line, its text, and the row or what is wrong with it. The first row names the columns."""
     csv.field_size_limit(longest)
-    skipped, header = next(((number, line) for number, line in enumerate(lines) if line.strip()), (0, ""))
+    head = list(itertools.islice(lines, 10))
+    title = title_length(head, wanted)
+    lines = itertools.chain(head[title:], lines)
+    skipped, header = next(((number, line) for number, line in enumerate(lines, title) if line.strip()), (0, ""))
     separator = separator_of(header, file) if format == "csv" or "\t" not in header else "\t"
     if re.fullmatch(r"sep=.\n", header):  # Excel's hint
         separator, skipped, header = header[4], skipped + 1, next(lines, "")
@@ -74,6 +88,8 @@ def json_values(text: IO[str], file: Path, piece: int, longest: int) -> Iterator
         start = gap.match(buffer, at).end()  # type: ignore[union-attr]
         try:
             row, end = decode(buffer, start)
+        except RecursionError:
+            raise UserError(f"{file}, line {line}: a value is nested too deeply; flatten or remove it") from None
         except json.JSONDecodeError as error:
             if len(buffer) - at >= longest:
                 raise UserError(f"{file}, line {line}: a value is over {longest:,} characters; split it") from None

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from data import Corpus, text_dataset
-from data.holdout import hold_out
+from data.holdout import check_apart, hold_out
 from data.order import Dataset
 from data.sources import DataSource, data_sources, file_marks
 from data.stream import Documents
@@ -34,6 +34,8 @@ def files_dataset(config: TrainerConfig, sources: dict[str, DataSource], tokeniz
         train = open_corpus(source.train, source, tokenizer)
         if source.val:
             corpora[name] = train._replace(val=open_corpus(source.val, source, tokenizer))
+            if source.is_new:
+                check_apart(corpora[name], tokenizer.end_id)
         else:
             corpora[name] = hold_out(train, config, tokenizer.end_id, len(source.train))
     data, policy = text_dataset(config, corpora), config.long_documents

@@ -4,7 +4,7 @@ import base64
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ GPT2_SIZE = 50257
 LONGEST_RUN = 1 << 17  # of white space, that tiktoken is given at once
 MARKS_START = re.compile(r'"Prepend"|"prepend_scheme": "(first|always)"|"add_prefix_space": true')
 NO_EFFECT_ON_IDS = ("chat_template", "generation_config", "sentencepiece")  # keys of a spec
+# A byte-level BPE writes each byte as a letter: its own if that can be printed, and else one from 256 on.
+UNPRINTABLE = dict(enumerate((byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()), 256))
 Spec = dict
 
 
@@ -84,7 +86,8 @@ class HuggingFace:
     def encode(self, text: str, specials: bool = False, added: tuple = ()) -> np.ndarray:
         """In one piece, as what it makes of a text may depend on the token before."""
         core = self.variant(specials, added)
-        ids = np.array(core.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
+        with explaining("the tokenizer has no token for a part of this text", "leave that out"):
+            ids = np.array(core.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
         theirs = ids.copy()
         for index, name in enumerate(added):  # it numbers them otherwise if its vocabulary has gaps, or has them
             ids[theirs == core.token_to_id(name)] = self.size + index
@@ -93,12 +96,17 @@ class HuggingFace:
     def is_one_piece(self, text: str) -> bool:
         return self.marks_start and self.core.token_to_id(text) is not None
 
+    def join(self, names: list[str]) -> str:
+        return self.core.decoder.decode(names) if self.core.decoder else " ".join(names)
+
     def piece(self, token: int) -> bytes:
-        """Only its length is right, which is all that bits per byte needs; `decode` asks the library."""
+        """What it adds in the middle of a text, where it may bring a space that it does not have at the start."""
         name = self.core.id_to_token(token) or ""
         if self.byte_level:
-            return bytes(len(name))
-        return b"?" if re.fullmatch("<0x..>", name) else name.replace("▁", " ").removeprefix("##").encode()
+            return name.translate(UNPRINTABLE).encode("latin-1", "replace")
+        if re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        return self.join([name, name]).removeprefix(self.join([name])).encode()
 
 
 KINDS: dict = {"char": Letters, "byte": Letters, "tiktoken": Tiktoken, "huggingface": HuggingFace}
@@ -173,24 +181,23 @@ class Tokenizer:
         has_newline = self.spec["kind"] == "byte" or "\n" in self.spec.get("alphabet", "")
         return self.encode("\n").tolist() if has_newline else [self.end_id]
 
+    def pieces(self, ids: Iterable[int]) -> list[bytes]:
+        names = {id: name.encode() for name, id in self.named_tokens.items()}
+        return [names.get(id) or self.base.piece(id) for id in ids]
+
     def decode(self, ids: Sequence[int]) -> str:
-        names = {id: name for name, id in (self.specials | self.added).items()}
-        if not isinstance(self.base, HuggingFace):
-            return b"".join(names[id].encode() if id in names else self.base.piece(id) for id in ids).decode(
-                errors="replace"
-            )
-        text, start = "", 0
-        for index, id in enumerate([*ids, -1]):
-            if id in names or id < 0:
-                text, start = text + self.base.core.decode(list(ids[start:index])) + names.get(id, ""), index + 1
-        return text
+        """All at once, as a character may lie across tokens, and a token's spaces may depend on its neighbours."""
+        if isinstance(self.base, HuggingFace) and not self.base.byte_level:
+            added = {id: name for name, id in self.added.items()}
+            return self.base.join([added.get(id) or self.base.core.id_to_token(id) or "" for id in ids])
+        return b"".join(self.pieces(ids)).decode(errors="replace")
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:
         """How much text each id stands for. Special tokens stand for none."""
-        special = set(self.specials.values())
-        lengths = [0 if id in special else len(self.base.piece(id)) for id in range(self.base.size)]
-        return np.array(lengths + [len(token.encode()) for token in self.added])
+        lengths = np.array([*map(len, self.pieces(range(self.size)))])
+        lengths[[*self.specials.values()]] = 0
+        return lengths
 
     @cached_property
     def fingerprint(self) -> str:

@@ -7,7 +7,6 @@ Every document is followed by the end token.
 import itertools
 import json
 import os
-import pickletools
 import zlib
 from collections import deque
 from collections.abc import Iterator
@@ -21,33 +20,30 @@ from checkpoint import fingerprint
 from data.bare_ids import bin_layout, npy_layout
 from data.files import content_hash, progress
 from data.formats import format_of
+from data.meta import meta_spec, read_meta
 from data.readers import PIECE, Reader
 from data.sources import DataSource
 from data.stream import Stream, TokenFile
-from data.tokenizer import GPT2_SIZE, Spec, Tokenizer
+from data.tokenizer import GPT2_SIZE, Tokenizer
 from utils import UserError, digest, locked, read_json, sync_to_disk, write_atomically, writing
 
 FORMAT, MAGIC, HEADER = 1, b"trainlet tokens\n", 1024
 LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the number that llm.c's header starts with
+PADDING = 128  # ids by which a vocabulary may have been rounded up
 JOBS_PER_MARK = 64  # progress is put on disk after this many pieces
 
 Job = list[tuple[str, str | None]]
 
 
-def nanogpt_alphabet(meta: Path) -> Spec:
-    """The characters in nanoGPT's meta.pkl, which numbers them in sorted order. The pickle is listed, never run."""
-    chars = {
-        value for _, value, _ in pickletools.genops(meta.read_bytes()) if isinstance(value, str) and len(value) == 1
-    }
-    return {"kind": "char", "alphabet": "".join(sorted(chars))}
-
-
-def own_tokenizer(path: Path) -> Tokenizer | None:
-    """The tokenizer that a token file came with: ours keep theirs beside them, and nanoGPT its characters."""
+def own_tokenizer(path: Path, size_of_other: int) -> Tokenizer | None:
+    """The one that a token file came with, beside it. A meta.pkl that only counts the ids may mean that other one's."""
     beside = path.with_suffix(".json") if path.suffix == ".tokens" else path.with_name("meta.pkl")
     if not beside.exists():
         return None
-    return Tokenizer(read_json(beside) if path.suffix == ".tokens" else nanogpt_alphabet(beside))
+    if path.suffix == ".tokens":
+        return Tokenizer(read_json(beside))
+    names, are_named = read_meta(beside)
+    return Tokenizer(meta_spec(names)) if are_named or abs(len(names) - size_of_other) >= PADDING else None
 
 
 def open_token_file(path: Path, tokenizer: Tokenizer, asked: str = "auto") -> TokenFile:
@@ -70,9 +66,6 @@ def open_token_file(path: Path, tokenizer: Tokenizer, asked: str = "auto") -> To
         if dtype == "<u2" and tokenizer.base.size != GPT2_SIZE:
             raise UserError(f"{path} holds gpt2 tokens, and this run has another tokenizer; give text instead")
     elif path.suffix != ".tokens":
-        meta = path.with_name("meta.pkl")
-        if meta.exists() and nanogpt_alphabet(meta)["alphabet"] != tokenizer.spec.get("alphabet"):
-            raise UserError(f"{path.parent} holds the characters of its meta.pkl, not this model's tokens; give text")
         is_array = head.startswith(b"\x93NUMPY")
         offset, dtype, length = npy_layout(path) if is_array else bin_layout(path, asked, tokenizer.size)
     if not length or stat.st_size != offset + length * np.dtype(dtype).itemsize:
@@ -84,6 +77,10 @@ def open_stream(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> 
     ready = [file for file in files if format_of(file, source.format) == "tokens"]
     if ready and len(ready) < len(files):
         raise UserError(f"{ready[0]} is a token file among texts; make each kind its own data.sources entry")
+    for file in {file.parent: file for file in ready if source.is_new and file.suffix != ".tokens"}.values():
+        own = own_tokenizer(file, tokenizer.size)
+        if own and not own.spec.items() <= tokenizer.spec.items():
+            raise UserError(f"{file.parent} holds the tokens of its meta.pkl, and not this model's; give text")
     paths = ready or [cached_tokens(files, source, tokenizer)]
     return Stream([open_token_file(path, tokenizer, source.how.token_dtype) for path in paths], tokenizer.size)
 

@@ -14,7 +14,7 @@ from data.listing import find_files
 from data.messages import read_templated
 from data.readers import table_or_lines
 from data.sources import DataSource
-from data.tokenizer import GPT2_MODELS, IMAGE, Spec, Tokenizer, load_tokenizer, read_tokenizer
+from data.tokenizer import GPT2_MODELS, GPT2_SIZE, IMAGE, Spec, Tokenizer, load_tokenizer, read_tokenizer
 from data.tokens import own_tokenizer
 from trainer_config import TrainerConfig
 from utils import UserError, digest, read_json, require, say
@@ -23,6 +23,11 @@ CHOOSE_TEMPLATE = "data.template:choose_template"  # only conversations need it
 BPE_SAMPLE = 100_000_000  # characters that a BPE is trained on, if the data has more
 PASSAGE = 1 << 12  # characters that are drawn together
 LONG_RUN = re.compile(r"(\S{256}|\s{256})")  # training takes time in the square of a word's length, so these are cut
+# GPT-2's pattern cuts a word at each combining mark, as Hindi has in most syllables. llama.cpp knows this as qwen35.
+WORDS_WITH_MARKS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def strings(value: Any) -> Iterator[str]:
@@ -59,6 +64,9 @@ def bpe_spec(sources: list[DataSource], chat: bool, size: int) -> Spec:
     level = library.pre_tokenizers.ByteLevel
     core = library.Tokenizer(library.models.BPE())
     core.pre_tokenizer, core.decoder = level(add_prefix_space=False), library.decoders.ByteLevel()
+    if any(map(require("regex").compile(r"\p{L}\p{M}").search, bpe_sample(sources, chat))):
+        words = library.pre_tokenizers.Split(library.Regex(WORDS_WITH_MARKS), "isolated")
+        core.pre_tokenizer = library.pre_tokenizers.Sequence([words, level(add_prefix_space=False, use_regex=False)])
     trainer = library.trainers.BpeTrainer(
         vocab_size=size, special_tokens=[END], initial_alphabet=level.alphabet(), show_progress=False
     )
@@ -70,7 +78,7 @@ def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) 
     data, cache = config.data, cache_folder(config.cache_dir)
     name = data.tokenizer
     if ready := [source.train[0] for source in sources if source.holds_tokens]:  # the files have chosen already
-        if own := own_tokenizer(ready[0]):
+        if own := own_tokenizer(ready[0], load_tokenizer(name, cache).size if "/" in name else GPT2_SIZE):
             say(f"{ready[0]} brings its own tokenizer")
             return own
         name = "gpt2" if name in ("char", "bpe") else name
@@ -93,8 +101,8 @@ def new_tokenizer(config: TrainerConfig, sources: list[DataSource], chat: bool) 
             spec = {"kind": "char", "alphabet": "".join(sorted(chars))}
         to.write_text(json.dumps(spec))
 
-    path = cached(cache / f"{digest(name, data.bpe_vocab_size, BPE_SAMPLE, inputs, sorted(chars))}.json", make)
-    return Tokenizer(read_json(path))
+    made_from = digest(name, data.bpe_vocab_size, BPE_SAMPLE, WORDS_WITH_MARKS, inputs, sorted(chars))
+    return Tokenizer(read_json(cached(cache / f"{made_from}.json", make)))
 
 
 def model_tokenizer(name: str, folder: Path, cache_dir: str | None = None) -> Tokenizer:

@@ -1,7 +1,7 @@
 """Runs of earlier formats, as today's code reads them. Opening one changes nothing on disk; a resume writes today's.
 
 Run folder 1 lists the steps at which a run had finished apart from the other kept ones. It held out the end of
-its text, and its URLs are whole. Its first runs lack
+its text, which no line divided. Its URLs are whole, and were cached without a version. Its first runs lack
 `eval_tokens` and `format`, and what tools compare runs by.
 Checkpoint 2 names the optimiser's tensors "WEIGHT/KEY", and tags each of its other values with a type.
 Checkpoint 1 has no such values, and does not list the frozen weights.
@@ -29,7 +29,8 @@ ONCE_READ_AS_TEXT = re.compile(r"\.(csv|psv|tsv|jl|jsonlines)(\.\w+)?$", re.IGNO
 
 def upgrade_record(record: dict, run: Path) -> dict:
     record = without_secrets(record)
-    settings = record["settings"] | {"data.val_parts": 1}
+    settings = record["settings"] | {"data.val_parts": 1, "data.separator": ""}
+    settings["data.pinned"] = dict.fromkeys(re.findall(r"'(https?://[^']+)", str(settings)), "")
     if "training.eval_tokens" not in settings:  # it goes on with the rows that it has always read
         rows = settings.pop("training.eval_iters") * settings["training.batch_size"]
         settings |= {"training.eval_tokens": rows * settings["training.block_size"], "data.format": "legacy"}

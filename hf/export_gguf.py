@@ -7,6 +7,7 @@ from typing import Any
 import gguf
 from torch import Tensor
 
+from data.vocabulary import WORDS_WITH_MARKS
 from trainer_config import Architecture
 from utils import UserError
 
@@ -55,14 +56,16 @@ def write_shape(writer: Any, arch: Architecture) -> None:
 def write_tokenizer(writer: Any, converted: Any, size: int, stop: list[int]) -> None:
     core = json.loads(converted.backend_tokenizer.to_str())
     step, merges = core["pre_tokenizer"] or {}, core["model"].get("merges")
-    if core["normalizer"] or not merges or not step.get("use_regex") or step["add_prefix_space"]:  # unlike GPT-2's
+    has_marks = json.dumps(WORDS_WITH_MARKS) in json.dumps(step)
+    is_like_gpt2 = step.get("use_regex") and not step["add_prefix_space"]
+    if core["normalizer"] or not merges or not (has_marks or is_like_gpt2):
         raise UserError(NEEDS)
     names = converted.convert_ids_to_tokens(range(size))
     types = [gguf.TokenType.NORMAL if name else gguf.TokenType.UNUSED for name in names]
     for added in core["added_tokens"]:
         types[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
+    writer.add_tokenizer_pre("qwen35" if has_marks else "gpt-2")
     writer.add_token_list([name or f"[PAD{id}]" for id, name in enumerate(names)])
     writer.add_token_types(types)
     writer.add_token_merges([" ".join(pair) for pair in merges])

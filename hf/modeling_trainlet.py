@@ -58,9 +58,7 @@ class TrainletModel(PreTrainedModel):
         arch.rope_scaling = arch.rope_scaling and SimpleNamespace(**arch.rope_scaling)
         with torch.device("cpu"):  # not transformers' meta device, on which no `__init__` can compute anything
             self.model: Any = Model(arch).to(torch.get_default_dtype())
-        for (
-            module
-        ) in self.model.modules():  # the export holds every buffer, and transformers loads only persistent ones
+        for module in self.model.modules():  # the export holds every buffer, and transformers loads persistent ones
             module._non_persistent_buffers_set.clear()
         self.post_init()
 

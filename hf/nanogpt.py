@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from data.files import cache_folder, cached, content_hash
+from data.meta import meta_spec, read_meta
 from data.tokenizer import GPT2_SIZE, Tokenizer, load_tokenizer
-from data.tokens import nanogpt_alphabet
+from data.tokens import PADDING
 from errors import name_list
 from hf.configs import GPT2_SWITCHES
 from hf.pretrained import read_weights
@@ -32,13 +33,13 @@ def find_ckpt(name: str) -> Path | None:
 
 
 def find_tokenizer(file: Path, saved: dict, size: int) -> Tokenizer:
-    """GPT-2's, or the characters in the meta.pkl of the data set that it was trained on."""
-    if GPT2_SIZE <= size < GPT2_SIZE + 128:
+    """GPT-2's, or that of the meta.pkl of the data set that it was trained on."""
+    if GPT2_SIZE <= size < GPT2_SIZE + PADDING:
         return load_tokenizer("gpt2", cache_folder(None))
     in_checkout = Path("data", str(saved.get("config", {}).get("dataset", "DATASET")), "meta.pkl")
     for meta in (file.with_name("meta.pkl"), file.parent.parent / in_checkout, in_checkout):
-        if meta.exists() and len((spec := nanogpt_alphabet(meta))["alphabet"]) == size:
-            return Tokenizer(spec)
+        if meta.exists() and len(names := read_meta(meta)[0]) == size:
+            return Tokenizer(meta_spec(names))
     raise UserError(f"{file} has {size} ids, and does not say which; copy its {in_checkout} beside it")
 
 
@@ -63,4 +64,4 @@ def convert(file: Path, folder: Path) -> None:
 
 def converted(file: Path) -> Path:
     cache = cache_folder(None)
-    return cached(cache / f"{content_hash([file], cache)}.nanogpt", partial(convert, file))
+    return cached(cache / f"{content_hash([file], cache)}.ckpt", partial(convert, file))

@@ -50,11 +50,13 @@ def idle_keys(config: TrainerConfig, objective: Objective) -> dict:
     idle = {rf"{section}\..*": f"objective={section}" for section in SECTIONS if section != objective.section}
     kind = objective.data_kind(config)
     if kind == "conversations":
-        idle["long_documents|mask_documents|text_field|val_tokens|val_parts"] = "objective=pretrain or distill"
+        idle["long_documents|mask_documents|separator|val_tokens|val_parts"] = "objective=pretrain or distill"
     if kind == "text":
         idle["chat_template|template_args.*|pack|show_example"] = "an objective that reads conversations"
     if kind == "text" or not objective.weighs_tokens:
         idle["mask_prompt|critical_.*"] = "objective=sft"
+    if kind == "conversations" and not objective.weighs_tokens:
+        idle["text_field"] = "objective=pretrain, distill or sft"
     return idle
 
 

@@ -216,4 +216,6 @@ class Objective(Task):
         row = next(iter((self.data.val or self.data.train).values())).get(0, 0)
         prompt = (row[0][0].ids[: int(row[0][0].weights.argmax()) or None] if self.chat else row[:8]).tolist()
         how = SamplingOptions(max_new_tokens=self.config.sample_tokens, seed=self.config.seed)
-        return self.tokenizer.decode(prompt) + "".join(stream_text(self.model, self.tokenizer, prompt, how))
+        return self.tokenizer.decode(prompt).rstrip("\ufffd") + "".join(
+            stream_text(self.model, self.tokenizer, prompt, how)
+        )

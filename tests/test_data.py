@@ -128,7 +128,7 @@ def test_a_text_in_memory_trains_as_it_does_from_a_token_file(capsys):
         (gzip.compress(b"id,text\n" * 9), "starts as a table does"),
         (b"PK\3\4" + bytes(99), "rename it to end in .zip"),
         (b"PAR1\x15\x04" + bytes(99), "no sound Parquet file"),
-        ("中文".encode("utf-16") * 99, "data.encoding"),
+        ("中文".encode("gbk") * 99, "data.encoding"),
         (b"\xef\xbb\xbf", "holds no text"),
     ],
     ids=range(13),
@@ -202,7 +202,7 @@ def test_a_secret_in_a_url_is_sent_but_neither_stored_nor_printed(monkeypatch, c
         ("a.txt", b"", "a.txt holds no text"),
         ("a.txt", b"short", "a.txt leaves 4 tokens.*lower block_size"),
         ("a.txt", b"\x01\x02\0\0", "a.txt, line 1 is binary"),
-        ("a.txt", "text".encode("utf-16"), "a.txt is UTF-16; set data.encoding=utf-16"),
+        ("a.txt", "text".encode("utf-16-le"), "a.txt, line 1 is binary.*name its encoding"),
         ("a.txt", "one\ncafé".encode("cp1252"), "a.txt, line 2 is not utf-8.*data.encoding"),
         ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "cannot read a.txt.gz .* damaged"),
         ("a.txt.zst", require(ZSTD).compress(b"abc" * 99)[:-3], "cannot read a.txt.zst .* damaged"),
@@ -381,7 +381,7 @@ def test_nanogpt_and_llmc_files_train_as_they_are_and_no_pickle_runs():
     with pytest.raises(UserError, match="holds id 258"):
         dataset(train="stray.bin").train[""].read(49_999, 8)
     train("out_dir=base max_iters=1")
-    for name, message in (("nano", "characters of its meta.pkl"), ("web", "holds gpt2 tokens")):
+    for name, message in (("nano", "tokens of its meta.pkl"), ("web", "holds gpt2 tokens")):
         with pytest.raises(UserError, match=message):
             train(f"init_from=base train={name} out_dir=other")
 
@@ -399,7 +399,7 @@ def test_a_folder_gives_its_bulk_and_never_its_validation_file(capsys):
     for name in ("a", "v"):
         write_rows(f"set/{name}.jsonl", [{"text": name * 50}])
     Path("set/fetch.py").write_text("print()")
-    Path("set/index.bin").write_bytes(b"ab")
+    Path("set/a.idx").write_bytes(b"ab")
     assert read("set", val=str(Path("set/v.jsonl").resolve())) == [97] * 50
     assert "leaving out 2 of another kind" in capsys.readouterr().err
 

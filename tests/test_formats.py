@@ -79,7 +79,7 @@ def test_a_saved_dataset_gives_each_row_once_and_keeps_its_splits_apart(capsys):
     data = dataset(train="set")
     assert bytes(data.train[""].read(0, 99).tolist()) == b"tr" * 20
     assert bytes(data.val[""].read(0, 99).tolist()) == b"va" * 20
-    assert "leaving out its split test" in capsys.readouterr().err
+    assert "leaving out other splits: set/test" in capsys.readouterr().out
 
 
 def test_any_cell_survives_any_csv_dialect():
@@ -259,6 +259,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def answer(self):
         path = unquote(urlsplit(self.path).path)
+        if "gated" in path:
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.send_header("X-Error-Message", "Access to it is restricted.")
+            self.send_header("X-Request-Id", "Root=1-" + "0123456789abcdef" * 5)
+            self.send_header("Content-Length", "0")
+            return self.end_headers()
         commit = next((sha for sha, name in self.revisions.items() if sha in path or f"/{name}" in path), None)
         entries = [{"type": "file", "path": name, "oid": name[-7] * 40, "size": 15} for name in self.files]
         if "/resolve/" in path:
@@ -295,4 +302,7 @@ def test_hub_paths_take_patterns_and_revisions(monkeypatch):
             assert bytes(32 if id == 256 else id for id in read(f"hf://datasets/o/n{path}")).decode() == expected
         with pytest.raises(UserError, match="cannot fetch hf://datasets/o/n@gone"):
             read("hf://datasets/o/n@gone")
+        for arguments in ("init_from=o/gated", "train=hf://datasets/o/gated"):
+            with pytest.raises(UserError, match="gated repo.*Access to it is restricted"):
+                train(arguments)
         server.shutdown()

@@ -1,11 +1,18 @@
+import dataclasses
+import os
 import random
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import trl
+from torch.distributed import DistBackendError
 
+import errors
 from settings import FIELDS, make_config, merge, read_launch, read_recipe
-from trainer_config import TrainerConfig
+from trainer_config import SECTION_OF, TrainerConfig
 from utils import UserError
 
 from helpers import ROOT, metrics, train
@@ -91,6 +98,62 @@ def test_a_bad_argument_is_refused_before_any_work(arguments, message):
     with pytest.raises(UserError, match=message):
         train(arguments)
     assert not Path("runs").exists()
+
+
+def test_anchors_and_merges():
+    lines = ["common: &common {seed: 5, max_iters: 9}", "training: {<<: *common, max_iters: 2}", "data:", "  sources:"]
+    lines += ["    a: &a {train: a.txt, weight: 2}", "    b: {<<: *a, train: b.txt}"]
+    Path("c.yaml").write_text("\n".join(lines))
+    cfg = config("c.yaml")
+    assert (cfg.seed, cfg.max_iters, cfg.sources["b"]) == (5, 2, {"train": "b.txt", "weight": "2"})
+
+
+def test_a_recipe_that_would_never_end_gets_a_quick_line():
+    nested = [f"  k{n + 1}: &k{n + 1} [{', '.join([f'*k{n}'] * 9)}]" for n in range(30)]
+    merged = [f"  k{n + 1}: &k{n + 1} {{<<: [*k{n}, *k{n}]}}" for n in range(60)]
+    recipes = ["\n".join(["data:", "  k0: &k0 {a: b}", *lines]) for lines in (nested, merged)]
+    recipes += [f"data: {{template_args: {'{a: ' * depth}1{'}' * depth}}}" for depth in (150, 230, 300, 10**5)]
+    for number, text in enumerate(recipes):
+        Path(f"{number}.yaml").write_text(text)
+    code = f"""
+import resource, train, utils
+resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+for number in range({len(recipes)}):
+    try:
+        train.main([f"{{number}}.yaml", "objective=sft", "train=rows.jsonl"])
+    except utils.UserError as error:
+        print("refused:", error)
+"""
+    said = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)}, timeout=99)
+    assert re.fullmatch(rb"(refused: .*over 1 MB.*\n){2}(refused: .*\n){3}refused: .*nested too deeply.*\n", said)
+
+
+def test_keys_of_other_trainers_are_suggested_by_meaning_or_not_at_all():
+    meant = {
+        "max_length": "block_size", "pref_beta": "beta", "eval_steps": "eval_interval", "cutoff_len": "block_size",
+        "num_train_epochs": "epochs", "data": "data.train", "lora_target": "target_modules",
+    }  # fmt: skip
+    for theirs, ours in meant.items():
+        with pytest.raises(UserError, match=rf"did you mean (\w+\.)?{ours}\?"):
+            config(f"{theirs}=1")
+    fields = [field for kind in (trl.SFTConfig, trl.DPOConfig, trl.GRPOConfig) for field in dataclasses.fields(kind)]
+    for name in {field.name for field in fields} - SECTION_OF.keys():
+        if not re.fullmatch("|".join(errors.THEIR_NAMES.values()), name):
+            assert errors.suggest(name, errors.KEYS) == "--help lists the keys", name
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (DistBackendError("NCCL error: ncclUnhandledCudaError\nFailed to CUDA calloc 6291456 bytes"), "out of memory"),
+        (DistBackendError("NCCL error: Cuda failure 2 'out of memory'"), "out of memory"),
+        (DistBackendError("NCCL error: remote process exited"), "lost contact"),
+        (ModuleNotFoundError(name="backports"), "pip install backports.zstd$"),
+    ],
+)
+def test_a_failure_is_named_for_its_cause(error, message):
+    with pytest.raises(SystemExit, match=message):
+        errors.exit_with(error)
 
 
 def test_arguments_stay_text_and_reach_nested_keys():

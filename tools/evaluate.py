@@ -58,7 +58,7 @@ class TextTask(Task):
     def measure(self, options: Options, block_size: int) -> dict:
         reading = options.model_dump(include=set(Reading.model_fields))
         self.config = make_config(reading | {"batch_size": max(1, 4096 // block_size)})
-        source = DataSource(SourceConfig(), self.config)
+        source = DataSource(SourceConfig(), self.config, is_new=True)
         corpus = open_corpus(find_files(options.data, source.cache, source.format), source, self.tokenizer)
         tokens = min(len(corpus.ids) - 1, options.max_tokens or len(corpus.ids))
         if tokens < 1:
