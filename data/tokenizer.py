@@ -168,7 +168,8 @@ class Tokenizer:
     def encode_rest(self, text: str, specials: bool = False) -> np.ndarray:
         """For a text that goes on from another. SentencePiece would put a space before it, as before any start."""
         if isinstance(self.base, HuggingFace) and self.base.marks_start:
-            lead, ids = self.encode("\n"), self.encode("\n" + text, specials)
+            before = "a" if text.startswith(" ") else "\n"  # some make one space of a new line and a space
+            lead, ids = self.encode(before), self.encode(before + text, specials)
             if np.array_equal(ids[: len(lead)], lead):
                 return ids[len(lead) :]
         return self.encode(text, specials)

@@ -23,6 +23,13 @@ def workspace(tmp_path, tmp_path_factory, monkeypatch):
     return tmp_path
 
 
+@pytest.fixture
+def val_may_be_train(monkeypatch):
+    """For comparing the numbers of an evaluation with those of training, on the same rows."""
+    for module in ("data.holdout", "data.examples"):
+        monkeypatch.setattr(f"{module}.refuse_overlap", lambda *_: None)
+
+
 def pytest_collection_finish():
     gc.freeze()  # the libraries' objects, which each full collection would scan again
 

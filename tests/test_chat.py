@@ -171,7 +171,7 @@ def test_collating_keeps_every_target_of_every_example():
         assert "positions" not in inputs or (inputs["positions"] == inputs["ids"] % 100).all()
 
 
-def test_what_was_cut_or_dropped_is_reported(capsys):
+def test_what_was_cut_or_dropped_is_reported(capsys, val_may_be_train):
     long = "x" * 70
     rows = [
         {"prompt": "p", "chosen": "a", "rejected": "b"},

@@ -93,8 +93,8 @@ def outcome(load, config, capsys):
 
 
 def test_a_text_in_memory_trains_as_it_does_from_a_token_file(capsys):
-    parts = ["a", "cat ", "\r\n", "<|endoftext|>", *"\n\r\té中🙂\u2028\x85\x1a\ufeff"]
-    starts = ["\ufeff", "\ufeff\ufeff", "\r", "\ufffd", "{", "[", '"', "text", "id,", ";", "\0"]
+    parts = ["a", "cat ", "\r\n", *"\n\r\té中🙂\u2028\x85\x1a\ufeff"]
+    starts = ["a\n<|endoftext|>\n", "\ufeff", "\ufeff\ufeff", "\r", "\ufffd", "{", "[", '"', "text", "id,", ";", "\0"]
     rng, kinds = random.Random(0), Counter()
     for trial in range(150):
         start = rng.choices(starts, k=rng.choice([0, 0, 1, 3]))
@@ -362,8 +362,8 @@ def test_nanogpt_and_llmc_files_train_as_they_are_and_no_pickle_runs():
             return open, ("ran", "w+")
 
     Path("nano").mkdir()
-    for split in ("train", "val"):
-        (np.arange(300, dtype=np.uint16) % 3).tofile(f"nano/{split}.bin")
+    for split, period in (("train", 3), ("val", 2)):
+        (np.arange(300, dtype=np.uint16) % period).tofile(f"nano/{split}.bin")
     Path("nano/meta.pkl").write_bytes(pickle.dumps({"itos": dict(enumerate("\nab")), "more": Trap()}))
     train("train=nano max_iters=1")
     assert (
@@ -432,7 +432,7 @@ def test_a_mixture_delivers_its_weights_and_resumes_exactly(key, expected):
     assert {"val/loss/a", "val/loss/b", "val/bpb/c"} <= set(metrics()[-1])
 
 
-def test_length_policies_and_document_masks():
+def test_length_policies_and_document_masks(val_may_be_train):
     write_rows("d.jsonl", [{"text": "abcdefghijklmnopqrst"}, {"text": "XY"}, {"text": "Z12"}])
 
     def rows(policy, count):

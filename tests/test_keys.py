@@ -80,6 +80,7 @@ TESTED_ELSEWHERE = {
     "test_resume.py": "wandb_log accept_new_data",
     "test_templates.py": "template_args.enable_thinking",
     "test_train.py": "compile device",
+    "test_ordinary_files.py": "columns.prompt separator pinned",
     "test_parallel.py": "strategy offload timeout activation_checkpointing pack",
     "test_vision.py": "freeze_decoder freeze_encoder",
     "stock_models.py": "vision_encoder image_size",
@@ -238,7 +239,7 @@ def test_training_without_validation(name, capsys):
         train("val_fraction=0 lr_schedule=reduce_lr_on_plateau out_dir=other")
 
 
-def test_the_loss_on_training_rows_is_measured_as_on_validation_rows():
+def test_the_loss_on_training_rows_is_measured_as_on_validation_rows(val_may_be_train):
     write_rows("same.jsonl", [{"prompt": str(index), "completion": "cat " * index} for index in range(1, 9)])
     train("objective=sft train=same.jsonl val=same.jsonl eval_train=true eval_tokens=0 dropout=0.3")
     assert metrics(name="eval_train/loss") == metrics(name="val/loss")

@@ -80,7 +80,7 @@ def six_rows(fields):
 
 
 @pytest.mark.parametrize("masked", [True, False])
-def test_sft_matches_trl(masked):
+def test_sft_matches_trl(masked, val_may_be_train):
     rows, data = six_rows(["prompt", "completion"])
     objective, model = set_up(f"init_from=base objective=sft {data} mask_prompt={masked}")
     theirs, tokenizer = twin(model)
@@ -94,7 +94,7 @@ def test_sft_matches_trl(masked):
 
 
 @pytest.mark.parametrize(("ours", "kind"), [("", "sigmoid"), ("ipo=true", "ipo")])
-def test_dpo_matches_trl(ours, kind):
+def test_dpo_matches_trl(ours, kind, val_may_be_train):
     rows, data = six_rows(["prompt", "chosen", "rejected"])
     objective, model = set_up(f"init_from=base objective=dpo {data} beta=0.3 {ours}")
     reference, tokenizer = twin(model)
@@ -132,7 +132,7 @@ def test_smoothing_the_nll_term_and_critical_tokens_follow_their_formulas():
     torch.testing.assert_close(objective.loss(model, batch)[0], (token_losses(model, row[0][0]) * scale).sum())
 
 
-def test_the_reward_loss_matches_trl():
+def test_the_reward_loss_matches_trl(val_may_be_train):
     rows, data = six_rows(["prompt", "chosen", "rejected"])
     train(f"init_from=base objective=reward {data} out_dir=scorer max_iters=1")
     objective, model = set_up(f"init_from=scorer objective=reward {data}")
@@ -281,7 +281,7 @@ def test_answer_matching(completion, answer, right):
     assert matches(completion, answer) is right
 
 
-def test_rewards_are_weighed_logged_and_may_pass_over_a_row(capsys):
+def test_rewards_are_weighed_logged_and_may_pass_over_a_row(capsys, val_may_be_train):
     Path("many.py").write_text(
         "def length(completion):\n    return len(completion)\n"
         "def odd(completion, number):\n    return 10 if number % 2 else None\n"

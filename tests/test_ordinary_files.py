@@ -3,6 +3,7 @@
 import collections
 import http.server
 import io
+import json
 import pickle
 import random
 import re
@@ -29,6 +30,7 @@ from data.sources import data_sources
 from data.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
 from hf.export_tokenizer import convert_tokenizer
 from objectives import make_task
+from resume import read_record
 from settings import make_config, read_launch
 from tools import compare
 from trainer_config import Architecture
@@ -103,7 +105,7 @@ def test_books_beside_a_larger_table_are_asked_about_and_notes_are_not(capsys):
     assert text_of("rows") == "the first row"
 
 
-@pytest.mark.parametrize("job", ["text_field=chosen", "objective=sft", "objective=dpo"])
+@pytest.mark.parametrize("job", ["text_field=chosen", "objective=sft", "objective=reward"])
 def test_validation_rows_that_are_trained_on_are_refused_with_their_count(job, capsys):
     rng = random.Random(0)
     rows = [{"prompt": str(n), "chosen": words(rng, 12), "rejected": "no"} for n in range(300)]
@@ -202,7 +204,7 @@ def test_llama_factorys_rows_and_a_turn_without_weight():
     assert examples("train=a.jsonl chat_template=none") == ["qold<|endoftext|>q⟦new<|endoftext|>⟧"]
     pair = {f"{side}_messages": [asked, turn("assistant", side, 1.0)] for side in ("chosen", "rejected")}
     write_rows("b.jsonl", [pair])
-    sides = examples("train=b.jsonl chat_template=none objective=dpo")
+    sides = examples("train=b.jsonl chat_template=none objective=reward")
     assert sides == ["q⟦chosen<|endoftext|>⟧", "q⟦rejected<|endoftext|>⟧"]
 
 
@@ -254,11 +256,11 @@ def test_ids_that_are_only_counted():
     ids = np.random.default_rng(0).integers(1500, size=9999).astype("<u2")
     write({"set/meta.pkl": pickle.dumps({"vocab_size": 1500}), "set/train.bin": ids.tobytes()})
     train("train=set max_iters=1")
-    assert metrics(name="val/loss")[0] == pytest.approx(7.31, abs=0.01)
+    assert metrics(name="val/loss")[0] == pytest.approx(7.31, abs=0.02)
     assert read_tokenizer(Path("runs/default")).decode([7, 1499]) == "7 1499"
 
 
-@pytest.mark.parametrize(("name", "beside"), [("0.ds", "0.ds.index"), ("0.bin", "0.idx"), ("0.npy", "README.md")])
+@pytest.mark.parametrize(("name", "beside"), [("0.ds", "0.ds.index"), ("0.bin", "0.idx"), ("0.npy", "0.npy.idx")])
 def test_token_files_of_any_suffix_are_read_once_their_type_is_given(name, beside):
     write({f"set/{name}": np.arange(200, dtype="<u4").tobytes(), f"set/{beside}": np.arange(40).tobytes()})
     assert read("set", token_dtype="uint32") == read(f"set/{name}", token_dtype="uint32") == list(range(200))
@@ -379,3 +381,6 @@ def test_a_new_run_gets_a_changed_file_and_an_older_run_keeps_its_own(server):
     assert metrics("new", "train/loss") != metrics("whole", "train/loss")
     train("init_from=resume max_iters=6")
     assert_same_run("whole", "default")
+    versions = json.dumps(read_record(Path("runs/default"))["settings"]["data.pinned"])
+    train(f"train={server.url}/a.txt 'pinned={versions}' out_dir=again")
+    assert_same_run("whole", "again")

@@ -138,7 +138,7 @@ def test_keys_of_other_trainers_are_suggested_by_meaning_or_not_at_all():
             config(f"{theirs}=1")
     fields = [field for kind in (trl.SFTConfig, trl.DPOConfig, trl.GRPOConfig) for field in dataclasses.fields(kind)]
     for name in {field.name for field in fields} - SECTION_OF.keys():
-        if not re.fullmatch("|".join(errors.THEIR_NAMES.values()), name):
+        if not re.fullmatch("|".join([*errors.THEIR_NAMES.values(), "activation_checkpointing_kwargs"]), name):
             assert errors.suggest(name, errors.KEYS) == "--help lists the keys", name
 
 

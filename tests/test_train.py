@@ -177,7 +177,7 @@ def test_save_weights_and_dev():
     assert best < 9 and metrics()[-1]["train/loss"] < metrics()[-1]["val/loss"] - 1
 
 
-def test_sampling_is_seeded_and_a_chat_reads_lines(capsys, monkeypatch):
+def test_sampling_is_seeded_and_a_chat_reads_lines(capsys, monkeypatch, val_may_be_train):
     train("max_iters=3")
     texts = []
     for seed in (1, 1, 2):
