@@ -190,7 +190,7 @@ def test_what_was_cut_or_dropped_is_reported(capsys, val_may_be_train):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"text": "a"}, "no assistant turn in text"),
+        ({"body": "a"}, "no assistant turn in body"),
         ({"messages": [{"role": "user"}]}, "needs a role and text"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "the role 'robot'"),
         ({"messages": [USER, ANSWER], "images": ["a.png"]}, "set vision_encoder"),

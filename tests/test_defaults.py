@@ -69,7 +69,7 @@ def test_a_trained_model_keeps_its_own_dropout(bare):
         assert stored(f"on-{name}").dropout == dropout
 
 
-def test_conversations_get_a_length_that_fits_within_the_context(bare, capsys):
+def test_conversations_get_a_length_that_fits_within_the_context(val_may_be_train, bare, capsys):
     rng = random.Random(0)
     write_rows("long.jsonl", [{"prompt": words(rng, 2), "completion": words(rng, 3 * n)} for n in range(1, 41)])
     for context, cut in ((1024, False), (128, True)):

@@ -26,8 +26,8 @@ def write_checkout(bias=True):
         Path(folder).mkdir(parents=True, exist_ok=True)
     meta = {"vocab_size": 11, "itos": dict(enumerate(ALPHABET)), "stoi": {c: i for i, c in enumerate(ALPHABET)}}
     Path("nano/data/letters/meta.pkl").write_bytes(pickle.dumps(meta))
-    for split in ("train", "val"):
-        (np.arange(400, dtype=np.uint16) % 11).tofile(f"nano/data/letters/{split}.bin")
+    for split, period in (("train", 11), ("val", 7)):
+        (np.arange(400, dtype=np.uint16) % period).tofile(f"nano/data/letters/{split}.bin")
     sizes = {"n_layer": 2, "n_head": 2, "n_embd": 16, "vocab_size": 11}
     config = transformers.GPT2Config(**sizes, n_positions=64, activation_function="gelu")
     oracle = transformers.GPT2LMHeadModel(config).eval().requires_grad_(False)
