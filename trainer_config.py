@@ -290,9 +290,10 @@ class DataConfig(Reading):
     val: Files = []  # validation data; none: hold out val_fraction of train
     dev: Files = []  # for train_or_dev=dev: a smaller training set
     sources: dict[str, dict] = {}  # in place of train, a mixture: {NAME: {train, val, weight or share}}
-    pinned: dict[str, str] = {}  # by URL, the version that this run reads; the launch fills it in
+    max_files: Size | Literal["auto"] | None = None  # read only the first files of train; auto: enough for max_tokens
+    pinned: dict[str, str] = {}  # by URL or hf:// name, the version that this run reads; the launch fills it in
     val_fraction: Rate = 0.1  # for val=[]: share held out; 0: train without validation
-    val_tokens: Size | None = None  # for val=[]: most tokens of text held out; null: 2M, or one evaluation
+    val_tokens: Size | None = None  # most tokens of text to validate on; null: all of val, or about 2M held out
     val_parts: Size = 64  # for val=[]: documents are held out at this many places; 1: at the end
     shuffle: bool = True  # false: rows come in the order of the files
     tokenizer: str = "gpt2"  # bpe is trained here; or any tiktoken encoding, Hub id or folder

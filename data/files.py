@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from tqdm import tqdm
 
 from data import default_text
 from data.formats import kind
-from utils import UserError, digest, locked, remove, replacing, write_atomically
+from utils import UserError, digest, locked, rank, remove, replacing, world_size
+
+AT_ONCE = 4  # files that a rank works on
 
 progress: Any = partial(tqdm, unit=" rows", unit_scale=True, delay=1, leave=False, disable=None)
 
@@ -56,17 +59,36 @@ def cached(path: Path, make: Callable[[Path], object]) -> Path:
     return path
 
 
+def work_on(items: list, work: Callable, doing: str) -> list:
+    """Each rank starts at another item, so that ranks share work that is cached. Ctrl-C waits for no thread."""
+    first = len(items) * rank() // world_size()
+    with ThreadPool(AT_ONCE) as pool:
+        done = list(progress(pool.imap(work, items[first:] + items[:first]), doing, len(items), unit=" files"))
+    return done[-first:] + done[:-first]
+
+
+def cached_each(files: list[Path], names: list[str], cache: Path, make: Callable, doing: str) -> list[Path]:
+    """What `make(file, to)` makes of each file, under its name. Folders of a hundred are quick to search."""
+    paths = [cache.joinpath(name[:2], name) for name in names]
+    if missing := [(path, partial(make, file)) for file, path in zip(files, paths, strict=True) if not path.exists()]:
+        work_on(missing, lambda pair: cached(*pair), doing)
+    return paths
+
+
+def write_hash(file: Path, to: Path) -> None:
+    with file.open("rb") as stream:
+        to.write_text(hashlib.file_digest(stream, "sha256").hexdigest())
+
+
+def file_hashes(files: list[Path], cache: Path) -> list[tuple[str, str]]:
+    """Each file's kind, and a hash of its bytes, which is remembered for as long as it is not touched."""
+    stats = [(os.path.abspath(file), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
+    memos = cached_each(files, list(map(digest, stats)), cache, write_hash, "hashing")
+    return [(kind(file), memo.read_text()) for file, memo in zip(files, memos, strict=True)]
+
+
 def content_hash(files: list[Path], cache: Path) -> str:
-    """A hash of the files' bytes and kinds. It is remembered for as long as they are not touched."""
-    stats = [(str(file.resolve()), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
-    memo = cache / f"{digest(stats)}.hash"
-    if not memo.exists():
-        hashes = []
-        for file in files:
-            with file.open("rb") as stream:
-                hashes.append((kind(file), hashlib.file_digest(stream, "sha256").hexdigest()))
-        write_atomically(memo, digest(hashes))
-    return memo.read_text()
+    return digest(file_hashes(files, cache))
 
 
 def default_corpus(cache: Path) -> Path:

@@ -2,12 +2,13 @@
 
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from data.files import explaining
-from utils import UserError, read_json, require
+from data.files import cached, explaining
+from utils import UserError, digest, read_json, require
 
 HUB_PATH = re.compile(
     r"hf://datasets/(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/(convert|pr)/[^/]+|[^/]+))?(?P<inside>/.*)?"
@@ -22,17 +23,32 @@ def snapshot(name: str, fix: str, repository: str, **options: Any) -> Path:
         return Path(require("huggingface_hub").snapshot_download(repository, **options))
 
 
-def hub_dataset(name: str) -> str:
-    """hf://datasets/OWNER/NAME[@REVISION][/PATH_OR_GLOB] as a local pattern."""
+def hub_dataset(name: str, cache: Path, pinned: dict[str, str]) -> tuple[Path, str, Callable]:
+    """For hf://datasets/OWNER/NAME[@REVISION][/FILES]: a folder with an empty file for each of the repository's,
+    FILES, and a function that fetches one of the folder's files. `pinned` keeps a run to its commit.
+    """
     form = "write hf://datasets/OWNER/NAME[@REVISION]/FILES"
     if not (parts := HUB_PATH.fullmatch(name)):
         raise UserError(f"{name} names no data set; {form}")
-    inside = (parts["inside"] or "").strip("/")
+    hub, repository = require("huggingface_hub"), parts["repository"]
     revision = parts["revision"] and unquote(parts["revision"]).replace("~parquet", "refs/convert/parquet")
-    flat = inside.replace("**/", "*")  # in the Hub's patterns a star crosses folders; the local glob then narrows them
-    patterns = [name + end for name in (flat, flat.replace("[", "[[]")) for end in ("", "/*")] if inside else None
-    folder = snapshot(name, form, parts["repository"], repo_type="dataset", revision=revision, allow_patterns=patterns)
-    return str(folder / inside)
+    if name not in pinned:
+        pinned[name] = snapshot(name, form, repository, repo_type="dataset", revision=revision, allow_patterns=[]).name
+
+    def ask(function: Callable, *arguments: str) -> Any:
+        with explaining(f"cannot fetch {name} from the Hub", "check the network, and start again"):
+            return function(repository, *arguments, repo_type="dataset", revision=pinned[name])
+
+    def write_names(to: Path) -> None:
+        for file in map(to.joinpath, ask(hub.list_repo_files)):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.touch()
+
+    def fetch(file: Path) -> Path:
+        return Path(ask(hub.hf_hub_download, file.relative_to(names).as_posix()))
+
+    names = cached(cache / digest(repository, pinned[name]), write_names)
+    return names, (parts["inside"] or "").strip("/"), fetch
 
 
 def hub_id(name: str) -> str:

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from textwrap import shorten
 from typing import Any
 
 from data.archives import unpacked
+from data.files import work_on
 from data.formats import BESIDE_IDS, TABLES, format_of
 from data.hub import hub_dataset
 from data.urls import download
@@ -21,6 +23,9 @@ from utils import UserError, warn
 BOOKKEEPING = re.compile(r"dataset_(infos?|dict)\.json|state\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
 MEDIA = re.compile(r"(?i)\.(png|jpe?g|gif|webp|svg|heic|bmp|ico|tiff?|mp[34]|mov|wav|m4a)$")
 NOTES = re.compile(rf"(?i)^(readme|licen[cs]e|changelog|requirements)|sums?\b|\.(md|py|sh|ya?ml|log)$|{BESIDE_IDS}")
+VALIDATION = "val|valid|validation|dev|eval"
+HELD_OUT = re.compile(rf"(?<![a-z])(test|testing|{VALIDATION})(?![a-z])")
+SHARD_NUMBER = re.compile(r"[0-9a-f]{8,}|\d+|(?<=train)ing")
 PATH_KEYS = ("train", "val", "dev", "sources", "tasks", "prompts", "reward_fn")
 
 
@@ -119,17 +124,56 @@ def matches(pattern: str, cache: Path, asked: str) -> list[Path]:
     return without_bookkeeping(files)
 
 
-def find_files(names: list[str], cache: Path, asked: str = "auto", pinned: Any = None) -> list[Path]:
-    """Downloaded and unpacked where need be. `asked` is as for `format_of`, and `pinned` is data.pinned."""
-    files = []
+def split_folders(files: list[Path]) -> list[Path]:
+    """The saved DatasetDicts of which `files` cover more than one split."""
+    above = Counter(folder.parent for folder in {file.parent for file in files})
+    return sorted(folder for folder, count in above.items() if count > 1 and (folder / "dataset_dict.json").exists())
+
+
+def splits_of(files: list[Path]) -> dict[Path, str]:
+    """Each file's split: its folder in a DatasetDict, or the word by which its path differs from one with `train`."""
+    shapes = {file: SHARD_NUMBER.sub("", str(file).lower()) for file in files}
+    known, saved = set(shapes.values()), split_folders(files)
+    splits = {file: file.parent.name if file.parent.parent in saved else "train" for file in files}
+    for file, shape in shapes.items():
+        for word in HELD_OUT.finditer(shape):
+            if f"{shape[: word.start()]}train{shape[word.end() :]}" in known:
+                splits[file] = word[0]
+    return splits
+
+
+def hub_files(name: str, cache: Path, asked: str, pinned: dict, most: int | None, unfetched: list) -> list[Path]:
+    """Of the files to train on, the first `most` are fetched."""
+    root, inside, fetch = hub_dataset(name, cache, pinned)
+    named = [file for top in expand(inside or ".", root) for file in (walk(top, set(), []) if top.is_dir() else [top])]
+    shards = [file for file, split in splits_of(named).items() if split == "train" and not NOTES.search(file.name)]
+    spared = set(shards) - set(shards[:most])
+    unfetched += spared
+    files = work_on([file for file in dict.fromkeys(named) if file not in spared], fetch, "downloading")
+    return bulk(files, asked) if (root / inside).is_dir() else without_bookkeeping(files)
+
+
+def find_files(
+    names: list[str], cache: Path, asked: str = "auto", pinned: Any = None, most: Any = None, unfetched: Any = None
+) -> list[Path]:
+    """Downloaded and unpacked where need be. `asked` is as for `format_of`, and `pinned` is data.pinned.
+
+    Once there are `most`, what would have to be downloaded goes into `unfetched` instead.
+    """
+    files: list[Path] = []
+    pinned, unfetched = {} if pinned is None else pinned, [] if unfetched is None else unfetched
     for name in names:
-        if re.match("https?://", name):
-            found = [download(name, cache, {} if pinned is None else pinned)]
+        room = most and max(0, most - len(files))
+        if re.match("https?://", name) and room == 0:
+            found = []
+            unfetched.append(name)
+        elif re.match("https?://", name):
+            found = [download(name, cache, pinned)]
         elif name.startswith("hf://"):
-            found = matches(hub_dataset(name), cache, asked)
+            found = hub_files(name, cache, asked, pinned, room, unfetched)
         else:
             found = matches(name, cache, asked)
-        if not found:
+        if not found and room != 0:
             raise UserError(f"no file matches {name}; check the path, which is taken from {os.getcwd()}")
         for file in found:
             if format_of(file, asked) == "archive":

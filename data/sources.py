@@ -1,23 +1,20 @@
 """The sources of a run's data: which of their files train, which validate, and how they are read."""
 
 import re
-from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from checkpoint import run_folder
 from data.files import cache_folder, default_corpus
 from data.formats import TABLES, TEXT_TABLES, first_bytes, format_of, kind
-from data.listing import find_files, holds_visibly, some_of
+from data.listing import VALIDATION, find_files, holds_visibly, some_of, split_folders, splits_of
 from data.readers import Reader
 from settings import changed, validate
-from trainer_config import Files, Positive, Reading, Section, TrainerConfig
-from utils import UserError, say, seed_from
+from trainer_config import Files, Positive, Reading, Section, Size, TrainerConfig
+from utils import UserError, require, say, seed_from
 
 FILES_LOOKED_AT = 20
 MARKED = 1024  # bytes
-VALIDATION = "val|valid|validation|dev|eval"
-HELD_OUT = re.compile(rf"(?<![a-z])(test|testing|{VALIDATION})(?![a-z])")
-SHARD_NUMBER = re.compile(r"[0-9a-f]{8,}|\d+|(?<=train)ing")
 
 # What a suffix usually means. Only another format becomes a part of the names in the cache.
 USUAL = {
@@ -45,30 +42,13 @@ class SourceConfig(Reading):
     train: Files = []
     val: Files = []
     dev: Files = []
+    max_files: Size | None = None
     weight: Positive | None = None  # multiplies the source's size
     share: Positive | None = None  # or: its share of all rows, whatever its size
 
     @classmethod
     def with_defaults(cls, values: dict) -> dict:
         return {key: value for key, value in values.items() if value is not None}
-
-
-def split_folders(files: list[Path]) -> list[Path]:
-    """The saved DatasetDicts of which `files` cover more than one split."""
-    above = Counter(folder.parent for folder in {file.parent for file in files})
-    return sorted(folder for folder, count in above.items() if count > 1 and (folder / "dataset_dict.json").exists())
-
-
-def splits_of(files: list[Path]) -> dict[Path, str]:
-    """Each file's split: its folder in a DatasetDict, or the word by which its path differs from one with `train`."""
-    shapes = {file: SHARD_NUMBER.sub("", str(file).lower()) for file in files}
-    known, saved = set(shapes.values()), split_folders(files)
-    splits = {file: file.parent.name if file.parent.parent in saved else "train" for file in files}
-    for file, shape in shapes.items():
-        for word in HELD_OUT.finditer(shape):
-            if f"{shape[: word.start()]}train{shape[word.end() :]}" in known:
-                splits[file] = word[0]
-    return splits
 
 
 def refuse_overlap(found: int, checked: int, what: str) -> None:
@@ -90,8 +70,12 @@ class DataSource:
         train = given.dev if config.train_or_dev == "dev" else given.train
         if config.train_or_dev == "dev" and not train:
             raise UserError("train_or_dev=dev needs data.dev=FILE")
-        self.train = find_files(train, self.cache, self.format, config.pinned) or [default_corpus(self.cache)]
-        self.val = find_files(given.val, self.cache, self.format, config.pinned)
+        most: Any = self.how.max_files
+        only_estimates = config.dry_run and config.objective == "pretrain"
+        unfetched: list = []
+        found = find_files(train, self.cache, self.format, config.pinned, 1 if only_estimates else most, unfetched)
+        self.train = found or [default_corpus(self.cache)]
+        self.val = find_files(given.val, self.cache, self.format, config.pinned, 1 if only_estimates else None)
         self.holds_tokens = format_of(self.train[0], self.format) == "tokens"
         for folder in split_folders(self.val):
             raise UserError(f"{folder} has several splits; name one as data.val, as in {self.val[-1].parent}")
@@ -106,6 +90,9 @@ class DataSource:
         # A folder or glob may cover the validation files too, and they are never trained on.
         held = {file.resolve() for file in self.val}
         self.train = [file for file in self.train if file.resolve() not in held] or self.train
+        count = len((self.train + unfetched)[:most])
+        self.train = self.train[:most]
+        self.whole = require("data.estimate:take_sample")(self, count) if only_estimates else None
 
     def take_splits(self, named: set[Path]) -> None:
         """Of the splits in a folder or a pattern, only `train` is trained on. A file that is `named` always is."""
@@ -160,6 +147,8 @@ class DataSource:
 def data_sources(config: TrainerConfig, is_new: bool = False) -> dict[str, DataSource]:
     """By their names in a mixture. A lone source has the name "". A new run is also told of keys that do nothing."""
     data = config.data
+    if data.max_files == "auto":
+        require("data.estimate:fit_files_to_budget")(config)
     given = {name: validate(SourceConfig, values) for name, values in data.sources.items()}
     if given and (data.val or data.dev or not all(part.train for part in given.values())):
         raise UserError("data.sources replaces data.train, val and dev; give each source its own, and at least train")

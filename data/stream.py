@@ -23,6 +23,7 @@ class TokenFile(NamedTuple):
     length: int
     version: int  # the time of its last change, so that no stale map is reused
     origin: str  # in our own files, a hash of all that they were made from
+    rows: tuple  # how many were read for it, how many of them were skipped, and the first of those
 
 
 @lru_cache(256)  # a map holds a file descriptor
@@ -33,8 +34,8 @@ def mapped(file: TokenFile) -> np.ndarray:
 class Stream:
     """Some token files laid end to end. Our last end token separates nothing, and is left out."""
 
-    def __init__(self, files: list[TokenFile], vocab_size: int) -> None:
-        self.files, self.vocab_size = files, vocab_size
+    def __init__(self, files: list[TokenFile], vocab_size: int, origins: list[str]) -> None:
+        self.files, self.vocab_size, self.origins = files, vocab_size, origins
         self.edges = [0, *itertools.accumulate(file.length for file in files)]
 
     def __len__(self) -> int:

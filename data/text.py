@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from data import Corpus, text_dataset
-from data.holdout import check_apart, hold_out
+from data.holdout import Spans, check_apart, hold_out
 from data.order import Dataset
 from data.sources import DataSource, data_sources, file_marks
 from data.stream import Documents
@@ -14,6 +14,7 @@ from data.tokenizer import Tokenizer, read_tokenizer
 from data.tokens import open_stream
 from data.vocabulary import run_tokenizer
 from trainer_config import TrainerConfig
+from utils import require
 
 
 def load_files(config: TrainerConfig, run: Path | None) -> tuple[Tokenizer, Dataset]:
@@ -24,7 +25,7 @@ def load_files(config: TrainerConfig, run: Path | None) -> tuple[Tokenizer, Data
 
 def open_corpus(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> Corpus:
     stream = open_stream(files, source, tokenizer)
-    return Corpus(files[0], stream, [file.origin for file in stream.files], None, source.weight, source.share)
+    return Corpus(files[0], stream, stream.origins, None, source.weight, source.share)
 
 
 def files_dataset(config: TrainerConfig, sources: dict[str, DataSource], tokenizer: Tokenizer) -> Dataset:
@@ -32,8 +33,13 @@ def files_dataset(config: TrainerConfig, sources: dict[str, DataSource], tokeniz
     for name, source in sources.items():
         source.say_what_is_unread()
         train = open_corpus(source.train, source, tokenizer)
+        if source.whole:
+            train = require("data.estimate:scaled_up")(train, source, tokenizer)
         if source.val:
-            corpora[name] = train._replace(val=open_corpus(source.val, source, tokenizer))
+            val = open_corpus(source.val, source, tokenizer)
+            if config.val_tokens and not config.sources:  # that many targets
+                val = val._replace(ids=Spans(val.ids, [range(len(val.ids))[: config.val_tokens + 1]]))
+            corpora[name] = train._replace(val=val)
             if source.is_new:
                 check_apart(corpora[name], tokenizer.end_id)
         else:

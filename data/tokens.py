@@ -4,33 +4,29 @@ Ours is a 1,024-byte header, MAGIC and then JSON padded with spaces, followed by
 Every document is followed by the end token.
 """
 
-import itertools
 import json
 import os
-import zlib
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from checkpoint import fingerprint
 from data.bare_ids import bin_layout, npy_layout
-from data.files import content_hash, progress
+from data.files import cached_each, file_hashes, progress
 from data.formats import format_of
 from data.meta import meta_spec, read_meta
 from data.readers import PIECE, Reader
 from data.sources import DataSource
 from data.stream import Stream, TokenFile
 from data.tokenizer import GPT2_SIZE, Tokenizer
-from utils import UserError, digest, locked, read_json, sync_to_disk, write_atomically, writing
+from utils import UserError, digest, read_json
 
 FORMAT, MAGIC, HEADER = 1, b"trainlet tokens\n", 1024
 LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the number that llm.c's header starts with
 PADDING = 128  # ids by which a vocabulary may have been rounded up
-JOBS_PER_MARK = 64  # progress is put on disk after this many pieces
 
 Job = list[tuple[str, str | None]]
 
@@ -50,7 +46,7 @@ def open_token_file(path: Path, tokenizer: Tokenizer, asked: str = "auto") -> To
     """`asked` is data.token_dtype."""
     with path.open("rb") as stream:
         head, stat = stream.read(HEADER), path.stat()
-    offset, dtype, length, origin = 0, "<u2", 0, ""
+    offset, dtype, length, origin, rows = 0, "<u2", 0, "", (0, 0, "")
     if head.startswith(MAGIC) and len(head) == HEADER:
         header = json.loads(head[len(MAGIC) :])
         if header["format"] > FORMAT:
@@ -60,7 +56,7 @@ def open_token_file(path: Path, tokenizer: Tokenizer, asked: str = "auto") -> To
                 f"{path} was made with another tokenizer; give the text instead, or the .json that was beside it"
             )
         offset, dtype, length, origin = HEADER, header["dtype"], header["tokens"], header["origin"]
-        Reader(skipped=header["skipped"], first_skipped=header["first_skipped"], seen=header.get("rows", 0)).report()
+        rows = header.get("rows", 0), header["skipped"], header["first_skipped"]
     elif (magic := int.from_bytes(head[:4], "little")) in LLMC_TYPES:
         offset, dtype, length = HEADER, LLMC_TYPES[magic], int.from_bytes(head[8:12], "little")
         if dtype == "<u2" and tokenizer.base.size != GPT2_SIZE:
@@ -68,9 +64,9 @@ def open_token_file(path: Path, tokenizer: Tokenizer, asked: str = "auto") -> To
     elif path.suffix != ".tokens":
         is_array = head.startswith(b"\x93NUMPY")
         offset, dtype, length = npy_layout(path) if is_array else bin_layout(path, asked, tokenizer.size)
-    if not length or stat.st_size != offset + length * np.dtype(dtype).itemsize:
+    if not (length or origin) or stat.st_size != offset + length * np.dtype(dtype).itemsize:
         raise UserError(f"{path} is empty, cut short or no token file; delete it and make it again")
-    return TokenFile(path, offset, dtype, length, stat.st_mtime_ns, origin)
+    return TokenFile(path, offset, dtype, length, stat.st_mtime_ns, origin, rows)
 
 
 def open_stream(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> Stream:
@@ -81,41 +77,38 @@ def open_stream(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> 
         own = own_tokenizer(file, tokenizer.size)
         if own and not own.spec.items() <= tokenizer.spec.items():
             raise UserError(f"{file.parent} holds the tokens of its meta.pkl, and not this model's; give text")
-    paths = ready or [cached_tokens(files, source, tokenizer)]
-    return Stream([open_token_file(path, tokenizer, source.how.token_dtype) for path in paths], tokenizer.size)
+    paths, origins = (ready, []) if ready else cached_tokens(files, source, tokenizer)
+    opened = [open_token_file(path, tokenizer, source.how.token_dtype) for path in paths]
+    seen, skipped, firsts = zip(*(file.rows for file in opened), strict=True)
+    reader = Reader(seen=sum(seen), skipped=sum(skipped), first_skipped=next(filter(None, firsts), ""))
+    if not (opened := [file for file in opened if file.length]):
+        raise UserError(f"{files[0]} holds no text; give some. {reader.first_skipped}".removesuffix(". "))
+    reader.report()
+    return Stream(opened, tokenizer.size, origins or [file.origin for file in opened])
 
 
-def cached_tokens(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> Path:
-    name = digest(FORMAT, content_hash(files, source.cache), tokenizer.fingerprint, source.reading(files))
-    path = source.cache / f"{name}.tokens"
-    if not path.exists():
-        with locked(path.with_suffix(".tokens.lock")), writing(path):  # one rank works, and the others wait here
-            if not path.exists():
-                tokenize(files, source, tokenizer, path)
-    return path
+def cached_tokens(files: list[Path], source: DataSource, tokenizer: Tokenizer) -> tuple[list[Path], list[str]]:
+    """A token file for each, and one origin for all."""
+
+    def origin(hashes: list, files: list[Path]) -> str:
+        return digest(FORMAT, digest(hashes), tokenizer.fingerprint, source.reading(files))
+
+    hashes = file_hashes(files, source.cache)
+    names = [f"{origin([hashed], [file])}.tokens" for hashed, file in zip(hashes, files, strict=True)]
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        paths = cached_each(files, names, source.cache, partial(tokenize, source, tokenizer, pool), "tokenizing")
+    return paths, [origin(hashes, files)]
 
 
-def progress_so_far(part: Path, mark: Path) -> list[int]:
-    """The jobs done, and the size and CRC-32 of `part` after them. A mark counts only if `part` holds just that."""
-    with suppress(FileNotFoundError, ValueError):
-        piece, done, size, crc = read_json(mark)
-        os.truncate(part, size)
-        if piece == PIECE and fingerprint(part) == [size, crc]:
-            return [done, size, crc]
-    part.write_bytes(bytes(HEADER))
-    return [0, *fingerprint(part)]
-
-
-def jobs(files: list[Path], reader: Reader, field: str) -> Iterator[Job]:
+def jobs(file: Path, reader: Reader, field: str) -> Iterator[Job]:
     job: Job = []
     size = 0
-    for file in files:
-        for where, text in reader.documents(file, field):
-            job.append((where, text))
-            size += len(text or "")
-            if size >= PIECE // 2 and text is not None:  # so that no job starts a document unannounced
-                yield job
-                job, size = [], 0
+    for where, text in reader.documents(file, field):
+        job.append((where, text))
+        size += len(text or "")
+        if size >= PIECE // 2 and text is not None:  # so that no job starts a document unannounced
+            yield job
+            job, size = [], 0
     yield job
 
 
@@ -138,41 +131,30 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def encoded(jobs: Iterator[tuple[int, Job]], tokenizer: Tokenizer, dtype: str) -> Iterator[np.ndarray]:
+def encoded(jobs: Iterator[Job], tokenizer: Tokenizer, dtype: str, pool: ThreadPoolExecutor) -> Iterator[np.ndarray]:
     """In order, on every core, with a few jobs in memory."""
     pending: deque = deque()
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        for number, job in jobs:
-            pending.append(pool.submit(encode, job, number == 0, tokenizer, dtype))
-            if len(pending) > 2 * usable_cores():
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+    for number, job in enumerate(jobs):
+        pending.append(pool.submit(encode, job, number == 0, tokenizer, dtype))
+        if len(pending) > 2 * usable_cores():
+            yield pending.popleft().result()
+    yield from (future.result() for future in pending)
 
 
-def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: Path) -> None:
-    """After an interruption, it goes on from the last mark."""
-    part, mark, reader = path.with_suffix(".part"), path.with_suffix(".mark"), source.reader()
-    width = 2 if tokenizer.size <= 1 << 16 else 4
-    done, size, crc = progress_so_far(part, mark)
-    left = itertools.islice(enumerate(jobs(files, reader, source.how.text_field)), done, None)
-    with part.open("r+b") as out, progress(desc=f"tokenizing {files[0].name}", unit=" tokens") as bar:
-        out.seek(size)
-        for number, ids in enumerate(encoded(left, tokenizer, f"<u{width}"), done + 1):
+def tokenize(source: DataSource, tokenizer: Tokenizer, pool: ThreadPoolExecutor, file: Path, to: Path) -> None:
+    reader, width = source.reader(), 2 if tokenizer.size <= 1 << 16 else 4
+    with to.open("wb") as out, progress(desc=file.name, unit=" tokens") as bar:
+        out.seek(HEADER)
+        for ids in encoded(jobs(file, reader, source.how.text_field), tokenizer, f"<u{width}", pool):
             out.write(ids.data)
-            crc = zlib.crc32(ids.data, crc)
             bar.update(len(ids))
-            if number % JOBS_PER_MARK == 0:
-                out.flush()
-                write_atomically(mark, json.dumps([PIECE, number, out.tell(), crc]))
         count = (out.tell() - HEADER) // width - len(tokenizer.start_ids)  # no document follows the last
-        if count <= 0:
-            raise UserError(f"{files[0]} holds no text; give some. {reader.first_skipped}".removesuffix(". "))
         header = {
             "format": FORMAT,
             "dtype": f"<u{width}",
             "tokens": count,
             "tokenizer": tokenizer.fingerprint,
-            "origin": path.stem,
+            "origin": to.name.split(".")[1],  # of .ORIGIN.tokens.*.tmp
             "rows": reader.seen,
             "skipped": reader.skipped,
             "first_skipped": reader.first_skipped.encode("ascii", "replace").decode()[:400],
@@ -180,7 +162,3 @@ def tokenize(files: list[Path], source: DataSource, tokenizer: Tokenizer, path: 
         out.truncate(HEADER + count * width)
         out.seek(0)
         out.write((MAGIC + json.dumps(header).encode()).ljust(HEADER))
-    sync_to_disk(part)
-    write_atomically(path.with_suffix(".json"), tokenizer.dumps())
-    part.replace(path)
-    mark.unlink(missing_ok=True)

@@ -12,15 +12,17 @@ from pathlib import Path
 
 import torch
 
-from data.files import cache_folder, clear_temporary, content_hash, progress
+from data.files import cache_folder, cached, clear_temporary, content_hash, progress
 from data.formats import ZSTD
 from data.readers import Reader
+from data.stream import Stream
 from errors import exit_with_help
 from objectives import make_task
 from options import parse_options
 from settings import read_launch, split_arguments
+from train import Task
 from trainer_config import Section, Size
-from utils import UserError, replacing, require, run_command, say, write_atomically
+from utils import UserError, digest, replacing, require, run_command, say, write_atomically
 
 
 class ShardOptions(Section):
@@ -55,6 +57,22 @@ def shard(options: ShardOptions) -> None:
     say(f"{count} shards in {to}")
 
 
+def token_files(stream: Stream, task: Task) -> Path:
+    """A name that `data.train` takes for the stream's files, which have their tokenizer beside them."""
+    paths = [file.path for file in stream.files]
+    if not stream.files[0].origin:  # another program made them
+        return paths[0]
+
+    def link(to: Path) -> None:
+        to.mkdir()
+        for number, path in enumerate(paths):
+            (to / f"{number:06d}.tokens").symlink_to(path.absolute())
+        (to / "000000.json").write_text(task.tokenizer.dumps(), "utf-8")
+
+    folder = cached(cache_folder(task.config.cache_dir) / digest(list(map(str, paths))), link)
+    return folder / ("*.tokens" if paths[1:] else "000000.tokens")
+
+
 def main(argv: list[str]) -> None:
     if {"-h", "--help"} & set(argv):
         exit_with_help(__doc__, {"to split a table": ShardOptions})
@@ -64,7 +82,7 @@ def main(argv: list[str]) -> None:
     for source in () if task.chat else task.data.sources.values():
         for corpus in filter(None, (source, source.val)):
             stream = getattr(corpus.ids, "whole", corpus.ids)
-            say(f"{corpus.name}: {len(corpus.ids):,} tokens in {stream.files[0].path}")
+            say(f"{corpus.name}: {len(corpus.ids):,} tokens in {token_files(stream, task)}")
 
 
 if __name__ == "__main__":
