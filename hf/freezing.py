@@ -51,8 +51,6 @@ def check_modules(model: Model, cfg: AdapterConfig, layers: dict) -> None:
     known = {name.split(".")[-1] for name in layers}
     if unknown := set(cfg.target_modules) - known:
         raise UserError(f"target_modules: no {min(unknown)} here; choose from {', '.join(sorted(known))}")
-    if cfg.lora_rank and not layers:
-        raise UserError("this model's blocks have no linear layer for LoRA to adapt; set lora_rank=0")
     if cfg.lora_rank and cfg.train_last_blocks:
         raise UserError("train_last_blocks and lora_rank are two ways to train less; keep one")
 

@@ -2,9 +2,7 @@
 
 import copy
 import logging
-import re
 import warnings
-from types import MethodType
 from typing import Any
 
 import torch
@@ -61,37 +59,33 @@ def quantized(layer: Any, kind: str) -> nn.Module:
     return packed.requires_grad_(False).to(weight.device)
 
 
-def lora_forward(layer: Any, x: Tensor) -> Tensor:
-    """What peft's forward computes, with the scaling and the sum folded into the last product."""
-    low = layer.lora_A.default(layer.lora_dropout.default(x)).flatten(0, -2)
-    base = layer.base_layer(x)
-    update = layer.lora_B.default.weight.T
-    return torch.addmm(base.flatten(0, -2), low, update, alpha=layer.scaling["default"]).view(base.shape)
+class LoraLinear(peft.tuners.lora.Linear):  # type: ignore[name-defined]
+    """peft's layer around `base`, with the scaling and the sum folded into the last product."""
+
+    def __init__(self, base: nn.Module, cfg: AdapterConfig) -> None:
+        config = peft.LoraConfig(
+            lora_dropout=cfg.lora_dropout,
+            init_lora_weights="pissa" if cfg.pissa else True,
+            fan_in_fan_out=not isinstance(base, nn.Linear),
+        )
+        super().__init__(base, "default", config, cfg.lora_rank, cfg.lora_alpha)
+        if cfg.pissa:  # what was taken out of the base weight, which merging and export need to know
+            self.pissa_A = copy.deepcopy(self.lora_A.default.weight).requires_grad_(False)
+            self.pissa_B = copy.deepcopy(self.lora_B.default.weight).requires_grad_(False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        low = self.lora_A.default(self.lora_dropout.default(x)).flatten(0, -2)
+        base = self.base_layer(x)
+        update = self.lora_B.default.weight.T
+        return torch.addmm(base.flatten(0, -2), low, update, alpha=self.scaling["default"]).view(base.shape)
 
 
 def add_lora(block: nn.Module, prefix: str, cfg: AdapterConfig, saved: Weights, seed: int) -> None:
     layers, targets = adaptable(block), adaptable(block, cfg.target_modules)
-    config = peft.LoraConfig(
-        r=cfg.lora_rank,
-        lora_alpha=cfg.lora_alpha,
-        lora_dropout=cfg.lora_dropout,
-        target_modules="|".join(map(re.escape, targets)),
-        init_lora_weights="pissa" if cfg.pissa else True,
-        fan_in_fan_out=not any(isinstance(layer, nn.Linear) for layer in targets.values()),
-    )
-    training = [weight for weight in block.parameters() if weight.requires_grad]
-    if targets:  # blocks may differ in kind
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed_from(seed, prefix))
-            peft.inject_adapter_in_model(config, block)
-    for weight in training:  # which peft has frozen
-        weight.requires_grad = True
-    for name in targets:
-        layer: Any = block.get_submodule(name)
-        layer.forward = MethodType(lora_forward, layer)  # a partial would compile anew for each layer
-        if cfg.pissa:  # what was taken out of the base weight, which merging and export need to know
-            layer.pissa_A = copy.deepcopy(layer.lora_A.default.weight).requires_grad_(False)
-            layer.pissa_B = copy.deepcopy(layer.lora_B.default.weight).requires_grad_(False)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed_from(seed, prefix))
+        for name, layer in targets.items():
+            block.set_submodule(name, LoraLinear(layer, cfg))
     for name, weight in block.named_parameters():
         if prefix + name in saved and is_adapter(name):
             weight.data.copy_(saved[prefix + name]())
