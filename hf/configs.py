@@ -30,8 +30,13 @@ LLAMA_KEYS = COMMON_KEYS | {
     "n_hidden": "intermediate_size",
     "block_size": "max_position_embeddings",
     "norm_eps": "rms_norm_eps",
+    "rope_theta": "rope_theta",
 }
-EXPERT_KEYS = LLAMA_KEYS | {"experts_per_token": "num_experts_per_tok", "aux_loss_coef": "router_aux_loss_coef"}
+EXPERT_KEYS = LLAMA_KEYS | {
+    "n_expert": "num_local_experts",
+    "experts_per_token": "num_experts_per_tok",
+    "aux_loss_coef": "router_aux_loss_coef",
+}
 FAMILY_KEYS = {
     "gpt2": GPT2_KEYS,
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), LLAMA_KEYS),
@@ -48,14 +53,13 @@ SUPPORTED_VALUES: dict[str, tuple] = {
     "norm_topk_prob": (True,),
     "decoder_sparse_step": (1,),
     "mlp_only_layers": ([], None),
-}
-SUPPORTED_ROPE = {
-    "beta_fast": 32,
-    "beta_slow": 1,
-    "partial_rotary_factor": 1,
-    "truncate": True,
-    "attention_factor": None,
-    "mscale": None,
+    "rope_type": ("default", "linear", "dynamic", "yarn", "llama3"),
+    "beta_fast": (32,),
+    "beta_slow": (1,),
+    "partial_rotary_factor": (1, None),
+    "truncate": (True,),
+    "attention_factor": (None,),
+    "mscale": (None,),
 }
 
 
@@ -63,29 +67,21 @@ class Unsupported(Exception):
     """What a model has and model.py does not."""
 
 
-def read_rope(config: dict) -> dict:
-    rope = {"rope_theta": config.get("rope_theta", 10000.0)}
-    rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
-    kind, context = rope.get("rope_type", rope.get("type", "default")), config["max_position_embeddings"]
-    is_usual = all(rope.get(key, value) == value for key, value in SUPPORTED_ROPE.items())
-    if kind not in ("default", "linear", "dynamic", "yarn", "llama3") or not is_usual:
-        raise Unsupported(f"this kind of {kind} rotary positions")
-    scaling = {key: value for key, value in rope.items() if key in ("factor", "low_freq_factor", "high_freq_factor")}
-    scaling |= {"type": kind, "original_length": rope.get("original_max_position_embeddings", context)}
-    return {"rope_theta": rope["rope_theta"], "rope_scaling": None if kind == "default" else scaling}
-
-
 def decoder_switches(config: dict) -> dict:
     kind = config.get("model_type")
     if kind not in FAMILY_KEYS:
         raise Unsupported(f"the {kind} family")
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     defaults = {
         "tie_word_embeddings": kind == "gpt2",
         "norm_topk_prob": kind != "qwen3_moe",
+        "num_local_experts": config.get("num_experts"),
         "router_aux_loss_coef": 0.001,
         "resid_pdrop": 0.1,
+        "rope_theta": 10000.0,
+        "rope_type": rope.get("type", "default"),
     }
-    config = defaults | config
+    config = defaults | config | rope
     for key, usual in SUPPORTED_VALUES.items():
         if key in config and config[key] not in usual:
             raise Unsupported(f"{key}={config[key]}")
@@ -98,9 +94,11 @@ def decoder_switches(config: dict) -> dict:
     switches["bias"] = bool(config.get("attention_bias") or config.get("mlp_bias"))  # a missing bias is zero
     switches["qkv_bias"] = kind == "qwen2"
     switches["qk_norm"] = kind in ("qwen3", "qwen3_moe")
-    if kind in ("mixtral", "qwen3_moe"):
-        switches["n_expert"] = config.get("num_local_experts") or config["num_experts"]
-    return LLAMA_SWITCHES | switches | read_rope(config)
+    if config["rope_type"] != "default":
+        factors = {key: rope[key] for key in ("factor", "low_freq_factor", "high_freq_factor") if key in rope}
+        length = rope.get("original_max_position_embeddings", switches["block_size"])
+        switches["rope_scaling"] = factors | {"type": config["rope_type"], "original_length": length}
+    return LLAMA_SWITCHES | switches
 
 
 def read_architecture(config: dict, folder: Path) -> Architecture:

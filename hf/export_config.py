@@ -5,8 +5,11 @@ from pathlib import Path
 from typing import Any
 
 
-def add_old_rope_keys(config: dict, kind: str, rope: dict) -> None:
-    """`rope` is its `rope_parameters`, which a family that version 4 lacks may have for each kind of layer."""
+def add_old_keys(config: dict) -> None:
+    """Some families have `rope_parameters` for each kind of layer."""
+    kind, rope = config.get("model_type", ""), config.get("rope_parameters") or {}
+    if kind in ("qwen3_moe", "olmoe") and "num_local_experts" in config:
+        config["num_experts"] = config["num_local_experts"]
     if kind == "modernbert-decoder":
         config["global_rope_theta"] = rope["full_attention"]["rope_theta"]
         config["local_rope_theta"] = rope["sliding_attention"]["rope_theta"]
@@ -28,9 +31,6 @@ def save_config(config: Any, folder: Path) -> None:
     """Version 4 takes no notice of the keys that 5 has renamed, and would use its own defaults without a word."""
     values = json.loads(config.to_json_string())
     values["torch_dtype"] = values["dtype"]
-    for part in (values, values.get("text_config", {})):
-        if "num_local_experts" in part and part["model_type"] in ("qwen3_moe", "olmoe"):
-            part["num_experts"] = part["num_local_experts"]
-        if rope := part.get("rope_parameters"):
-            add_old_rope_keys(part, part["model_type"], rope)
+    add_old_keys(values)
+    add_old_keys(values.get("text_config", {}))
     (folder / "config.json").write_text(json.dumps(values, indent=2))

@@ -56,9 +56,8 @@ def stock_config(arch: Architecture, kind: str) -> dict:
     if kind == "gpt2":
         config["activation_function"] = "gelu_new" if arch.mlp == "gelu" else "gelu"
         return config | dict.fromkeys(("embd_pdrop", "attn_pdrop"), arch.dropout)
-    rope = config["rope_parameters"] = {"rope_type": "default", "rope_theta": arch.rope_theta}
     if scaling := arch.rope_scaling:
-        rope |= {"rope_type": scaling.type, "factor": scaling.factor}
+        rope = config["rope_parameters"] = {"rope_type": scaling.type, "factor": scaling.factor}
         if scaling.type in ("yarn", "llama3"):
             rope["original_max_position_embeddings"] = scaling.original_length
         if scaling.type == "llama3":
@@ -66,11 +65,7 @@ def stock_config(arch: Architecture, kind: str) -> dict:
         if scaling.type == "dynamic":  # transformers starts stretching at this length
             config["max_position_embeddings"] = scaling.original_length
     if arch.n_expert:  # each family reads those of these keys that it knows
-        return config | {
-            "num_local_experts": arch.n_expert,
-            "intermediate_size": arch.mlp_width,
-            "norm_topk_prob": True,
-        }
+        return config | {"intermediate_size": arch.mlp_width, "norm_topk_prob": True}
     return config | {"attention_bias": arch.bias or arch.qkv_bias, "mlp_bias": arch.bias}
 
 
@@ -96,9 +91,7 @@ def stock_model(model: Model, tokenizer: Tokenizer, token_ids: dict, length: int
             tie_word_embeddings=arch.tie_embeddings,
             trainlet_vision=arch.model_dump(include={"vision", "vision_encoder", "image_size"}),  # to load it back
         )
-    stock = (
-        blank_from_config(getattr(transformers, auto_class(arch, is_stock=True)), config).eval().requires_grad_(False)
-    )
+    stock = blank_from_config(auto_class(arch, is_stock=True), config).eval().requires_grad_(False)
     if length > 1024:  # it takes a while
         say(f"comparing with transformers over {length} of {arch.block_size} positions; check_tokens sets how many")
     if difference := copy_weights(model, stock) or first_difference(model, stock, length, tokenizer.end_id):

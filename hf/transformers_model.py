@@ -30,16 +30,15 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 def their_config(arch: Any) -> Any:
-    values = copy.deepcopy(arch.transformers["config"])
-    config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(arch.transformers["config"]))
     config.get_text_config().vocab_size = arch.vocab_size
     return config
 
 
-def blank_from_config(auto: Any, config: Any) -> Any:
+def blank_from_config(auto: str, config: Any) -> Any:
     """What that Auto class builds. Its matrices take no memory until they are given values."""
     with require("transformers.initialization").no_init_weights():
-        model = auto.from_config(config, dtype=torch.float32)
+        model = getattr(transformers, auto).from_config(config, dtype=torch.float32)
     model.tie_weights()
     return model
 
@@ -54,7 +53,7 @@ def blank_causal_lm(arch: Any) -> Any:
     if arch.dropout != arch.transformers.get("own_dropout"):  # which stands for the family's several rates
         text.update(dict.fromkeys(dropout_rates(text), arch.dropout))
     text.layerdrop, text.output_router_logits = 0.0, False  # ranks must run the same blocks; no router loss is read
-    model = blank_from_config(transformers.AutoModelForCausalLM, config)
+    model = blank_from_config("AutoModelForCausalLM", config)
     for part in model.modules():
         if isinstance(part, transformers.PreTrainedModel) and model.get_input_embeddings() not in part.modules():
             part.requires_grad_(False)  # a tower for images or sound, which no text reaches
@@ -83,8 +82,6 @@ class TransformersModel(Model):
         nn.Module.__init__(self)
         causal_lm = blank_causal_lm(arch)
         head = causal_lm.get_output_embeddings()
-        if not isinstance(head, nn.Linear):
-            raise UserError(f"{type(causal_lm).__name__} ends in no single head over text tokens; choose another model")
         self.arch = arch
         self.embed_tokens = causal_lm.get_input_embeddings()
         self.embed_ngrams = self.vision = None

@@ -11,7 +11,7 @@ from data.files import explaining
 from data.hub import hub_folder, read_config
 from errors import name_list
 from hf.transformers_model import TransformersModel, dropout_rates, transformers
-from resume import Weights, as_stored
+from resume import Weights, as_stored, but_for
 from trainer_config import Architecture
 from utils import UserError, warn
 
@@ -107,8 +107,7 @@ def describe_encoder(name: str, image_size: int) -> dict:
         raise UserError(f"{name} takes one size of image; set image_size={config['image_size']}")
     if image_size % config["patch_size"]:
         raise UserError(f"image_size={image_size} must be a multiple of {name}'s patch size, {config['patch_size']}")
-    for key in ("_name_or_path", "id2label", "label2id"):
-        config.pop(key, None)
+    config = but_for(config, ("_name_or_path", "id2label", "label2id"))
     processing = read_config(folder / "preprocessor_config.json")
     return {"config": config, "mean": processing["image_mean"], "std": processing["image_std"]}
 
