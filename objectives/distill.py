@@ -1,7 +1,5 @@
 """Distillation: next-token prediction that also follows a teacher's probabilities."""
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -52,14 +50,14 @@ class Distill(LanguageModel):
         taught = hidden[batch.inputs.get("select", slice(None))]
 
         def head(student: Model, *rows: Tensor) -> Tensor:
-            return student.in_chunks(partial(self.chunk_loss, student), *rows, taught)
+            return student.in_chunks(self.chunk_loss, *rows, taught)
 
         loss, routings = model(**batch.inputs, head=head)
         return self.balanced(loss, routings, batch, {})
 
-    def chunk_loss(self, student: Model, hidden: Tensor, targets: Tensor, weights: Tensor, taught: Tensor) -> Tensor:
+    def chunk_loss(self, hidden: Tensor, targets: Tensor, weights: Tensor, taught: Tensor) -> Tensor:
         """`taught` are the teacher's hidden states. Its vocabulary may be padded further than the student's."""
-        logits, share = student.logits(hidden).float(), self.config.kd_coef
+        logits, share = self.model.logits(hidden).float(), self.config.kd_coef
         soft = self.teacher.logits(taught)[:, : logits.shape[1]].float().log_softmax(-1)
         kl = F.kl_div(logits.log_softmax(-1), soft, reduction="none", log_target=True).sum(-1)
-        return (((1 - share) * student.training_losses(logits, targets) + share * kl) * weights).sum()
+        return (((1 - share) * self.model.training_losses(logits, targets) + share * kl) * weights).sum()

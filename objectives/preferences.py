@@ -38,6 +38,10 @@ class Pairs(Objective):
         return batch
 
 
+def chosen_minus_rejected(values: Tensor) -> Tensor:
+    return values[0::2] - values[1::2]
+
+
 def pair_sums(margins: Tensor) -> Sums:
     return {"margin": (margins.detach().sum(), len(margins)), "accuracy": ((margins > 0).sum(), len(margins))}
 
@@ -63,10 +67,9 @@ class Dpo(Pairs):
         tokens, routings = logprobs(model, batch)
         policy = per_example(tokens, batch)
         gain = policy - reference
-        margins = cfg.beta * (gain[0::2] - gain[1::2])
+        margins = cfg.beta * chosen_minus_rejected(gain)
         if cfg.ipo:
-            per_token = gain / lengths
-            losses = (per_token[0::2] - per_token[1::2] - 1 / (2 * cfg.beta)) ** 2
+            losses = (chosen_minus_rejected(gain / lengths) - 1 / (2 * cfg.beta)) ** 2
         else:
             losses = -(1 - cfg.label_smoothing) * F.logsigmoid(margins) - cfg.label_smoothing * F.logsigmoid(-margins)
         losses = losses - cfg.nll_loss_coef * (policy / lengths)[0::2]
@@ -106,7 +109,7 @@ class Reward(Pairs):
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Sums]:
         values, routings = scores(model, batch)
-        self.margins = values[0::2] - values[1::2]
+        self.margins = chosen_minus_rejected(values)
         return self.balanced(-F.logsigmoid(self.margins).sum(), routings, batch, pair_sums(self.margins))
 
     def score(self, rows: list) -> Sums:
