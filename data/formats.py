@@ -29,26 +29,25 @@ COMPRESSIONS = {  # by the module that reads each
     ZSTD: rb"\x28\xb5\x2f\xfd|P\x2a\x4d\x18",
 }
 BINARY_TABLE_STARTS = {"parquet": rb"PAR1[\x00-\x1f]", "arrow": rb"ARROW1\0|\xff{4}..\0\0"}
-TO_TEXT, TO_TABLE = "convert it to text", "save its rows as Parquet or JSON Lines"
-# How files start that hold no corpus which trainlet reads, what they are, and what to do.
-UNSUPPORTED = [
-    (rb"%PDF-\d", "a PDF", f"{TO_TEXT}, as with pdftotext"),
-    (rb"PK\x03\x04.*word/", "a Word document (docx)", TO_TEXT),
-    (rb"PK\x03\x04.*xl/", "an Excel workbook (xlsx)", "save it as CSV"),
-    (rb"PK\x03\x04.*application/(epub|vnd\.oasis)", "an e-book or an OpenDocument file", TO_TEXT),
-    (rb"PK\x03\x04.*/data\.pkl", "a torch.save file, which is never unpickled", "save its ids with numpy.save"),
-    (rb"PK\x03\x04.*\[Content_Types\]", "an Office document", TO_TEXT),
-    (rb"PK\x03\x04", "a zip archive", "rename it to end in .zip"),
-    (rb"\xd0\xcf\x11\xe0", "an old Word or Excel file", "save it as text or CSV"),
-    (rb"\{\\rtf1", "an RTF document", TO_TEXT),
-    (rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar(\0|  \0)", "an archive", "unpack it"),
-    (rb"\x89PNG|\xff\xd8\xff[\xe0\xe1\xdb]|GIF8[79]a.{2,9}\0|RIFF....(WEBP|WAVE)", "a picture or a sound", TO_TEXT),
-    (rb"SQLite format 3\0", "an SQLite database", TO_TABLE),
-    (rb"\x89HDF\r\n", "an HDF5 file", TO_TABLE),
-    (rb"\x80[\x04\x05]\x95", "a pickle, which is never unpickled", TO_TABLE),
-    (rb"GGUF.\0\0\0|...\0{5}\{\"", "a model's weights", "name a model with init_from"),
-    (rb"version https://git-lfs", "a Git LFS pointer, not the data", "run `git lfs pull`"),
-]
+# By how they start, files that hold no corpus which trainlet reads: what they are, and what to do.
+UNSUPPORTED = {
+    rb"%PDF-\d": "a PDF; convert it to text, as with pdftotext",
+    rb"PK\x03\x04.*word/": "a Word document (docx); convert it to text",
+    rb"PK\x03\x04.*xl/": "an Excel workbook (xlsx); save it as CSV",
+    rb"PK\x03\x04.*application/(epub|vnd\.oasis)": "an e-book or an OpenDocument file; convert it to text",
+    rb"PK\x03\x04.*/data\.pkl": "a torch.save file, which is never unpickled; save its ids with numpy.save",
+    rb"PK\x03\x04.*\[Content_Types\]": "an Office document; convert it to text",
+    rb"PK\x03\x04": "a zip archive; rename it to end in .zip",
+    rb"\xd0\xcf\x11\xe0": "an old Word or Excel file; save it as text or CSV",
+    rb"\{\\rtf1": "an RTF document; convert it to text",
+    rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar(\0|  \0)": "an archive; unpack it",
+    rb"\x89PNG|\xff\xd8\xff[\xe0\xe1\xdb]|GIF8[79]a.{2,9}\0|RIFF....(WEBP|WAVE)": "a picture or a sound; make it text",
+    rb"SQLite format 3\0": "an SQLite database; save its rows as Parquet or JSON Lines",
+    rb"\x89HDF\r\n": "an HDF5 file; save its rows as Parquet or JSON Lines",
+    rb"\x80[\x04\x05]\x95": "a pickle, which is never unpickled; save its rows as Parquet or JSON Lines",
+    rb"GGUF.\0\0\0|...\0{5}\{\"": "a model's weights; name a model with init_from",
+    rb"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
+}
 BESIDE_IDS = r"\.(idx|index|metadata|loss|pkl)$"  # what the usual corpus tools write beside their token files
 HEAD = 1 << 14  # bytes that a file is judged by
 
@@ -104,9 +103,9 @@ def is_text(head: bytes) -> bool:
 
 
 def refuse_unsupported(file: Path, head: bytes) -> None:
-    for start, what, fix in UNSUPPORTED:
+    for start, what in UNSUPPORTED.items():
         if re.match(start, head, re.DOTALL):
-            raise UserError(f"{file} is {what}; {fix}, or leave it out")
+            raise UserError(f"{file} is {what}, or leave it out")
 
 
 def open_array(file: Path) -> np.memmap:

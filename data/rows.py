@@ -97,10 +97,7 @@ def is_unwanted(row: Row) -> bool:
 
 def read_choices(row: Row) -> dict[str, str]:
     """By their labels: a list's are A, B, ..., and ARC's `{text, label}` has its own."""
-    choices = row.get("choices", "options") or []
-    if isinstance(choices, str) and choices.lstrip()[:1] not in ("[", "{"):
-        raise BadRow("choices must be a list; if that text lists them, make it a part of the question")
-    choices = from_json(choices, "choices")
+    choices = from_json(row.get("choices", "options") or [], "choices")
     labels = list(string.ascii_uppercase)
     if isinstance(choices, dict) and "text" in choices:
         labels, choices = choices.get("label") or labels, choices["text"]

@@ -19,14 +19,6 @@ ROWS_AT_ONCE = 256
 CHAT_COLUMNS = "messages|conversations?|instruction|prompt|question|chosen|completion|response|output"
 
 
-def separator_of(header: str, file: Path) -> str:
-    outside_quotes = re.sub(r'"[^"]*"', "", header)
-    counts = Counter(char for char in outside_quotes if char in SEPARATORS).most_common(2)
-    if len(counts) == 2 and counts[0][1] == counts[1][1]:
-        raise UserError(f"{file}: its header has both {counts[0][0]!r} and {counts[1][0]!r}; put its names in quotes")
-    return counts[0][0] if counts else NO_SEPARATOR
-
-
 def title_length(head: list[str], wanted: Any) -> int:
     """How many of these lines stand above a header that follows an empty row, and has a column that is read."""
     names = "|".join(map(re.escape, wanted)) or CHAT_COLUMNS
@@ -44,7 +36,8 @@ def separated_rows(lines: Iterator[str], file: Path, format: str, longest: int, 
     title = title_length(head, wanted)
     lines = itertools.chain(head[title:], lines)
     skipped, header = next(((number, line) for number, line in enumerate(lines, title) if line.strip()), (0, ""))
-    separator = separator_of(header, file) if format == "csv" or "\t" not in header else "\t"
+    commonest = max(NO_SEPARATOR + SEPARATORS, key=re.sub(r'"[^"]*"', "", header).count)  # outside quotes
+    separator = commonest if format == "csv" or "\t" not in header else "\t"
     if re.fullmatch(r"sep=.\n", header):  # Excel's hint
         separator, skipped, header = header[4], skipped + 1, next(lines, "")
     quoting: Any = csv.QUOTE_NONE if format == "plain_tsv" else csv.QUOTE_MINIMAL
