@@ -1,5 +1,6 @@
 # GPT-2 124M with the hyperparameters of nanoGPT's train_gpt2.py: 300B tokens, meant for 8 GPUs.
 #   torchrun --standalone --nproc_per_node=8 train.py configs/gpt2.yaml data.train=CORPUS
+# docs/data.md shows it on FineWeb.
 data:
   tokenizer: gpt2
 model:

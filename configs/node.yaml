@@ -1,6 +1,7 @@
-# Eight 80 GB GPUs:  torchrun --standalone --nproc_per_node=8 train.py configs/node.yaml data.train=CORPUS
-# It wants about nine billion tokens. dry_run=true tells the time and memory first.
+# Eight 80 GB GPUs:  torchrun --standalone --nproc_per_node=8 train.py configs/node.yaml
+# It wants about nine billion tokens. dry_run=true tells the disk, time and memory first.
 data:
+  train: hf://datasets/karpathy/climbmix-400b-shuffle/shard_00[01]*.parquet   # the first 200 shards, about 20 GB
   tokenizer: gpt2
   val_fraction: 0.002
 model:

@@ -3,16 +3,18 @@
 import io
 import json
 import os
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
 from pathlib import Path
 from timeit import timeit
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from data import Corpus
 from data.files import cached
 from data.holdout import Spans
 from data.listing import size_of
+from data.readers import Reader
 from data.sources import DataSource
 from data.text import load_files
 from data.tokenizer import Tokenizer
@@ -31,9 +33,22 @@ class Whole(NamedTuple):
     samples: float  # how many times as long it is
 
 
+class WatchedReader(Reader):
+    """It shows the file that it has open as text."""
+
+    text: Any = None
+
+    @contextmanager
+    def open(self, file: Path) -> Iterator:
+        with super().open(file) as self.text:
+            yield self.text
+        self.text = None
+
+
 def read_sample(files: list[Path], source: DataSource) -> tuple[Path, float]:
     """A file of their first documents, and how many of their bytes it stands for."""
-    reader, rows, seen, kept, size = source.reader(), [], 0, 0, 0
+    reader, rows = WatchedReader(**vars(source.reader())), []
+    seen = kept = size = 0
     for file in files:
         read = file.stat().st_size
         for _, text in reader.documents(file, source.how.text_field):
@@ -41,7 +56,7 @@ def read_sample(files: list[Path], source: DataSource) -> tuple[Path, float]:
             if kept < SAMPLE:
                 rows.append(json.dumps({"text": text}))
                 kept = seen
-            elif reader.text and not reader.text.closed:  # Parquet and Arrow have no place to ask for, and are read on
+            elif reader.text:  # Parquet and Arrow cannot tell how far they are, and are counted to their end
                 read = os.lseek(reader.text.fileno(), 0, os.SEEK_CUR)
                 break
         size += read

@@ -73,7 +73,6 @@ class Reader:
     skipped: int = 0
     first_skipped: str = ""
     seen: int = 0  # rows, good and bad; 0 if they were not counted
-    text: Any = None  # the file that was opened last
 
     def bad(self, where: str, why: object) -> None:
         if not self.skip_bad_rows:
@@ -108,8 +107,8 @@ class Reader:
                 head = stream.read(HEAD)
             refuse_unsupported(file, head)
             encoding = matching(head, BYTE_ORDER_MARKS) or self.encoding
-            with io.TextIOWrapper(open_bytes(file), encoding, errors="surrogateescape") as self.text:
-                yield self.text
+            with io.TextIOWrapper(open_bytes(file), encoding, errors="surrogateescape") as text:
+                yield text
 
     def pieces(self, file: Path) -> Iterator[str]:
         """A text file, in pieces that tokenize as the whole does."""

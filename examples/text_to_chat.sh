@@ -2,6 +2,8 @@
 # From raw text to a chat model: tokenizer, pretraining, SFT, DPO, evaluation, plot, export.
 #   bash examples/text_to_chat.sh                    on 2 CPU cores, from Python's own documentation
 #   DEPTH=20 GPUS=8 TEXT=corpus/ CHATS=chats.jsonl PAIRS=pairs.jsonl bash examples/text_to_chat.sh
+#   DEPTH=20 GPUS=8 TEXT='hf://datasets/karpathy/climbmix-400b-shuffle/shard_00[01]*.parquet' \
+#     CHATS='hf://datasets/HuggingFaceTB/smol-smoltalk/data/train-*.parquet' bash examples/text_to_chat.sh
 # With CHATS and no PAIRS there is no DPO. With neither, both are made from Python's documentation.
 # Run it again after an interruption, and each stage goes on where it stopped.
 set -euo pipefail

@@ -185,6 +185,8 @@ class Objective(Task):
             results = self.mean_scores(self.data.train, "eval_train/") if self.config.eval_train else {}
             self.notes = []
             results = self.mean_scores(self.data.val, "val/") | results
+            if self.config.target_loss:
+                results["val/target"] = self.config.target_loss
             self.write_rows(self.notes_folder, step, sum(gather(self.notes), []))
             reshard(self.model)
             if self.judge:

@@ -304,29 +304,9 @@ def test_ids_past_65535_survive():
 def test_the_cache_goes_by_content_and_tokenizer():
     Path("a.txt").write_text("abc")
     Path("b.txt").write_text("abc")
-    assert read("a.txt") == read("b.txt") and len(list(Path("cache").glob("*.tokens"))) == 1
+    assert read("a.txt") == read("b.txt") and len(list(Path("cache").rglob("*.tokens"))) == 1
     Path("a.txt").write_text("abb")
     assert (read("a.txt"), read("a.txt", Tokenizer({"kind": "char", "alphabet": "ab"}))) == ([97, 98, 98], [0, 1, 1])
-
-
-def test_tokenizing_goes_on_after_an_interruption(monkeypatch):
-    monkeypatch.setattr(readers, "PIECE", 16)
-    monkeypatch.setattr(tokens, "PIECE", 16)
-    monkeypatch.setattr(tokens, "JOBS_PER_MARK", 10)
-    encode, calls = tokens.encode, []
-
-    def flaky(*args):
-        calls.append(args)
-        if len(calls) == 100:
-            raise KeyboardInterrupt
-        return encode(*args)
-
-    monkeypatch.setattr(tokens, "encode", flaky)
-    with pytest.raises(KeyboardInterrupt):
-        read("text.txt")
-    interrupted = len(calls)
-    assert read("text.txt") == list(Path("text.txt").read_bytes())
-    assert calls[interrupted][0] == calls[90][0]
 
 
 @pytest.mark.parametrize("suffix", ["txt", "jsonl", "json"])

@@ -155,7 +155,7 @@ def test_a_sentencepiece_tokenizer_gives_its_own_ids(legacy, monkeypatch):
     theirs, ours, rng = save_sentencepiece(legacy=legacy), read_tokenizer(Path("hub")), random.Random(0)
     monkeypatch.setattr(readers, "PIECE", 256)  # a long text is read in pieces
     call(prepare, "tokenizer=hub cache_dir=cache")
-    stored = torch.frombuffer(bytearray(next(Path("cache").glob("*.tokens")).read_bytes()[1024:]), dtype=torch.int16)
+    stored = torch.frombuffer(bytearray(next(Path("cache").rglob("*.tokens")).read_bytes()[1024:]), dtype=torch.int16)
     assert stored.tolist() == [*theirs(Path("text.txt").read_text()).input_ids, theirs.eos_token_id]
 
     ours.add(["<x>"])

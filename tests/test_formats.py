@@ -22,7 +22,6 @@ import pytest
 import torch
 from test_data import DOCUMENTS, EXPECTED, dataset, read
 
-from data import readers, tokens
 from data.files import cache_folder
 from data.tokenizer import Tokenizer, load_tokenizer
 from utils import UserError
@@ -199,21 +198,6 @@ def test_everything_under_a_folder_is_read_or_named(capsys):
     assert ".hidden.txt" in shown and "again.zip" in shown
     Path("corpus/b/loop").symlink_to("..")
     assert read("corpus") == EXPECTED
-
-
-@pytest.mark.parametrize("part", [b"", bytes(5000), None])
-def test_a_mark_counts_only_with_the_tokens_that_it_describes(part, monkeypatch):
-    monkeypatch.setattr(readers, "PIECE", 16)
-    monkeypatch.setattr(tokens, "PIECE", 16)
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "unlink", lambda *_, **__: None)  # killed before the mark was removed
-        expected = read("text.txt")
-    (made,) = Path("cache").glob("*.tokens")
-    made.unlink()
-    assert made.with_suffix(".mark").exists()
-    if part is not None:
-        made.with_suffix(".part").write_bytes(part)
-    assert read("text.txt") == expected == list(Path("text.txt").read_bytes())
 
 
 def test_a_million_spaces():

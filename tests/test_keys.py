@@ -80,6 +80,7 @@ TESTED_ELSEWHERE = {
     "test_resume.py": "wandb_log accept_new_data",
     "test_templates.py": "template_args.enable_thinking",
     "test_train.py": "compile device",
+    "test_shards.py": "max_files target_loss",
     "test_ordinary_files.py": "columns.prompt separator pinned",
     "test_parallel.py": "strategy offload timeout activation_checkpointing pack",
     "test_vision.py": "freeze_decoder freeze_encoder",

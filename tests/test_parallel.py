@@ -143,7 +143,7 @@ def test_eight_ranks_with_accumulation_two_and_a_cold_cache_match_one_process():
     on_ranks(8, [f"{cached} cache_dir=cold out_dir=eight"])
     train(cached)
     assert_same_run("default", "eight", 1e-4)
-    assert len(list(Path("cold").glob("*.tokens"))) == 1
+    assert len(list(Path("cold").rglob("*.tokens"))) == 1
 
 
 def test_sharding_lowers_the_peak_memory_of_a_rank():
