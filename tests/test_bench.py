@@ -13,6 +13,8 @@ from tools.bench import cases, jobs, nanochat_race
 from tools.bench.race import Options
 from utils import HOME, UserError
 
+import helpers
+
 STAND_IN = """\
 from types import SimpleNamespace as GPTConfig
 import torch
@@ -68,11 +70,12 @@ def test_the_peer_gets_our_rows_and_is_judged_as_we_are():
 def test_the_race_prints_both_sides(monkeypatch, capsys):
     Path("peer/nanochat").mkdir(parents=True)
     Path("peer/nanochat/gpt.py").write_text(STAND_IN)
-    Path("long.txt").write_text("".join(chr(97 + n) + " " for n in torch.randint(26, (60000,)).tolist()))
+    for name in ("long.txt", "val.txt"):
+        Path(name).write_text("".join(chr(97 + n) + " " for n in torch.randint(26, (60000,)).tolist()))
     monkeypatch.setattr(nanochat_race, "SCALES", [1.0])
     monkeypatch.setattr(nanochat_race, "TRIES", 1)
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    arguments = ["nanochat=peer", "text=long.txt", "val=long.txt", "depth=1", "repeats=1"]
+    arguments = ["nanochat=peer", "text=long.txt", "val=val.txt", "depth=1", "repeats=1"]
     cases.main([*arguments, "steps=3"])
     *_, peer, table, plain = capsys.readouterr().out.splitlines()
     assert all("M parameters" in line and "loss" in line for line in (table, plain, peer))
@@ -104,6 +107,16 @@ def test_both_sides_of_fine_tuning_get_one_length(case, monkeypatch):
     assert {(peer.keywords["max_length"], peer.keywords["ours"]["block_size"]) for peer in peers.values()} == {
         (256, 256)
     }
+
+
+def test_our_side_of_fine_tuning_trains_on_every_row_that_trl_gets(monkeypatch):
+    helpers.train("out_dir=base max_iters=1")
+    monkeypatch.setattr(cases, "BASE_MODEL", Path("runs/base").resolve())
+    trials = []
+    monkeypatch.setattr(cases, "compare", lambda options, title, ours, theirs: trials.append(ours["trainlet"]()))
+    rows = [{"prompt": f"{number}?", "completion": "yes"} for number in range(12)]
+    cases.against_trl(Options(), "sft", rows, {}, max_iters=3, batch_size=4, block_size=64)
+    assert "12 rows to train on" in trials[0]["output"] and trials[0]["seconds"] > 0
 
 
 def test_the_gpu_cases_in_miniature_compare_and_profile(monkeypatch, capsys):

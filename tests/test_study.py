@@ -229,7 +229,7 @@ def test_other_code_gets_a_row_of_its_own(capsys):
 
 @pytest.mark.parametrize("edited", ["text.txt", "val.txt"])
 def test_other_data_under_the_same_name_gets_a_row_of_its_own(edited):
-    shutil.copy("text.txt", "val.txt")
+    Path("val.txt").write_text(Path("text.txt").read_text()[::-1])
     for seed, name in enumerate("abc"):
         if name == "c":
             Path(edited).write_text(Path(edited).read_text().upper())

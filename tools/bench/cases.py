@@ -33,6 +33,7 @@ ON_A_CPU: dict = {"device": "cpu", "gradient_accumulation_steps": 1}
 ON_A_GPU: dict = {"device": "cuda", "dtype": "bfloat16", "compile": True}
 GPT2: dict = {"n_layer": 12, "n_head": 12, "n_embd": 768, "block_size": 1024, "batch_size": 2, "max_iters": 3}
 GPU_GPT2: dict = GPT2 | ON_A_GPU | {"batch_size": 32, "gradient_accumulation_steps": 4, "max_iters": 12}
+BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"  # for fine-tuning
 
 # ---- pretraining
 
@@ -174,7 +175,7 @@ def tokenize(options: Options) -> None:
     compare(options, "Tokenizing 100 MB", {"trainlet": ours}, {"bare tiktoken": peer})
 
 
-# ---- fine-tuning. Both sides pass once over the same rows.
+# ---- fine-tuning. Both sides pass once over the same rows, and neither validates.
 
 
 def read_pairs(options: Options) -> list[dict]:
@@ -189,8 +190,7 @@ def against_trl(options: Options, recipe: str, rows: list[dict], tries: dict, **
     """`tries` are trl's settings, of which the best counts. The first two steps warm up."""
     file = Path(mkdtemp(), "rows.json")
     file.write_text(json.dumps(rows))
-    settings |= TIMED | {"train": file, "val": file, "init_from": "HuggingFaceTB/SmolLM2-135M"}
-    settings["device"] = options.device
+    settings |= TIMED | {"train": file, "val_fraction": 0, "init_from": BASE_MODEL, "device": options.device}
 
     def ours() -> Trial:
         trial = train(recipe, chat_template="none", lora_rank=8, **settings)

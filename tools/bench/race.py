@@ -78,7 +78,8 @@ def train(recipe: str, **settings: Any) -> Trial:
         rows = list(read_metrics(Path(folder, "metrics.jsonl")))
     parameters = re.findall(r"([\d,]+) parameters", trial["output"])[0].replace(",", "")
     times = np.diff([row["seconds"] for row in rows], prepend=0)
-    return trial | {"rows": rows, "times": times, "loss": rows[-1]["val/loss"], "M parameters": int(parameters) / 1e6}
+    loss = rows[-1].get("val/loss")
+    return trial | {"rows": rows, "times": times, "loss": loss, "M parameters": int(parameters) / 1e6}
 
 
 def compare(options: Options, title: str, ours: Sides, peers: Sides) -> None:
@@ -100,6 +101,6 @@ def print_table(title: str, trials: dict[str, list[Trial]], peer: str) -> None:
         line = f"  {name:<32}{seconds:10.4g}{1 / seconds:12,.2f}  {median(ratios):.2f}x"
         line += f" ({min(ratios):.2f} to {max(ratios):.2f})"
         for note in SHOWN:
-            if note in runs[0]:
+            if runs[0].get(note):
                 line += f"  {note} " + "/".join(f"{trial[note]:.4g}" for trial in runs)
         say(line)
