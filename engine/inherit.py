@@ -22,7 +22,7 @@ SHIPPED = {
 def from_trained(folder: Path, record: dict, recipe: Settings, arguments: Settings) -> Launch:
     asked = only(recipe | arguments, "init_from|pretrained_models|eval_only|objective")
     start = open_source(asked.init_from, asked.pretrained_models)
-    if any(path.is_relative_to(folder.resolve()) for path in start.folders()) and not asked.eval_only:
+    if start.reads_from(folder) and not asked.eval_only:
         raise UserError(f"{folder} is both init_from and out_dir; use init_from=resume, or another out_dir")
     if start.arch.reward_head and not OBJECTIVES[asked.objective].reward_head:
         raise UserError(f"{start.name} is a reward model, which writes no text; set objective=reward, or name another")

@@ -39,7 +39,7 @@ class KeptModels:
             source = open_source(name, self.launch.config.pretrained_models) if name else self.start
         if source is None:
             raise UserError("this objective needs a trained model; set init_from=RUN_OR_HUB_ID")
-        if not self.launch.resumed and any(path.is_relative_to(folder.resolve()) for path in source.folders()):
+        if not self.launch.resumed and source.reads_from(folder):
             raise UserError(f"{folder} cannot be both the {role} and out_dir; choose another out_dir")
         self.kept[role] = source
         return source

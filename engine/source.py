@@ -36,9 +36,11 @@ class TrainedModel:
     def __str__(self) -> str:
         return str(self.checkpoint.folder) if self.checkpoint else self.name
 
-    def folders(self) -> list[Path]:
-        """All that it is read from."""
-        return [self.folder.resolve(), *(self.base.folders() if self.base else [])]
+    def reads_from(self, folder: Path) -> bool:
+        """Whether it, or a model under it, lies in that folder."""
+        if self.base and self.base.reads_from(folder):
+            return True
+        return self.folder.resolve().is_relative_to(folder.resolve())
 
     def starting_weights(self, cfg: AdapterConfig) -> Weights:
         """For a run that starts from this model: its adapter stays apart only if it is to be trained further."""

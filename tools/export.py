@@ -41,7 +41,7 @@ class Options(ModelOptions):
 
 def check_target(to: Path, source: TrainedModel, overwrite: bool) -> None:
     """An export must not take the place of anything that a model is read from."""
-    if any(folder.is_relative_to(to) for folder in source.folders()):
+    if source.reads_from(to):
         raise UserError(f"{to} holds what {source.name} is read from; choose another folder")
     for part in (to, *to.parents):
         if part.name in ("checkpoints", *ROLES) and is_run(part.parent):
