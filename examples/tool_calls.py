@@ -190,19 +190,15 @@ def read_call(answer: str) -> Any:
 
 
 def score(folder: Path, export: str) -> None:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import pipeline
 
-    model = AutoModelForCausalLM.from_pretrained(export)
-    tokenizer = AutoTokenizer.from_pretrained(export)
+    generate = pipeline("text-generation", export, max_new_tokens=48, do_sample=False, return_full_text=False)
     for part in HELD_OUT:
         right = []
         for row in map(json.loads, (folder / f"{part}.jsonl").read_text().splitlines()):
             request, answer = row["messages"]
-            inputs = tokenizer.apply_chat_template(
-                [request], tools=row["tools"], add_generation_prompt=True, return_tensors="pt"
-            )
-            written = model.generate(**inputs, max_new_tokens=48, do_sample=False)[0, inputs.input_ids.shape[1] :]
-            right.append(read_call(tokenizer.decode(written)) == answer["tool_calls"][0]["function"])
+            written = generate([request], tools=row["tools"])[0]["generated_text"]
+            right.append(read_call(written) == answer["tool_calls"][0]["function"])
         print(f"{part}: {sum(right)} of {len(right)} right")
 
 
