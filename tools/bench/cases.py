@@ -49,16 +49,18 @@ def character_files(text: Path, vocab_size: int = 0) -> Path:
     return folder
 
 
-def nanogpt(options: Options, **settings: Any) -> Trial:
+def nanogpt(options: Options, vocab_size: int = 0, **settings: Any) -> Trial:
     """Its config for characters, with these changes, and with no evaluation that a case does not ask for.
 
-    "step" is the median of the logged steps after the first, which may compile.
+    "step" is the median of the logged steps after the first, which may compile. "folder" has its data and its model.
     """
-    usual = ON_A_CPU | {"dtype": "float32", "dropout": 0.0, "out_dir": mkdtemp()}
+    folder = character_files(options.text, vocab_size)
+    usual = ON_A_CPU | {"dtype": "float32", "dropout": 0.0, "dataset": folder, "out_dir": folder}
     usual |= {"log_interval": 1, "eval_interval": 10**6, "eval_iters": 1}
     flags = [f"--{name}={value}" for name, value in (usual | settings).items()]
     trial = run("train.py", "config/train_shakespeare_char.py", *flags, cwd=options.nanogpt)
-    return trial | {"step": median(map(float, re.findall(r"iter .* time ([\d.]+)ms", trial["output"])[1:])) / 1000}
+    times = re.findall(r"iter .* time ([\d.]+)ms", trial["output"])
+    return trial | {"step": median(map(float, times[1:])) / 1000, "folder": folder}
 
 
 def eager_and_compiled(side: Any, *arguments: Any, **settings: Any) -> Sides:
@@ -75,9 +77,9 @@ def recipe(options: Options) -> None:
         return patch.dict(os.environ, TRAINLET_CACHE=mkdtemp(), TORCHINDUCTOR_CACHE_DIR=mkdtemp())
 
     def peer(compile: bool) -> Trial:
-        folder = character_files(options.text)
         with empty_caches():
-            trial = nanogpt(options, compile=compile, dataset=folder, out_dir=folder, **theirs)
+            trial = nanogpt(options, compile=compile, **theirs)
+            folder = trial["folder"]
             scores = run("-m", "tools.evaluate", f"init_from={folder}", f"data={folder}/val.bin")["output"]
         return trial | {"loss": float(re.findall(r'"loss": ([\d.]+)', scores)[0])}
 
@@ -95,8 +97,8 @@ def gpu_recipe(options: Options) -> None:
 
     def peer() -> Trial:
         # Its loss is best near step 2,000 and then rises, so the second half of its schedule is left out.
-        settings = ON_A_GPU | {"dropout": 0.2, "max_iters": 2500, "eval_interval": 250, "eval_iters": 50}
-        trial = nanogpt(options, dataset=character_files(options.text), **settings)
+        settings: dict = ON_A_GPU | {"dropout": 0.2, "max_iters": 2500, "eval_interval": 250, "eval_iters": 50}
+        trial = nanogpt(options, **settings)
         evaluations = re.findall(r"step (\d+):.* val loss ([\d.]+)", trial["output"])
         loss, steps = min((float(loss), int(step)) for step, loss in evaluations)
         targets.append(loss)
@@ -124,7 +126,7 @@ def peer_speed(options: Options, max_iters: int, **settings: Any) -> Trial:
     """The same of nanoGPT, which counts its steps from 0, or else of Trainer. Speed does not depend on the ids."""
     settings = ON_A_CPU | settings
     if options.nanogpt:
-        trial = nanogpt(options, dataset=character_files(options.text, 50304), max_iters=max_iters - 1, **settings)
+        trial = nanogpt(options, vocab_size=50304, max_iters=max_iters - 1, **settings)
     else:
         trial = job("trainer", out_dir=mkdtemp(), max_iters=max_iters, **settings)
     tokens = settings["batch_size"] * settings["gradient_accumulation_steps"] * settings["block_size"]
