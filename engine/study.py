@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 from textwrap import shorten
@@ -89,9 +89,9 @@ def follows_depth(key: str, settings: Settings) -> bool:
 
 def note_edits(runs: list[Run]) -> None:
     """Code becomes a setting: the files that these runs used in several versions, and a checksum of each run's."""
-    versions = {(name, frozenset(marks)) for run in runs for name, marks in run.code.items()}
-    counts = Counter(name for name, _ in versions)
-    edited = sorted(name for name in counts if counts[name] > 1)
+    used = [item for run in runs for item in run.code.items()]
+    last = dict(used)
+    edited = sorted({name for name, marks in used if marks != last[name]})
     for run in runs:
         marks = [sorted(run.code[name]) for name in edited]
         run.settings["run.code"] = f"{shorten(' '.join(edited), 60)} {digest(marks)[:6]}"
