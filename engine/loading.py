@@ -24,11 +24,13 @@ class Writer:
 
     def write(self, prompt: str | Messages = "", **options: Any) -> str:
         given = validate(SamplingOptions, options)
-        if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(isinstance(m, dict) for m in prompt))):
-            raise UserError("generate takes one text, or one list of messages; call it once for each prompt")
-        if not choose_chat(self.model, self.tokenizer, given) and isinstance(prompt, str):
-            start, ids = prompt, self.tokenizer.prompt_ids(prompt)
-        else:
-            start, ids = "", Chat(self.tokenizer).prompt(as_messages(prompt, "user"))
+        chats = choose_chat(self.model, self.tokenizer, given)
+        match prompt:
+            case str() if not chats:
+                start, ids = prompt, self.tokenizer.prompt_ids(prompt)
+            case str() | [dict(), *_]:
+                start, ids = "", Chat(self.tokenizer).prompt(as_messages(prompt, "user"))
+            case _:
+                raise UserError("generate takes one text, or one list of messages; call it once for each prompt")
         with autocast(self.device, self.dtype):
             return start + "".join(stream_text(self.model, self.tokenizer, ids, given))
