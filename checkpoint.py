@@ -69,8 +69,8 @@ def run_folder(out_dir: str, root: str) -> Path:
 
 def saved_steps(run: Path) -> dict[int, Path]:
     """The run's checkpoints, oldest first."""
-    found = [path for path in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d{8,}", path.name)]
-    return {int(path.name[5:]): path for path in sorted(found)}
+    found = sorted(run.glob("checkpoints/step-*"))
+    return {int(path.name[5:]): path for path in found if re.fullmatch(r"step-\d{8,}", path.name)}
 
 
 def claim(folder: Path) -> Any:
@@ -181,7 +181,7 @@ class Saver(ThreadPoolExecutor):
             raise require("reuse:failed_save")(temporary, final, error) from None
 
     def commit(self, state: State, manifest: dict, written: Path, final: Path) -> None:
-        cfg, steps = self.strategy.cfg, saved_steps(self.folder) | {state.step: final}
+        cfg = self.strategy.cfg
         if not all((written / name).exists() for name in manifest["files"]):
             raise OSError("the ranks see different folders: put out_dir on a shared file system")
         write_manifest(written, manifest | {"state": state.model_dump()})
@@ -194,10 +194,10 @@ class Saver(ThreadPoolExecutor):
             require("resume:save_weights")(final, self.folder / "best.safetensors")
 
         # Only now do older checkpoints go.
-        wanted = {*list(steps)[-(cfg.save_total_limit or 2) :]}
-        if cfg.always_save_checkpoint:
-            wanted |= steps.keys() & state.evaluations
-        kept = {*sorted(wanted)[-(cfg.save_total_limit or 0) :], *state.kept, *cfg.keep_steps, state.best_step}
+        steps = saved_steps(self.folder)
+        kept = {*list(steps)[-(cfg.save_total_limit or 2) :], *state.kept, *cfg.keep_steps, state.best_step}
+        if cfg.always_save_checkpoint and not cfg.save_total_limit:
+            kept.update(state.evaluations)
         for spike, _ in state.spikes:  # a step's loss is that of the weights one step earlier
             kept.add(max((step for step in steps if step < spike - 1), default=None))
         for step in steps.keys() - kept:

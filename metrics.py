@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 import timeit
 from collections import Counter
 from pathlib import Path
@@ -50,7 +49,7 @@ class Log:
         self.unchecked: list = []  # each step's loss and gradient norm, still on the device
         self.unlogged: list[dict] = []  # each micro-batch's sums
         self.logged = state.model_copy()  # as it was at the last line
-        hidden = rank() > 0 or not sys.stderr.isatty()
+        hidden = True if rank() else None  # with None, tqdm draws only on a terminal
         self.bar = tqdm(total=cfg.max_iters, initial=state.step, unit="step", leave=False, disable=hidden)
 
     def check(self) -> None:

@@ -78,10 +78,10 @@ class Context(NamedTuple):
     angles: tuple | None  # rotary cosines and sines
 
 
-def rotary_angles(arch: Architecture, positions: Tensor, width: int) -> tuple[Tensor, Tensor]:
+def rotary_angles(arch: Architecture, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines and signed sines (B, T, 1, D) for `rotate`."""
-    speed = 1.0 / arch.rope_theta ** (torch.arange(0.0, width, 2, device=positions.device) / width)  # per position
-    gain = 1.0
+    D, gain = arch.head_width, 1.0
+    speed = 1.0 / arch.rope_theta ** (torch.arange(0.0, D, 2, device=positions.device) / D)  # per position
     if arch.rope_scaling:
         from layers.rope_scaling import stretch
 
@@ -288,8 +288,7 @@ class Model(nn.Module):
         if self.embed_positions:
             x = x + self.embed_positions(positions)
         if cache is not None:  # the shortcuts below look at earlier tokens
-            ids = cache.extend("ids", ids[:, None, :, None])[:, 0, :, 0]
-            positions = cache.extend("positions", positions[:, None, :, None])[:, 0, :, 0]
+            ids, positions = cache.extend("tokens", torch.stack((ids, positions), 1)).unbind(1)
         if self.embed_ngrams:
             x = x + self.embed_ngrams(ngram_codes(ids, positions, arch.ngram)[1:, :, -T:] % arch.ngram_rows).sum(0)
         if self.recall:
@@ -301,15 +300,14 @@ class Model(nn.Module):
         """The last hidden states (B, T, C), and each depth's routing probabilities if there are experts."""
         T, seen = ids.shape[1], cache[0].seen if cache else 0
         index = torch.arange(seen, seen + T, device=ids.device)[None]
+        needs_mask = positions is not None or (seen and T > 1)
+        positions = index if positions is None else positions
         mask = None  # a whole sequence is plainly causal, and one new token sees everything
-        if positions is not None or (seen and T > 1):
+        if needs_mask:
             from layers.documents import document_mask
 
-            positions = (index if positions is None else positions).expand_as(ids)
-            mask = document_mask(index, positions, seen + T)
-        else:
-            positions = index
-        angles = rotary_angles(self.arch, positions, self.arch.head_width) if self.arch.positions == "rope" else None
+            mask = document_mask(index, positions.expand_as(ids), seen + T)
+        angles = rotary_angles(self.arch, positions) if self.arch.positions == "rope" else None
         context = Context(positions[..., None] > 0, mask, angles)
 
         x = self.embed(ids, positions.expand_as(ids), cache and cache[-1])
@@ -384,18 +382,18 @@ class Model(nn.Module):
         if len(chunks) == 1 or not torch.is_grad_enabled():
             return torch.stack([loss_of(*chunk) for chunk in chunks]).sum()
         trained = [weight for weight in self.parameters() if weight.requires_grad]
-        total, hidden_grads = torch.zeros((), device=hidden.device), []
+        losses, hidden_grads = [], []
         grads: dict = defaultdict(int)
         for rows, *rest in chunks:
             rows = rows.detach().requires_grad_()
             loss = loss_of(rows, *rest)
             of_rows, *of_weights = torch.autograd.grad(loss, [rows, *trained], allow_unused=True)
-            total += loss.detach()
+            losses.append(loss.detach())
             hidden_grads.append(of_rows)
             for weight, grad in zip(trained, of_weights, strict=True):
                 if grad is not None:
                     grads[weight] += grad.float()
-        return KnownGradients.apply(total, [torch.cat(hidden_grads), *grads.values()], hidden, *grads)
+        return KnownGradients.apply(sum(losses), [torch.cat(hidden_grads), *grads.values()], hidden, *grads)
 
 
 class KnownGradients(torch.autograd.Function):

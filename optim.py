@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ MEMORY = 0.99  # what is left of its sum after a step
 
 def parameter_groups(model: Model, cfg: TrainingConfig) -> list[dict]:
     """Matrices decay, and norms and biases do not. Each group's `lr` is its peak."""
-    groups: dict = {name: [] for name in ("embeddings", "n-grams", "hidden", "other matrices", "vectors")}
+    groups = defaultdict(list)
     tables = model.embedding_tables()
     layers = [layer for layer in model.layers.modules() if isinstance(layer, nn.Linear)]
     hidden = {layer.weight for layer in layers if not hasattr(layer, "is_router")}
@@ -33,10 +34,10 @@ def parameter_groups(model: Model, cfg: TrainingConfig) -> list[dict]:
             name = "other matrices" if weight.ndim > 1 else "vectors"
         if weight.requires_grad:
             groups[name].append(weight)
-    settings: dict = dict.fromkeys(["embeddings", "n-grams"], {"lr": cfg.embedding_lr or cfg.learning_rate})
-    settings["vectors"] = {"weight_decay": 0.0}
     usual = {"lr": cfg.learning_rate, "weight_decay": cfg.weight_decay}
-    return [usual | settings.get(name, {}) | {"name": name, "params": groups[name]} for name in groups if groups[name]]
+    rate = {"lr": cfg.embedding_lr or cfg.learning_rate}
+    own = {"embeddings": rate, "n-grams": rate, "hidden": {}, "other matrices": {}, "vectors": {"weight_decay": 0.0}}
+    return [usual | own[name] | {"name": name, "params": groups[name]} for name in own if groups[name]]
 
 
 def quick_start(kind: Any) -> Any:
@@ -54,13 +55,13 @@ def orthogonalize(x: Tensor, dtype: torch.dtype) -> Tensor:
 
     Five Newton-Schulz steps, with the coefficients of Jordan et al., "Muon" (2024).
     """
-    tall = x.shape[1] > x.shape[2]
+    if x.shape[1] > x.shape[2]:  # the Gram matrix of the shorter side is the cheaper one
+        return orthogonalize(x.mT, dtype).mT
     x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
-    x = x.mT if tall else x
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
-    return x.mT if tall else x
+    return x
 
 
 class Muon(torch.optim.Optimizer):
@@ -196,6 +197,5 @@ class Strategy:
     def local_names(self) -> dict:
         """Of the weights whose state this rank holds, by their numbers in `state_dict()`."""
         names = {weight: name for name, weight in self.model.named_parameters()}
-        return dict(
-            enumerate(names[weight] for group in self.local_optimizer.param_groups for weight in group["params"])
-        )
+        in_order = [names[weight] for group in self.local_optimizer.param_groups for weight in group["params"]]
+        return dict(enumerate(in_order))

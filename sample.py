@@ -33,10 +33,10 @@ class KVCache(dict):
         self.seen = 0
 
     def extend(self, name: str, new: Tensor) -> Tensor:
-        """Store `new` (B, H, T, D) at its positions, and return all so far."""
-        B, H, T, D = new.shape
+        """Store `new` (B, H, T, ...) at its positions, and return all so far."""
+        B, H, T, *rest = new.shape
         if name not in self:
-            self[name] = new.new_empty(B, H, self.length, D)
+            self[name] = new.new_empty(B, H, self.length, *rest)
         self[name][:, :, self.seen : self.seen + T] = new
         return self[name][:, :, : self.seen + T]
 

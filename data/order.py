@@ -13,7 +13,6 @@ import torch
 from utils import rank, require, seed_from, world_size
 
 BLOCK = 4096  # places of a shuffle that are worked out at once
-epoch_seed = lru_cache(256)(seed_from)  # every row asks for it
 
 
 @lru_cache(256)
@@ -58,7 +57,7 @@ class Dataset:
         name, number = self.mixture.turn(number) if self.mixture else ("", number)
         rows = self.train[name]
         epoch, place = divmod(number, len(rows))
-        seed = epoch_seed(self.config.training.seed, name, epoch)
+        seed = seed_from(self.config.training.seed, name, epoch)
         if not self.config.data.shuffle:
             return rows.get(place, seed if epoch else 0)  # later epochs shift, and so reach the very end
         return rows.get(shuffled(len(rows), seed, place // BLOCK)[place % BLOCK], seed)
