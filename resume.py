@@ -110,8 +110,7 @@ def read_record(run: Path) -> dict:
         if value := architecture.pop(name):  # a switch that was off may go
             raise UserError(f"{run} was trained with {name}={value}, a key that trainer_config.py lacks; put it back")
     switches = {f"model.{name}": value for name, value in as_stored({}).items()}
-    settings = {key: value for key, value in record["settings"].items() if key in DEFAULTS}
-    return record | {"architecture": architecture, "settings": switches | settings}
+    return record | {"architecture": architecture, "settings": switches | among(record["settings"], DEFAULTS)}
 
 
 def note_other_code(run: Path, record: dict, pattern: str = ".*") -> None:
@@ -207,8 +206,7 @@ class Checkpoint:
 
     def weights(self, base: Weights) -> Weights:
         """All of the model: what is saved here, and the frozen weights of the `base` that the run began from."""
-        weights = {name: base[name] for name in self.manifest["frozen"] if name in base}
-        return weights | {plain_name(name): read for name, read in self.saved.items()}
+        return among(base, self.manifest["frozen"]) | {plain_name(name): read for name, read in self.saved.items()}
 
     def load_weights(self, model: nn.Module) -> None:
         require_same_names(model, self.saved, self.run)
@@ -225,9 +223,10 @@ class Checkpoint:
             name = stored_as.get(path, path)
             if name not in tensors:
                 return value
-            is_scalar = weight is not None and weight.numel() == 1 and not path.endswith("/step")
             tensor = tensors[name]()
-            return placed(tensor.reshape(weight.shape) if is_scalar and tensor.numel() == 1 else tensor, weight)
+            if weight is not None and weight.numel() == tensor.numel() == 1 and not path.endswith("/step"):
+                tensor = tensor.reshape(weight.shape)
+            return placed(tensor, weight)
 
         saved, weights = dict(self.manifest["optimizer"]), dict(strategy.model.named_parameters())
         numbers, state = {name: number for number, name in names.items()}, {}
@@ -239,10 +238,10 @@ class Checkpoint:
         for old in saved["param_groups"]:
             for group in groups:
                 if group.get("name") == old.get("name"):
-                    group |= {key: value for key, value in old.items() if key not in FROM_THE_CONFIG}
+                    group |= but_for(old, FROM_THE_CONFIG)
         strategy.local_optimizer.load_state_dict(saved | {"state": state, "param_groups": groups})
         for outer, inner in zip(strategy.optimizer.param_groups, strategy.local_optimizer.param_groups, strict=True):
-            outer |= {key: value for key, value in inner.items() if key != "params"}  # ZeRO-1 reads these
+            outer |= but_for(inner, ["params"])  # ZeRO-1 reads these
 
 
 def with_number_keys(mapping: dict) -> dict:
@@ -327,8 +326,11 @@ def resume(folder: Path, new_record: dict, place: TrainerConfig, arguments: Sett
     if saved_steps(folder):
         return Launch(folder, config, record, folder)
     say(f"{folder} has no checkpoint yet, so it starts from the beginning")
-    record = {key: value for key, value in record.items() if key in (*new_record, "recipe_values", "parent")}
-    return first_launch(folder, record, settings, {}, True)
+    return first_launch(folder, among(record, [*new_record, "recipe_values", "parent"]), settings, {}, True)
+
+
+def among(values: dict, keys: Iterable[str]) -> dict:
+    return {key: values[key] for key in keys if key in values}
 
 
 def but_for(settings: Settings, keys: Container[str]) -> Settings:
@@ -398,10 +400,9 @@ def with_changes(
         if (is_fixed or picks_rule) and key != may_change:
             fix = "undo that, or start a new run"
             raise UserError(f"{key} cannot change from {show(old[key])} to {show(new[key])} in {what}; {fix}")
-    config = checked(settings, *({key: layer[key] for key in changes if key in layer} for layer in (edits, arguments)))
-    for key in changes:
-        if key in settings:
-            say(f"{key}: {show(old[key] if key in stored else None)} -> {show(new[key])}")
+    config = checked(settings, among(edits, changes), among(arguments, changes))
+    for key in among(settings, changes):
+        say(f"{key}: {show(old[key] if key in stored else None)} -> {show(new[key])}")
     return settings, config
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from torch.utils._pytree import tree_leaves
 
 from checkpoint import claim, saved_steps
 from data.listing import expand
@@ -64,9 +65,9 @@ def check_out_dir(launch: Launch) -> None:
     inputs = [
         value for part in parts for key, value in part.items() if re.search(r"\b(train|val|dev|tasks|prompts)$", key)
     ]
-    for name in (name for value in inputs for name in ([value] if isinstance(value, str) else value or [])):
-        paths = set(map(Path.resolve, expand(name)))
-        if any(paths.intersection([own, *own.parents]) for own in map(Path.resolve, own_files(folder))):
+    replaced = {place for own in map(Path.resolve, own_files(folder)) for place in [own, *own.parents]}
+    for name in filter(None, tree_leaves(inputs)):
+        if replaced.intersection(map(Path.resolve, expand(name))):
             raise UserError(f"{name} is a part of the run that this one replaces; choose another out_dir")
 
 

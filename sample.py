@@ -213,13 +213,13 @@ def main(argv: list[str]) -> None:
         images = None
         if options.image:
             ids, images = require("data.images:with_images")(ids, options.image, tokenizer, model.arch, device)
-        pieces = []
+        written = ""
         with autocast(device, dtype):
             for piece in stream_text(model, tokenizer, ids, options, images):
                 print(printable(piece), end="", flush=True)
-                pieces.append(piece)
+                written += piece
         print()
-        return "".join(pieces)
+        return written
 
     def opening(text: str) -> str:
         return text if IMAGE in text else IMAGE * len(options.image) + text

@@ -17,6 +17,7 @@ class Wandb:
     def __call__(self, event: str, row: dict) -> None:
         if event == "start":
             self.run = start_wandb(self.launch)
+            self.run.define_metric("*", step_metric="iter")  # not wandb's own step, which drops replayed steps
         elif event == "row":
             self.run.log(row)
         else:
@@ -44,15 +45,11 @@ def start_wandb(launch: Launch) -> Any:
         ),
     }
     logged_in = wandb.login(prompt=False, verify=False)
-    run = None
     if logged_in and mode not in ("offline", "disabled"):
         try:
-            run = wandb.init(**options)
+            return wandb.init(**options)
         except Exception as error:  # the client's errors share no base class
             say(f"warning: wandb's server failed, and training goes on without it ({str(error)[:200]})")
-    if run is None:
-        why = "not online" if logged_in or mode else "not logged in"
-        say(f"wandb is {why}: logging offline, for `wandb sync` later")
-        run = wandb.init(**options, mode="disabled" if mode == "disabled" else "offline")
-    run.define_metric("*", step_metric="iter")  # not wandb's own step, which drops replayed steps
-    return run
+    why = "not online" if logged_in or mode else "not logged in"
+    say(f"wandb is {why}: logging offline, for `wandb sync` later")
+    return wandb.init(**options, mode="disabled" if mode == "disabled" else "offline")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from data.order import Batch
 
@@ -67,11 +68,12 @@ def collate(examples: list[Example], pack_to: int = 0) -> Batch:
     select = np.flatnonzero(weights) if weights.any() else np.zeros(1, np.int64)
     select = select[sequence.take(select).argsort(stable=True)]
     inputs = {"ids": ids, "select": select, "targets": targets.take(select), "weights": weights.take(select)}
-    inputs |= {"positions": positions} if len(rows) < n else {}
+    if len(rows) < n:
+        inputs["positions"] = positions
     shares = np.array([example.weights[1:].sum() for example in examples], np.float32)
     extra = {"owner": sequence.take(select), "sequence": sequence.ravel(), "shares": shares}
-    tensors = [{name: torch.from_numpy(array) for name, array in part.items()} for part in (inputs, extra)]
-    return Batch(tensors[0], float(weights.sum(dtype=np.float64)), sum(lengths), tensors[1])
+    inputs, extra = tree_map(torch.from_numpy, (inputs, extra))
+    return Batch(inputs, float(weights.sum(dtype=np.float64)), sum(lengths), extra)
 
 
 def pad_rows(rows: list[np.ndarray]) -> Batch:

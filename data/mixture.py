@@ -1,7 +1,5 @@
 """Which of several sources each row comes from."""
 
-import numpy as np
-
 from data.order import Dataset
 
 PERIOD = 1 << 16  # rows after which the pattern repeats
@@ -12,14 +10,11 @@ class Mixture:
 
     def __init__(self, data: Dataset) -> None:
         self.data = data
-        shares = np.array(
-            [source.share or len(data.train[name]) * source.weight for name, source in data.sources.items()]
-        )
-        quotas = np.round(shares / shares.sum() * PERIOD).clip(min=1).astype(int).tolist()
-        self.quotas = dict(zip(data.sources, quotas, strict=True))
-        turns = [((turn + 0.5) / quota, source, turn) for source, quota in enumerate(quotas) for turn in range(quota)]
-        names = list(data.sources)
-        self.pattern = [(names[source], turn) for _, source, turn in sorted(turns)]
+        shares = {name: source.share or len(data.train[name]) * source.weight for name, source in data.sources.items()}
+        total = sum(shares.values())
+        self.quotas = {name: max(1, round(share / total * PERIOD)) for name, share in shares.items()}
+        due = {(name, turn): (turn + 0.5) / quota for name, quota in self.quotas.items() for turn in range(quota)}
+        self.pattern = sorted(due, key=due.__getitem__)  # of turns that are due together, the first source's is first
 
     def turn(self, number: int) -> tuple[str, int]:
         """The source of row `number`, and how many rows it has given before."""

@@ -116,7 +116,8 @@ class Template:
 
     def adapted(self, message: Message) -> Message:
         """With its reasoning and tool calls in this template's own form."""
-        message = {key: value for key, value in message.items() if key != "weight"}
+        message = dict(message)
+        message.pop("weight", None)
         thought = message.pop("reasoning_content", None)
         inline = message["role"] == "assistant" and not thought and INLINE_THOUGHT.match(message["content"])
         if inline and self.reasoning_key:
