@@ -33,10 +33,10 @@ class KVCache(dict):
         self.seen = 0
 
     def extend(self, name: str, new: Tensor) -> Tensor:
-        """Store `new` (B, H, T, D) at its positions, and return all so far."""
-        B, H, T, D = new.shape
+        """Store `new` (B, H, T, ...) at its positions, and return all so far."""
+        B, H, T, *rest = new.shape
         if name not in self:
-            self[name] = new.new_empty(B, H, self.length, D)
+            self[name] = new.new_empty(B, H, self.length, *rest)
         self[name][:, :, self.seen : self.seen + T] = new
         return self[name][:, :, : self.seen + T]
 
@@ -213,13 +213,13 @@ def main(argv: list[str]) -> None:
         images = None
         if options.image:
             ids, images = require("data.images:with_images")(ids, options.image, tokenizer, model.arch, device)
-        pieces = []
+        written = ""
         with autocast(device, dtype):
             for piece in stream_text(model, tokenizer, ids, options, images):
                 print(printable(piece), end="", flush=True)
-                pieces.append(piece)
+                written += piece
         print()
-        return "".join(pieces)
+        return written
 
     def opening(text: str) -> str:
         return text if IMAGE in text else IMAGE * len(options.image) + text
