@@ -48,7 +48,7 @@ THEIR_NAMES = {
     "activation_checkpointing": "gradient_checkpointing", "lora_rank": "(lora_)?r", "pack": "packing",
     "target_modules": "lora_target(_modules)?", "quantize": "quantization_bit|load_in_[48]bit",
     "mask_prompt": "(assistant|completion)_only_loss|train_on_(prompt|inputs)", "group_size": "num_generations",
-    "max_new_tokens": "max_completion_length", "clip_eps": "epsilon", "template_args": "chat_template_kwargs",
+    "max_new_tokens": "max_(completion_length|tokens)", "clip_eps": "epsilon", "template_args": "chat_template_kwargs",
     "chat_template": "template|chat_template_path", "strategy": "deepspeed|fsdp",
 }  # fmt: skip
 TYPO = 0.85  # how like one of our keys a name must be, to be taken for a slip of the hand

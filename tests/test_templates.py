@@ -249,7 +249,7 @@ def test_a_field_is_honoured_refused_or_named(capsys):
         ({"prompt": "a", "completion": "b", "documents": ["Кратко"]}, "leaves out its documents"),
         ({"prompt": "a", "completion": "b", "audios": ["a.wav"]}, "audio and video are not read"),
         ({"messages": [user([{"type": "file"}]), assistant("b")]}, "the type 'file' is not read"),
-        ({"prompt": "a", "Prompt": "c", "completion": "b"}, "differ only in their case"),
+        ({"prompt": "a", "Prompt": "c", "completion": "b"}, "name the same field"),
     ]:
         with pytest.raises(UserError, match=cause):
             first_row("", row, capsys)

@@ -108,7 +108,8 @@ def check(launch: Launch) -> None:
         make_task(launch, torch.device("cpu"), "float32")
         return
     stored = resolved(read_record(folder)["settings"])
-    chosen = [key for key in (*CHOSEN, "data.val_tokens", "model.ngram") if launch.given.get(key, "auto") == "auto"]
+    may_choose = (*CHOSEN, "data.val_tokens", "data.max_files", "data.pinned", "model.ngram")
+    chosen = [key for key in may_choose if launch.given.get(key, "auto") == "auto"]
     free = (*chosen, *THIS_LAUNCH_ONLY, "training.out_dir", "outputs.pretrained_models")
     for name, value in resolved(changed(launch.config)).items():
         if stored[name] != value and name not in free:
