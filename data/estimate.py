@@ -68,14 +68,14 @@ def read_sample(files: list[Path], source: DataSource) -> tuple[Path, float]:
 
 def take_sample(source: DataSource, count: int) -> Whole | None:
     """Put one in place of the source's `count` files, of which some may not have been fetched, unless they are few."""
-    here = sampled = size_of(source.train)
-    size = here * count / len(source.train)
+    sampled: float = size_of(source.train)
+    size = sampled * count / len(source.train)
     if count == len(source.train) and (source.holds_tokens or size < SAMPLE):
         return None
     if not source.holds_tokens:
         sample, sampled = read_sample(source.train, source)
         source.train, source.val = [sample], source.val and [read_sample(source.val, source)[0]]
-        source.how, source.format = DataConfig(), "auto"
+        source.how, source.format = DataConfig.model_construct(), "auto"
     return Whole(count, size, size / sampled)
 
 

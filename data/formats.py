@@ -1,6 +1,7 @@
 """What a file is: by its name, and where names mislead, by its first bytes."""
 
 import codecs
+import os
 import re
 import sys
 from pathlib import Path
@@ -54,7 +55,7 @@ HEAD = 1 << 14  # bytes that a file is judged by
 
 def kind(file: Path) -> str:
     """The suffix that is left without the compression's."""
-    return Path(re.sub(r"\.(gz|zst|zstd|bz2|xz)$", "", file.name.lower())).suffix
+    return os.path.splitext(re.sub(r"\.(gz|zst|zstd|bz2|xz)$", "", file.name.lower()))[1]
 
 
 def format_of(file: Path, asked: str = "auto") -> str:

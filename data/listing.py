@@ -48,14 +48,14 @@ def walk(folder: Path, seen: set[Path], hidden: list[Path]) -> list[Path]:
     if folder.resolve() in seen:
         return []
     seen.add(folder.resolve())
-    files = []
-    for path in sorted(folder.iterdir()):
-        if is_hidden(path.name) or (path / "run.json").exists() and (path / "vocabulary.json").exists():
+    files: list[Path] = []
+    for path in map(folder.joinpath, sorted(os.listdir(folder))):
+        if path.is_file():
+            (hidden if is_hidden(path.name) else files).append(path)
+        elif is_hidden(path.name) or (path / "run.json").exists() and (path / "vocabulary.json").exists():
             hidden.append(path)
         elif path.is_dir():
             files += walk(path, seen, hidden)
-        elif path.is_file():
-            files.append(path)
         else:
             raise UserError(f"{path} is a broken link or no regular file; mend or remove it")
     return files

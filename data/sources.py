@@ -1,5 +1,6 @@
 """The sources of a run's data: which of their files train, which validate, and how they are read."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -88,11 +89,11 @@ class DataSource:
         if self.val and not given.val and "data.val_fraction" in changed(config):
             say(f"note: val_fraction does nothing here, as the data brings its own validation split: {self.val[0]}")
         # A folder or glob may cover the validation files too, and they are never trained on.
-        held = {file.resolve() for file in self.val}
-        self.train = [file for file in self.train if file.resolve() not in held] or self.train
+        if held := set(map(os.path.realpath, self.val)):
+            self.train = [file for file in self.train if os.path.realpath(file) not in held] or self.train
         count = len((self.train + unfetched)[:most])
         self.train = self.train[:most]
-        self.whole = require("data.estimate:take_sample")(self, count) if only_estimates else None
+        self.whole: Any = require("data.estimate:take_sample")(self, count) if only_estimates else None
 
     def take_splits(self, named: set[Path]) -> None:
         """Of the splits in a folder or a pattern, only `train` is trained on. A file that is `named` always is."""

@@ -36,10 +36,10 @@ def files_dataset(config: TrainerConfig, sources: dict[str, DataSource], tokeniz
         if source.whole:
             train = require("data.estimate:scaled_up")(train, source, tokenizer)
         if source.val:
-            val = open_corpus(source.val, source, tokenizer)
+            held = open_corpus(source.val, source, tokenizer)
             if config.val_tokens and not config.sources:  # that many targets
-                val = val._replace(ids=Spans(val.ids, [range(len(val.ids))[: config.val_tokens + 1]]))
-            corpora[name] = train._replace(val=val)
+                held = held._replace(ids=Spans(held.ids, [range(len(held.ids))[: config.val_tokens + 1]]))
+            corpora[name] = train._replace(val=held)
             if source.is_new:
                 check_apart(corpora[name], tokenizer.end_id)
         else:

@@ -4,8 +4,8 @@
     python -m tools.bench nanochat=CHECKOUT text=CORPUS val=FILE depth=2
     python -m tools.bench cases=small,tokenize          without a checkout, the peer is transformers' Trainer
 
-The cases are recipe, small, gpt2, sample, decoding, tokenize, sft, dpo, grpo and nanochat, and for a GPU gpu-gpt2,
-gpu-profile and gpu-recipe. A peer with several settings runs once in each, and then again in its best.
+The cases are recipe, small, gpt2, sample, decoding, tokenize, shards, sft, dpo, grpo and nanochat, and for a GPU
+gpu-gpt2, gpu-profile and gpu-recipe. A peer with several settings runs once in each, and then again in its best.
 """
 
 import json
@@ -177,6 +177,20 @@ def tokenize(options: Options) -> None:
     compare(options, "Tokenizing 100 MB", {"trainlet": ours}, {"bare tiktoken": peer})
 
 
+def shards(options: Options) -> None:
+    """Whole runs of one step. The first round tokenizes, so its memory is that work's, and its time is no start's."""
+    text = options.text.read_text("utf-8")[:100_000]
+
+    def start_on(count: int, rows: int) -> partial:
+        folder = Path(mkdtemp())
+        for number in range(count):
+            (folder / f"{number}.jsonl").write_text((json.dumps({"text": f"{number} {text}"}) + "\n") * rows)
+        return partial(train, "fast", train=folder, cache_dir=mkdtemp(), tokenizer="byte", max_iters=1)
+
+    sides: Sides = {"1 GB in 10 shards": start_on(10, 1000), "1 GB in 10,000 shards": start_on(10_000, 1)}
+    compare(options, "Starting a run", sides, {"1 MB": start_on(1, 10)})
+
+
 # ---- fine-tuning. Both sides pass once over the same rows, and neither validates.
 
 
@@ -234,7 +248,7 @@ def grpo(options: Options) -> None:
 def runnable(options: Options) -> dict:
     """The cases whose inputs are given. `decoding` fills GPT-2's context, where the cache matters most."""
     cases: dict = {"small": small, "gpt2": gpt2, "sample": sample, "decoding": partial(sample, tokens=1023)}
-    cases |= {"tokenize": tokenize, "grpo": grpo, "gpu-gpt2": gpu_gpt2, "gpu-profile": gpu_profile}
+    cases |= {"tokenize": tokenize, "shards": shards, "grpo": grpo, "gpu-gpt2": gpu_gpt2, "gpu-profile": gpu_profile}
     if options.pairs:
         cases |= {"sft": sft, "dpo": dpo}
     if options.nanogpt:
