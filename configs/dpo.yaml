@@ -5,7 +5,7 @@ training:
   out_dir: dpo
   batch_size: 8   # pairs
   epochs: 0.5
-  learning_rate: 2e-4
+  learning_rate: auto   # 2e-4 for this model under LoRA
   eval_interval: 100
   block_size: auto   # as long as the rows need
   gradient_accumulation_steps: 1

@@ -5,7 +5,7 @@ training:
   out_dir: reward
   batch_size: 8   # pairs
   epochs: 0.5
-  learning_rate: 5e-4
+  learning_rate: auto   # 5e-4 for this model under LoRA
   eval_interval: 100
   block_size: auto   # as long as the rows need
   gradient_accumulation_steps: 1

@@ -5,7 +5,7 @@ training:
   out_dir: sft
   batch_size: 16
   epochs: 1
-  learning_rate: 1e-3
+  learning_rate: auto   # 1e-3 for this model under LoRA
   eval_interval: 50
   block_size: auto   # as long as the rows need
   gradient_accumulation_steps: 1

@@ -9,7 +9,7 @@ training:
   out_dir: tools
   batch_size: 4
   epochs: 1
-  learning_rate: 1e-3
+  learning_rate: auto   # 1e-3 for this model under LoRA
   eval_interval: 30
   block_size: auto
   gradient_accumulation_steps: 1

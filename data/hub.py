@@ -40,7 +40,7 @@ def hub_dataset(name: str, cache: Path, pinned: dict[str, str]) -> tuple[Path, s
             return function(repository, *arguments, repo_type="dataset", revision=pinned[name])
 
     def write_names(to: Path) -> None:
-        for file in map(to.joinpath, ask(hub.list_repo_files)):
+        for file in map(to.joinpath, ask(hub.HfApi().list_repo_files)):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.touch()
 

@@ -24,6 +24,8 @@ whole_urls: dict[str, str] = {}  # by their stand-ins
 
 def stand_in(url: re.Match) -> str:
     scheme, login, place, query = url.groups("")
+    if re.search(",https?://", query):  # or the others would pass for a part of its secret
+        raise UserError(f"""{scheme}{place} is followed by more URLs; write a list, as in train='["URL","URL"]'""")
     if not login and HARMLESS.fullmatch(query):
         return url[0]
     name = f"{scheme}{place}{HIDDEN}{digest(url[0])}"

@@ -26,6 +26,8 @@ def from_trained(folder: Path, record: dict, recipe: Settings, arguments: Settin
         raise UserError(f"{folder} is both init_from and out_dir; use init_from=resume, or another out_dir")
     if start.arch.reward_head and not OBJECTIVES[asked.objective].reward_head:
         raise UserError(f"{start.name} is a reward model, which writes no text; set objective=reward, or name another")
+    if not start.arch.depth:  # the dial's rates and budget would undo what another model has learnt
+        recipe = but_for(recipe, ["model.depth"])
     sizes = ("n_embd", "n_head", "n_kv_head", "head_dim", "tie_embeddings")  # the dial's rates suit these
     its_own = {f"model.{key}": getattr(start.arch, key) for key in sizes}
     config = checked(inherit(start, dialled(recipe, arguments | its_own), arguments), recipe, arguments)

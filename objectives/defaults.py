@@ -10,6 +10,7 @@ from utils import say
 # Peak rates of AdamW for all weights of a trained model of this width. A wider model takes less, in proportion.
 WIDTH = 576
 RATES = {"pretrain": 2e-4, "distill": 1e-4, "sft": 5e-5, "reward": 5e-5, "dpo": 5e-6, "grpo": 5e-6}
+ADAPTER_RATES = {"reward": 5e-4, "dpo": 2e-4, "grpo": 5e-5}  # others 1e-3; they fall with the root of the width
 BATCH_TOKENS = 2048  # in a micro-batch of a trained model
 USUAL_LENGTH, LONGEST_FROM_SCRATCH = 256, 1024
 
@@ -37,9 +38,9 @@ class JobDefaults:
         self.choose("dropout", of_objective.get("training.dropout", start.arch.dropout))
         if "model.depth" in self.launch.given or "training.learning_rate" in of_objective:  # these bring their rates
             return
-        rate = RATES.get(config.objective, RATES["sft"])
-        is_adapter = config.lora_rank or config.freeze_decoder  # new weights, and few
-        rate = min(10 * rate, 1e-3) if is_adapter else rate * WIDTH / start.arch.n_embd
+        rate = RATES.get(config.objective, RATES["sft"]) * WIDTH / start.arch.n_embd
+        if config.lora_rank or config.freeze_decoder:  # new weights, and few
+            rate = ADAPTER_RATES.get(config.objective, 1e-3) * (WIDTH / start.arch.n_embd) ** 0.5
         rate /= 5 if config.optimizer == "lion" else 1  # whose steps all have the full size
         self.choose("learning_rate", float(f"{rate:.2g}"))
         if config.optimizer == "muon":

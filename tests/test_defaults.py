@@ -43,7 +43,7 @@ def hub_model(kind, **shape):
 @pytest.mark.parametrize("recipe", ["bare.yaml", ROOT / "config.yaml"], ids=["own", "shipped"])
 def test_a_trained_model_gets_the_rate_of_its_job(recipe, bare, capsys):
     train("out_dir=base n_embd=288 n_layer=1 max_iters=1")
-    jobs = {"train=text.txt": 4e-4, "objective=sft": 1e-4, "objective=dpo": 1e-5, "objective=sft lora_rank=2": 5e-4}
+    jobs = {"train=text.txt": 4e-4, "objective=sft": 1e-4, "objective=dpo": 1e-5, "objective=sft lora_rank=2": 1.4e-3}
     for job, rate in jobs.items():
         train(f"{recipe} {QUICK} init_from=base train=rows.jsonl {job} dry_run=true")
         assert f"learning_rate={rate:g}," in capsys.readouterr().out
@@ -58,7 +58,7 @@ def test_what_is_set_is_obeyed_and_what_was_chosen_stays():
     assert (config.learning_rate, config.block_size, config.batch_size, config.dropout) == (3e-3, 24, 2, 0.3)
     train(f"{job} lora_rank=2")
     train("init_from=resume max_iters=2 learning_rate=auto")
-    assert stored().learning_rate == 5e-4
+    assert stored().learning_rate == 6e-3
 
 
 def test_a_trained_model_keeps_its_own_dropout(bare):
@@ -181,3 +181,11 @@ def test_any_split_has_each_token_once():
         corpus = holdout.hold_out(Corpus("", ids, []), config, 0, int(rng.integers(1, 3)))
         both = np.concatenate([corpus.ids[:], corpus.val.ids[:]])
         assert len(corpus.val.ids) and np.array_equal(np.sort(both), np.sort(ids))
+
+
+def test_a_recipes_dial_leaves_a_model_that_it_did_not_make_alone():
+    train("out_dir=base max_iters=1")
+    Path("dial.yaml").write_text("model: {depth: 2}\ndata: {train: text.txt}\ntraining: {block_size: 8, plot: false}")
+    train("dial.yaml init_from=base max_iters=1 sample_tokens=0")
+    settings = json.loads(Path("runs/default/run.json").read_text())["settings"]
+    assert (settings["training.optimizer"], settings["training.learning_rate"]) == ("adamw", 7.2e-3)

@@ -365,6 +365,16 @@ def test_a_download_survives_spaces_accents_a_busy_server_and_a_cut(server, monk
     assert text_of(f"{server.url}/my café.txt") == Path("text.txt").read_text() and server.starts[-1] > 0
 
 
+def test_urls_that_are_joined_by_a_comma_are_refused_without_their_secrets(server):
+    server.files = {f"/{name}.txt?key=SECRET": name.encode() * 999 for name in "ab"}
+    urls = [server.url + name for name in server.files]
+    with pytest.raises(UserError, match="a.txt is followed by more URLs; write a list") as error:
+        train(f"train={','.join(urls)}")
+    train(f"train='{json.dumps(urls, separators=',:')}' max_iters=1")
+    record = read_record(Path("runs/default"))
+    assert len(record["files"]) == 2 and "SECRET" not in f"{error.value} {record}"
+
+
 def test_a_web_page_is_refused_and_not_kept(server):
     server.files["/a.txt"] = b"\n<!DOCTYPE html><title>Sign in</title>"
     with pytest.raises(UserError, match="answers with a web page"):

@@ -168,7 +168,6 @@ def hub(monkeypatch):
             "HF_HUB_CACHE": "hub",
         }.items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
-        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", endpoint)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
