@@ -53,7 +53,7 @@ def check_data(launch: Launch, facts: dict) -> None:
             return
         stored = record.get("settings", facts["settings"])
         keys = [key for key in stored if key.startswith("data.") and key != "data.train"]
-        if any(stored[key] != facts["settings"].get(key) for key in keys):
+        if any(stored[key] != facts["settings"].get(key, {}) for key in keys):
             return say("the rows are not those that this run has had so far, so the resume is not exact")
         differences = [*new] or config.train or ["Python's documentation"]
     listed = shorten(", ".join(differences), 600)

@@ -88,7 +88,8 @@ def scaled_up(sample: Corpus, source: DataSource, tokenizer: Tokenizer) -> Corpu
     if not source.holds_tokens:
         some = sample.ids[:100_000].tolist()
         text = tokenizer.decode(some)
-        seconds = timeit(lambda: tokenizer.encode(text), number=1) * len(ids) / len(some) // usable_cores()
+        each = timeit(lambda: tokenizer.encode(text, specials=True), number=1) / len(some)
+        seconds = each * len(ids) // usable_cores()
         disk = samples * sample.ids.files[0].path.stat().st_size / 1e9
         say(f"tokenizing: {disk:.2f} GB of cache, and at least {timedelta(seconds=seconds)} on {usable_cores()} cores")
     return sample._replace(ids=ids)

@@ -10,16 +10,17 @@ from urllib.parse import unquote
 from data.files import cached, explaining
 from utils import UserError, digest, read_json, require
 
+FIX = "check the name and the network; if it is gated, accept its terms on its page and set HF_TOKEN"
 HUB_PATH = re.compile(
     r"hf://datasets/(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/(convert|pr)/[^/]+|[^/]+))?(?P<inside>/.*)?"
 )
 
 
-def snapshot(name: str, fix: str, repository: str, **options: Any) -> Path:
-    """The repository's folder in the Hub's cache. `name` and `fix` go into the error."""
+def snapshot(name: str, repository: str, **options: Any) -> Path:
+    """The repository's folder in the Hub's cache. `name` goes into the error."""
     if not sys.stderr.isatty():
         require("huggingface_hub.utils").disable_progress_bars()
-    with explaining(f"cannot fetch {name} from the Hub", fix):
+    with explaining(f"cannot fetch {name} from the Hub", FIX):
         return Path(require("huggingface_hub").snapshot_download(repository, **options))
 
 
@@ -27,16 +28,16 @@ def hub_dataset(name: str, cache: Path, pinned: dict[str, str]) -> tuple[Path, s
     """For hf://datasets/OWNER/NAME[@REVISION][/FILES]: a folder with an empty file for each of the repository's,
     FILES, and a function that fetches one of the folder's files. `pinned` keeps a run to its commit.
     """
-    form = "write hf://datasets/OWNER/NAME[@REVISION]/FILES"
     if not (parts := HUB_PATH.fullmatch(name)):
-        raise UserError(f"{name} names no data set; {form}")
+        raise UserError(f"{name} names no data set; write hf://datasets/OWNER/NAME[@REVISION]/FILES")
     hub, repository = require("huggingface_hub"), parts["repository"]
     revision = parts["revision"] and unquote(parts["revision"]).replace("~parquet", "refs/convert/parquet")
     if name not in pinned:
-        pinned[name] = snapshot(name, form, repository, repo_type="dataset", revision=revision, allow_patterns=[]).name
+        least = {"repo_type": "dataset", "revision": revision, "allow_patterns": ".gitattributes"}
+        pinned[name] = snapshot(name, repository, **least).name  # which also works offline, from the Hub's cache
 
     def ask(function: Callable, *arguments: str) -> Any:
-        with explaining(f"cannot fetch {name} from the Hub", "check the network, and start again"):
+        with explaining(f"cannot fetch {name} from the Hub", FIX):
             return function(repository, *arguments, repo_type="dataset", revision=pinned[name])
 
     def write_names(to: Path) -> None:
@@ -96,5 +97,4 @@ def hub_folder(name: str, revision: str | None = None, weights: bool = True) -> 
     wanted = ["*.json", "merges.txt", "*.jinja", "tokenizer.model"]
     if weights:
         wanted += ["model*.safetensors", "adapter_model.safetensors"]
-    fix = "check the name and the network; for a gated model, accept its terms on its page and set HF_TOKEN"
-    return snapshot(name, fix, repository, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"])
+    return snapshot(name, repository, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"])

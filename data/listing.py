@@ -24,8 +24,7 @@ BOOKKEEPING = re.compile(r"dataset_(infos?|dict)\.json|state\.json|cache-[0-9a-f
 MEDIA = re.compile(r"(?i)\.(png|jpe?g|gif|webp|svg|heic|bmp|ico|tiff?|mp[34]|mov|wav|m4a)$")
 NOTES = re.compile(rf"(?i)^(readme|licen[cs]e|changelog|requirements)|sums?\b|\.(md|py|sh|ya?ml|log)$|{BESIDE_IDS}")
 VALIDATION = "val|valid|validation|dev|eval"
-HELD_OUT = re.compile(rf"(?<![a-z])(test|testing|{VALIDATION})(?![a-z])")
-SHARD_NUMBER = re.compile(r"[0-9a-f]{8,}|\d+|(?<=train)ing")
+SPLIT = re.compile(rf"(?<![a-z ])(train|test|{VALIDATION})(ing)?(?![a-z ])")
 PATH_KEYS = ("train", "val", "dev", "sources", "tasks", "prompts", "reward_fn")
 
 
@@ -131,25 +130,29 @@ def split_folders(files: list[Path]) -> list[Path]:
 
 
 def splits_of(files: list[Path]) -> dict[Path, str]:
-    """Each file's split: its folder in a DatasetDict, or the word by which its path differs from one with `train`."""
-    shapes = {file: SHARD_NUMBER.sub("", str(file).lower()) for file in files}
-    known, saved = set(shapes.values()), split_folders(files)
+    """Each file's split: its folder in a DatasetDict, or the word that it has where another's path has `train`."""
+    words = [(file, word) for file in files for word in SPLIT.finditer(str(file).lower()) if file.suffix != ".py"]
+    before_train = {word.string[: word.start()] for _, word in words if word[1] == "train"}
+    saved = split_folders(files)
     splits = {file: file.parent.name if file.parent.parent in saved else "train" for file in files}
-    for file, shape in shapes.items():
-        for word in HELD_OUT.finditer(shape):
-            if f"{shape[: word.start()]}train{shape[word.end() :]}" in known:
-                splits[file] = word[0]
+    for file, word in words:
+        if word[1] != "train" and word.string[: word.start()] in before_train:
+            splits[file] = word[1]
     return splits
 
 
 def hub_files(name: str, cache: Path, asked: str, pinned: dict, most: int | None, unfetched: list) -> list[Path]:
-    """Of the files to train on, the first `most` are fetched."""
+    """Of each split, the first `most` are fetched."""
     root, inside, fetch = hub_dataset(name, cache, pinned)
     named = [file for top in expand(inside or ".", root) for file in (walk(top, set(), []) if top.is_dir() else [top])]
-    shards = [file for file, split in splits_of(named).items() if split == "train" and not NOTES.search(file.name)]
-    spared = set(shards) - set(shards[:most])
-    unfetched += spared
-    files = work_on([file for file in dict.fromkeys(named) if file not in spared], fetch, "downloading")
+    wanted, counts = [], Counter[str]()
+    for file, split in splits_of(named).items():
+        counts[split] += (is_data := not (NOTES.search(file.name) or MEDIA.search(file.name)))
+        if most is None or not is_data or counts[split] <= most:
+            wanted.append(file)
+        elif split == "train":
+            unfetched.append(file)
+    files = work_on(wanted, fetch, "downloading")
     return bulk(files, asked) if (root / inside).is_dir() else without_bookkeeping(files)
 
 

@@ -13,11 +13,20 @@ from trainer_config import check
 from utils import require
 
 
+class Placeholder(dict):
+    """It stands for an object of any class, and keeps only its items."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    __setstate__ = __init__
+
+
 class PlainValues(pickle.Unpickler):
-    """Whatever function or class a pickle names, none is looked up or run: each stands for an empty dict."""
+    """Whatever function or class a pickle names, none is looked up or run. `scalar` is NumPy's, for an integer."""
 
     def find_class(self, module: str, name: str) -> Any:
-        return lambda *_: {}
+        return (lambda _, data: int.from_bytes(data, "little")) if name == "scalar" else Placeholder
 
 
 def read_meta(file: Path) -> tuple[list[str], bool]:

@@ -16,7 +16,7 @@ from utils import UserError, require
 SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\0"  # for a table of one column, whose commas a spreadsheet may leave unquoted
 ROWS_AT_ONCE = 256
-CHAT_COLUMNS = "messages|conversations?|instruction|prompt|question|chosen|completion|response|output"
+CHAT_COLUMNS = "messages|conversations?|instruction|prompt|question|chosen(_messages)?|completion|response|output"
 
 
 def title_length(head: list[str], wanted: Any) -> int:

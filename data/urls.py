@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,7 +16,7 @@ from data.formats import first_bytes
 from utils import UserError, digest, require, say
 
 AS_STORED = {"Accept-Encoding": "identity"}  # so that a range counts the file's own bytes
-WEB_PAGE = re.compile(rb"(?i)\W*(!doctype html|html\b)")
+WEB_PAGE = re.compile(rb"(?is)[^\w<]*(?=<).*<(!doctype html|html|head|body)\b")
 URL = re.compile(r"(https?://)([^/?]*@)?([^?]*)(\?.*)?", re.DOTALL)
 HIDDEN = "?hidden="  # and then the whole URL's name in the cache
 HARMLESS = re.compile(r"\?hidden=[0-9a-f]{24}|([?&]\w+=(true|false|0|1))*")
@@ -67,7 +68,12 @@ def version_on_server(name: str) -> str:
 def fetch(name: str, to: Path) -> None:
     """A transfer that is cut goes on from where it stopped."""
     with connected(name) as url, to.open("wb") as file:
-        require("huggingface_hub.file_download:http_get")(url, file, headers=AS_STORED, displayed_filename=name)
+        get = partial(require("huggingface_hub.file_download:http_get"), headers=AS_STORED, displayed_filename=name)
+        try:
+            get(url, file)
+        except require("huggingface_hub.errors:HfHubHTTPError"):
+            version_on_server(name)  # which waits for a busy server
+            get(url, file, resume_size=file.tell())
     if WEB_PAGE.match(first_bytes(to)) and not urlsplit(name).path.endswith((".html", ".htm")):
         raise UserError(f"{name} answers with a web page; give the address of the raw file, or a local file")
 

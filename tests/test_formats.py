@@ -214,7 +214,7 @@ def test_a_stored_run_goes_on_reading_its_csv_as_text():
     record["settings"]["data.train"] = ["tables"]
     Path("runs/old/run.json").write_text(json.dumps(record))
     Path("runs/old/config.yaml").unlink()
-    train("init_from=resume out_dir=old max_iters=5")
+    train("init_from=resume out_dir=old max_iters=5 accept_new_data=true")
     assert metrics("old")[-1]["iter"] == 5
 
 

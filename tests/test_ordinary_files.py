@@ -76,6 +76,8 @@ def test_a_part_of_a_path_that_exists_is_no_pattern(capsys):
     [
         "ptb.train.txt ptb.valid.txt ptb.test.txt",
         "train/0.txt validation/0.txt test/0.txt",
+        "train/00.txt val.txt test.txt",
+        "training_10M.txt dev.txt test/c.txt",
         "Train-00003-of-00009-5f3a9c01d2.txt Dev-00000-of-00001-77ab00c1e4.txt Test-00000-of-00001-0c0c0c0c0c.txt",
     ],
 )
@@ -254,7 +256,7 @@ def test_a_checkpoints_ids_mean_what_its_stoi_says():
 
 def test_ids_that_are_only_counted():
     ids = np.random.default_rng(0).integers(1500, size=9999).astype("<u2")
-    write({"set/meta.pkl": pickle.dumps({"vocab_size": 1500}), "set/train.bin": ids.tobytes()})
+    write({"set/meta.pkl": pickle.dumps({"vocab_size": np.int64(1500)}), "set/train.bin": ids.tobytes()})
     train("train=set max_iters=1")
     assert metrics(name="val/loss")[0] == pytest.approx(7.31, abs=0.02)
     assert read_tokenizer(Path("runs/default")).decode([7, 1499]) == "7 1499"
@@ -361,7 +363,7 @@ def server():
 def test_a_download_survives_spaces_accents_a_busy_server_and_a_cut(server, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", 100)
     server.files["/my café.txt"] = Path("text.txt").read_bytes()
-    server.mishaps += ["busy", "", "cut"]
+    server.mishaps += ["busy", "", "busy", "", "cut"]
     assert text_of(f"{server.url}/my café.txt") == Path("text.txt").read_text() and server.starts[-1] > 0
 
 
@@ -380,6 +382,10 @@ def test_a_web_page_is_refused_and_not_kept(server):
     with pytest.raises(UserError, match="answers with a web page"):
         read(f"{server.url}/a.txt")
     assert not list(Path("cache").rglob("a.txt"))
+    server.files["/b.txt"], server.files["/c.txt"] = b"<!-- hello --><head>", b"# HTML\nIt starts with <html>."
+    with pytest.raises(UserError, match="answers with a web page"):
+        read(f"{server.url}/b.txt")
+    assert text_of(f"{server.url}/c.txt").startswith("# HTML")
 
 
 def test_a_new_run_gets_a_changed_file_and_an_older_run_keeps_its_own(server):

@@ -14,6 +14,7 @@ import sample
 from data import default_text
 from engine.optimizers import OPTIMIZERS
 from tools import export
+from utils import UserError
 
 from helpers import CPU, ROOT, assert_same_run, call, metrics, random_model, steps, train
 
@@ -68,6 +69,13 @@ def test_a_stored_run_samples_exports_and_resumes_as_it_did(run, capsys, monkeyp
     assert not re.search("data (differs|has changed)|warning", "".join(capsys.readouterr()))
 
 
+def test_a_stored_run_is_refused_on_other_text():
+    shutil.copytree(STORED / "format-2/run", "runs/default")
+    Path("rows.txt").write_text(Path("text.txt").read_text()[::-1])
+    with pytest.raises(UserError, match="the training data is not what this run has used"):
+        train("init_from=resume max_iters=5 train=rows.txt")
+
+
 @pytest.mark.parametrize("resumed_since", [False, True])
 @pytest.mark.parametrize(
     ("named", "read"),
@@ -91,10 +99,10 @@ def test_a_run_of_the_first_release_reads_what_it_always_has(named, read, resume
             record["settings"] |= {"data.format": "legacy", "training.eval_tokens": 64}
         path.write_text(json.dumps(record))
         path.with_name("config.yaml").unlink()
-    train("init_from=resume out_dir=old max_iters=5")
+    train("init_from=resume out_dir=old max_iters=5 accept_new_data=true")
     train("init_from=resume out_dir=old max_iters=6")
     for budget in (5, 6):
-        train(f"init_from=resume out_dir=plain max_iters={budget} train={read} format=auto")
+        train(f"init_from=resume out_dir=plain max_iters={budget} train={read} format=auto accept_new_data=true")
     assert_same_run("old", "plain")
 
 

@@ -118,7 +118,7 @@ def test_a_dry_run_estimates_from_a_sample(name, work, capsys, monkeypatch):
     rows = [{"text": text} for text in sum(texts, [])]
     write_rows("all.jsonl", rows)
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "all.parquet")
-    train(f"train={name} dry_run=true cache_dir=cold")
+    train(f"train={name} dry_run=true cache_dir=cold tokenizer=char")
     said = capsys.readouterr().out
     found = int(re.search(r"sample: ([\d,]+) tokens", said)[1].replace(",", ""))
     assert found == pytest.approx(len(joined(texts)), rel=0.05)
@@ -199,6 +199,8 @@ def test_the_fineweb_recipe_fetches_what_its_budget_needs_and_scores_the_first_t
     assert metrics("fineweb", "val/loss")[-1] == pytest.approx(loss.item(), rel=1e-5)
     train(f"{ROOT}/configs/fineweb.yaml init_from=resume target_loss=3")
     assert len(hub.fetched) == 4
+    train(f"{ROOT}/configs/fineweb.yaml init_from=resume max_tokens=450 max_files=auto accept_new_data=true")
+    assert hub.fetched[4:] in (names[3:5], names[4:2:-1])
 
 
 def parquet_of(text):

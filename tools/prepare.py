@@ -79,7 +79,7 @@ def main(argv: list[str]) -> None:
     if "shard" in split_arguments(argv)[1]:
         return shard(parse_options(ShardOptions, argv, __doc__))
     task = make_task(read_launch(argv), torch.device("cpu"), "float32")  # which reads its data
-    for source in () if task.chat else task.data.sources.values():
+    for source in () if task.chat or task.config.dry_run else task.data.sources.values():
         for corpus in filter(None, (source, source.val)):
             stream = getattr(corpus.ids, "whole", corpus.ids)
             say(f"{corpus.name}: {len(corpus.ids):,} tokens in {token_files(stream, task)}")
