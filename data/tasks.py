@@ -3,19 +3,23 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
+from os.path import commonprefix
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from data.batch import Example
+from data.bundle import add_shots, core_texts
 from data.chat import Chat
-from data.files import cache_folder
+from data.files import cache_folder, explaining
 from data.listing import find_files
 from data.readers import BadRow, table_or_lines
 from data.rows import Row, read_choices, read_prompt, template_options
 from data.tokenizer import Tokenizer
 from trainer_config import EvaluationConfig
-from utils import UserError
+from utils import UserError, load_config
 
 
 class Question(NamedTuple):
@@ -24,7 +28,8 @@ class Question(NamedTuple):
     group: str
     options: list[Example]
     answer: int
-    per_token: bool = False  # also rank the options by their mean log-probability
+    rule: str = "sum"  # of their log-probabilities, or "mean", or "both"; "greedy": each token must be the likeliest
+    chance: float | None = None  # the accuracy of guessing, if a bundle gives it
 
 
 def convert_rows(names: list[str], encoding: str, convert: Callable) -> Iterator[tuple[str, Any]]:
@@ -46,8 +51,15 @@ def text_of(row: dict, name: str) -> str:
     return row[name]
 
 
+def scored_from(start: int, ids: list[int], most: int) -> Example:
+    """`ids[start:]` are the targets. Of more than `most` tokens, the first go."""
+    weights = np.zeros(len(ids), bool)
+    weights[start:] = True
+    return Example(np.array(ids[-most:], np.int32), weights[-most:])
+
+
 class QuestionReader:
-    """Turns rows of BLiMP, HellaSwag and single-choice files into Questions of at most `context` tokens."""
+    """Turns rows of BLiMP, HellaSwag, CORE and single-choice files into Questions of at most `context` tokens."""
 
     def __init__(self, tokenizer: Tokenizer, context: int, few_shot: int) -> None:
         self.tokenizer, self.context, self.few_shot = tokenizer, context, few_shot
@@ -62,21 +74,43 @@ class QuestionReader:
             return self.best_ending(row, name)
         if {"question", "answer"} <= fields:
             return self.single_choice(row, str(row.get("source") or name))
-        raise BadRow("a task row has question and answer; or ctx, endings and label; or sentence_good and sentence_bad")
+        return self.core(name, *core_texts(row, name))
 
     def option(self, context: str, ending: str) -> Example:
-        """The ending's tokens are the targets. If it is all too long, the start of the context goes."""
+        """The ending's tokens are the targets."""
         before = self.tokenizer.start_ids + self.tokenizer.encode(context).tolist() or [self.tokenizer.end_id]
-        after = self.tokenizer.encode_rest(ending).tolist()
-        weights = np.repeat([0.0, 1.0], [len(before), len(after)])[-self.context - 1 :]
-        return Example(np.array(before + after)[-len(weights) :], weights)
+        return scored_from(len(before), before + self.tokenizer.encode_rest(ending).tolist(), self.context + 1)
+
+    def core(self, group: str, kind: str, texts: list[str], gold: int) -> Question:
+        """Each text is tokenized whole. The targets follow the start that all share, or are the end that all share."""
+        first = self.tokenizer.start_ids or [self.tokenizer.end_id]
+        rows = [first + self.tokenizer.encode(text).tolist() for text in texts]
+        start = -len(commonprefix([ids[::-1] for ids in rows])) if kind == "contexts" else len(commonprefix(rows))
+        options = [scored_from(start, ids, self.context) for ids in rows]
+        if kind == "continuation":
+            return Question(group, options[1:], 0, "greedy")
+        return Question(group, options, gold, "mean")
+
+    def bundle(self, folder: Path, encoding: str) -> Iterator[Question]:
+        """The tasks that its core.yaml lists."""
+        fix = "give each task a label that eval_meta_data.csv has, a dataset_uri, and num_fewshot below its rows"
+        with explaining(f"{folder}/core.yaml does not fit its bundle", fix):
+            table = table_or_lines(folder / "eval_meta_data.csv", encoding)
+            percents = {row["Eval Task"]: row["Random baseline"] for _, row in table}
+            for task in load_config(folder / "core.yaml")["icl_tasks"]:
+                label, delimiter = task["label"], task.get("continuation_delimiter", " ")
+                file = f"{folder}/eval_data/{task['dataset_uri']}"
+                rows = [row for _, row in convert_rows([file], encoding, partial(core_texts, delimiter=delimiter))]
+                add_shots(rows, int(task["num_fewshot"][0]))
+                for row in rows:
+                    yield self.core(label, *row)._replace(chance=float(percents[label]) / 100)
 
     def best_ending(self, row: dict, group: str) -> Question:
         label, endings = str(row.get("label")), row["endings"]
         if not (isinstance(endings, list) and label.isdecimal() and int(label) < len(endings)):
             raise BadRow("label must number one of the endings; HellaSwag's test split has none, so use its val split")
         options = [self.option(text_of(row, "ctx"), f" {ending}") for ending in endings]
-        return Question(group, options, int(label), per_token=True)
+        return Question(group, options, int(label), "both")
 
     def single_choice(self, row: dict, group: str) -> Question | None:
         choices = read_choices(Row({"choices": row.get("choices")})).values()
@@ -99,7 +133,12 @@ class QuestionReader:
 
 def read_questions(cfg: EvaluationConfig, tokenizer: Tokenizer, context: int, encoding: str) -> list[Question]:
     reader = QuestionReader(tokenizer, context, cfg.few_shot)
-    questions = [question for _, question in convert_rows(cfg.tasks, encoding, reader.question) if question]
+    files = find_files(cfg.tasks, cache_folder(None))
+    bundles = {file.parent for file in files if file.name == "eval_meta_data.csv"}
+    others = [str(file) for file in files if bundles.isdisjoint(file.parents)]
+    questions = [question for _, question in convert_rows(others, encoding, reader.question) if question]
+    for folder in sorted(bundles):
+        questions += reader.bundle(folder, encoding)
     if cfg.tasks and not questions:
         raise UserError(f"few_shot={cfg.few_shot} uses up every question in {cfg.tasks[0]}; lower it")
     return questions

@@ -1,6 +1,7 @@
 """Judging a model beyond its loss: how likely it finds given text, and what it writes."""
 
 from functools import partial
+from os.path import commonprefix
 
 import numpy as np
 import torch
@@ -8,16 +9,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from data.batch import Example, collate, per_example
-from data.order import Batch, my_share
-from data.tasks import read_prompts, read_questions
+from data.order import Batch
+from data.tasks import Question, read_prompts, read_questions
 from data.tokenizer import Tokenizer
 from metrics import means
 from model import Model, cross_entropy
 from options import SamplingOptions
-from sample import stream_text
+from sample import keep_rows, new_cache, stream_text
 from trainer_config import EvaluationConfig
+from utils import rank, world_size
 
-QUESTIONS_PER_BATCH = 8
+TOKENS_PER_BATCH = 2048
 
 
 def logprobs(model: nn.Module, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, list[Tensor]]:
@@ -46,6 +48,53 @@ def is_right(scores: Tensor, answer: int) -> bool:
     return int((scores >= scores[answer]).sum()) == 1
 
 
+def longest(question: Question) -> int:
+    return max(len(option.ids) for option in question.options)
+
+
+def shared_length(question: Question) -> int:
+    """How many first tokens its options have in common, short of the first that predicts a target."""
+    return len(commonprefix([option.ids[: option.weights.argmax()][:-1].tolist() for option in question.options]))
+
+
+def score_options(model: Model, questions: list[Question]) -> tuple[Tensor, ...]:
+    """For each question, three rows with a column for each option: its loss, its misses and its number of targets.
+
+    The first `cut` tokens are computed once for a question, and its options go on from the cache.
+    """
+    cut = 0 if model.arch.transformers else min(map(shared_length, questions))  # their caches are tried on one token
+    sizes = [len(question.options) for question in questions]
+    rests = [Example(option.ids[cut:], option.weights[cut:]) for question in questions for option in question.options]
+    batch = collate(rests).to(model.head_weight.device)
+    ids, targets, cache = batch.inputs["ids"], batch.inputs["targets"], None
+    if cut:
+        cache = new_cache(model, cut + ids.shape[1])
+        model.features(ids.new_tensor([question.options[0].ids[:cut].tolist() for question in questions]), cache=cache)
+        keep_rows(cache, torch.repeat_interleave(ids.new_tensor(sizes)))
+    hidden, _ = model.features(ids, cache=cache)
+    logits = model.logits(hidden.flatten(0, 1)[batch.inputs["select"]])
+    losses = per_example(cross_entropy(logits, targets), batch)
+    misses = per_example((logits.argmax(1) != targets).float(), batch)
+    return torch.stack((losses, misses, batch.extra["shares"])).cpu().split(sizes, 1)
+
+
+def marks(question: Question, scores: Tensor) -> dict:
+    """What one question adds to its group's means."""
+    losses, misses, lengths = scores
+    right = is_right(-losses, question.answer)
+    if question.rule == "greedy":
+        right = not misses
+    if question.rule == "mean":  # as on CORE's leaderboard, the first of equals wins
+        mean = (losses / lengths).tolist()
+        right = mean.index(min(mean)) == question.answer
+    found: dict = {"accuracy": right}
+    if question.rule == "both":
+        found["accuracy_per_token"] = is_right(-losses / lengths, question.answer)
+    if question.chance is not None:
+        found["centred"] = (right - question.chance) / (1 - question.chance)
+    return {f"task/{question.group}/{name}": (value, 1) for name, value in found.items()}
+
+
 class Judge:
     """Holds the tasks and prompts. It reads them at start-up, so that a bad row stops nothing but the launch."""
 
@@ -62,20 +111,16 @@ class Judge:
 
     def score_tasks(self, model: Model) -> dict[str, float]:
         """Accuracy per group, over all ranks, and the mean of several groups."""
-        many, device = [], model.head_weight.device
-        for part in filter(None, my_share(range(len(self.questions)), QUESTIONS_PER_BATCH)):
-            questions = [self.questions[index] for index in part]
-            sizes = [len(question.options) for question in questions]
-            batch = collate([option for question in questions for option in question.options]).to(device)
-            totals = per_example(logprobs(model, batch)[0], batch).cpu().split(sizes)
-            lengths = batch.extra["shares"].cpu().split(sizes)
-            for question, total, length in zip(questions, totals, lengths, strict=True):
-                prefix = f"task/{question.group}/"
-                many.append({f"{prefix}accuracy": (is_right(total, question.answer), 1)})
-                if question.per_token:
-                    many.append({f"{prefix}accuracy_per_token": (is_right(total / length, question.answer), 1)})
+        many: list[dict] = []
+        left = sorted(self.questions[rank() :: world_size()], key=longest)
+        while left:
+            count = 1 + TOKENS_PER_BATCH // longest(left[-1]) // len(left[-1].options)
+            many += map(marks, left[-count:], score_options(model, left[-count:]))
+            del left[-count:]
         scores = means(many)
         groups = [value for name, value in scores.items() if name.endswith("/accuracy")]
+        if centred := [value for name, value in scores.items() if name.endswith("/centred")]:
+            scores["core"] = sum(centred) / len(centred)
         return scores | ({"task/mean_accuracy": sum(groups) / len(groups)} if len(groups) > 1 else {})
 
     def complete_prompts(self, model: Model) -> list[dict]:

@@ -3,6 +3,7 @@
 python -m tools.evaluate out_dir=RUN                               on the run's own validation data
 python -m tools.evaluate init_from=gpt2 data=my.txt                loss, perplexity and bits per byte
 python -m tools.evaluate out_dir=RUN tasks=blimp/ prompts=prompts.jsonl
+torchrun --nproc_per_node=8 -m tools.evaluate out_dir=RUN tasks=eval_bundle.zip
 python -m tools.evaluate out_dir=REWARD_RUN score=answers.jsonl
 """
 
@@ -33,7 +34,7 @@ from resume import is_run
 from settings import make_config, read_launch
 from train import Task
 from trainer_config import Dtype, EvaluationConfig, Files, Reading, Size
-from utils import UserError, autocast, printable, run_command
+from utils import UserError, autocast, printable, require, run_command, say, world_size
 
 
 class Options(EvaluationConfig, Reading, DeviceOptions):
@@ -86,13 +87,15 @@ def own_validation(run: Path, model: Model, device: torch.device, dtype: str) ->
 
 def emit(row: dict) -> None:
     line = json.dumps(row, ensure_ascii=False)
-    print(line if printable(line) == line else json.dumps(row), flush=True)
+    say(line if printable(line) == line else json.dumps(row))
 
 
 @torch.no_grad()
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
     model, tokenizer, device, dtype = options.load()
+    if world_size() > 1:
+        require("ddp:dist").init_process_group("gloo")  # through ddp.py, which also sees to a clean exit
     block_size = options.block_size or min(1024, model.arch.block_size)
     if block_size > model.arch.block_size and model.arch.positions == "learned":
         raise UserError(f"this model knows {model.arch.block_size} positions; lower block_size")

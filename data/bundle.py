@@ -1,0 +1,34 @@
+"""CORE's rows, and the shots that nanochat's bundle puts before them. The seeds are part of the score."""
+
+from random import Random
+from typing import Any
+
+from data.readers import BadRow
+
+Texts = tuple[str, list[str], int]  # a row's kind, its texts, and the number of the right one
+
+
+def core_texts(row: Any, name: str, delimiter: str = " ") -> Texts:
+    """A text that is to be continued comes twice: without its continuation, and with it."""
+    match row:
+        case {"query": str(start), "choices": [*ends], "gold": int(gold)} if 0 <= gold < len(ends):
+            return "choices", [f"{start}{delimiter}{end}" for end in ends], gold
+        case {"context_options": [*starts], "continuation": str(end), "gold": int(gold)} if 0 <= gold < len(starts):
+            return "contexts", [f"{start}{delimiter}{end}" for start in starts], gold
+        case {"context": str(context), "continuation": str(end)}:
+            start = context.strip() + delimiter
+            return "continuation", [start.rstrip(), start + end], 1
+    raise BadRow(
+        "a task row has query, choices and gold, which numbers one from 0; or context_options, continuation and gold; "
+        "or context and continuation; or question and answer; or ctx, endings and label; "
+        "or sentence_good and sentence_bad"
+    )
+
+
+def add_shots(rows: list[Texts], count: int) -> None:
+    """Shuffle the rows, and start each one's texts with `count` of the others, solved."""
+    Random(1337).shuffle(rows)
+    solved = [f"{texts[gold]}\n\n" for _, texts, gold in rows]
+    for index, (_, texts, _) in enumerate(rows):
+        shots = Random(1234 + index).sample(solved[:index] + solved[index + 1 :], count)
+        texts[:] = ["".join(shots) + text for text in texts]
