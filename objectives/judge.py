@@ -19,7 +19,7 @@ from sample import keep_rows, new_cache, stream_text
 from trainer_config import EvaluationConfig
 from utils import rank, world_size
 
-TOKENS_PER_BATCH = 2048
+TOKENS_PER_BATCH = 1024  # roughly; it also bounds the logits that are held
 
 
 def logprobs(model: nn.Module, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, list[Tensor]]:

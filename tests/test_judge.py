@@ -149,7 +149,7 @@ def test_each_option_of_a_bundle_has_the_loss_that_it_has_alone(arch):
 
 def test_core_equals_a_slow_count_from_a_folder_an_archive_a_url_and_a_file(capsys):
     files = write_bundle()
-    train("tasks=bundle")
+    train("tasks=bundle max_iters=20 eval_interval=20")
     model = load_model(open_source("runs/default"), CPU, "float32")
     expected = {}
     for label, (name, shots, delimiter, percent) in TASKS.items():
