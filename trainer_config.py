@@ -329,7 +329,7 @@ class ParallelConfig(Section):
 class EvaluationConfig(Section):
     """What each evaluation does besides measuring the validation loss."""
 
-    tasks: Files = []  # single-choice, HellaSwag or BLiMP files to score
+    tasks: Files = []  # single-choice, HellaSwag, BLiMP or CORE files to score, or CORE's bundle
     target_loss: Positive | None = None  # a published validation loss, to show beside this run's
     few_shot: Count = 0  # needs tasks: solved questions shown before each single-choice question
     prompts: Files = []  # prompts, completed into the run's generations/ at each evaluation

@@ -95,7 +95,7 @@ def folder_files(folder: Path, cache: Path, asked: str) -> list[Path]:
     hidden: list[Path] = []
     files = walk(folder, set(), hidden)
     kept = bulk(files, asked)
-    if others := set(files) - set(kept):
+    if others := {file for file in files if file.name != "core.yaml"} - set(kept):  # which data/tasks.py reads
         warn(f"{folder}: reading {len(kept)} files, and leaving out {len(others)} of another kind: {some_of(others)}")
     if hidden:
         warn(f"{folder}: leaving out what is hidden or is a run: {some_of(hidden)}")
