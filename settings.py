@@ -17,7 +17,6 @@ from utils import HOME, UserError, load_config, parse_yaml, require
 Settings = dict[str, Any]  # "section.key" -> value
 FIELDS = {f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()}
 DEFAULTS = {key: field.default for key, field in FIELDS.items()}
-UNSET: tuple = (None, [], {})
 # Ways to say the same thing: setting one unsets the others.
 EXCLUSIVE = [
     r"training\.(max_iters|epochs|max_tokens|tokens_per_param)",
@@ -156,10 +155,9 @@ def merge(*layers: Settings) -> Settings:
     merged: Settings = {}
     for given in layers:
         layer = {full_key(name): value for name, value in given.items()}
+        set_keys = [key for key in layer if layer[key] not in (None, [], {})]
         for pattern in EXCLUSIVE:
-            chosen = {
-                found[0] for key in layer if layer[key] not in UNSET and (found := re.match(rf"{pattern}\b", key))
-            }
+            chosen = {found[0] for key in set_keys if (found := re.match(rf"{pattern}\b", key))}
             if len(chosen) > 1:
                 raise UserError(f"{' and '.join(sorted(chosen))} say the same thing; keep one")
             for key in list(merged):
