@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from multiprocessing import current_process
+from multiprocessing.util import Finalize
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -93,6 +94,12 @@ def convert_chunk(converter: Converter, convert: Convert, rows: list) -> tuple:
     return records, flaws, unread, converter.notes
 
 
+def start_worker(_: int) -> None:
+    gc.freeze()  # a fork cannot free the CUDA tensors in its parent's garbage
+    # If the parent is killed, it would wait for ever to hand over its results, and keep the cache locked.
+    Finalize(None, os._exit, [0], exitpriority=0)
+
+
 def on_every_core(work: Callable, rows: Iterator) -> Iterator:
     """`work` of each chunk, in order. Workers are forked for each lot of rows, which they inherit, as they do `work`.
 
@@ -111,7 +118,7 @@ def on_every_core(work: Callable, rows: Iterator) -> Iterator:
                 collate_fn=work,
                 num_workers=workers,
                 multiprocessing_context="fork" if workers else None,
-                worker_init_fn=lambda _: gc.freeze(),  # a fork cannot free the CUDA tensors in its parent's garbage
+                worker_init_fn=start_worker,
                 generator=torch.Generator(),  # or it would draw from the run's
             )
         if not lot:
@@ -182,7 +189,8 @@ def example_dataset(
             order = items.only(items.column(KEY).argsort(stable=True))  # a row's examples share one, and stay together
             last = order.column(KEY)[max(1, round(len(items) * config.val_fraction)) - 1]
             held[name] = order.only(order.column(KEY) <= last).kept()
-            items = order if config.shuffle else items
+            if config.shuffle:
+                items = order
             items = items.only(items.column(KEY) > last)
         kept = train[name] = items.kept()
         val |= held

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -14,7 +15,7 @@ from objectives import make_task
 from settings import read_launch
 from utils import UserError
 
-from helpers import CPU, OBJECTIVES, train
+from helpers import CPU, OBJECTIVES, spawn, train, wait_for, write_rows
 
 NOT_JSON, NO_ROW, IMAGES = "{", "7", '{"prompt": "Q", "completion": "A", "images": ["a.png"]}'
 
@@ -96,3 +97,16 @@ def test_skipped_rows_are_counted_over_the_whole_table(first, later, workers, ca
     replace_lines({40: first})
     with pytest.raises(UserError, match="21 of 40 rows are bad.* The first is rows.jsonl, line 2: "):
         load("objective=sft skip_bad_rows=true")
+
+
+def test_workers_do_not_outlive_a_killed_launch():
+    write_rows("many.jsonl", [{"prompt": f"{number}", "completion": "word " * 150} for number in range(9000)])
+    process = spawn("objective=sft train=many.jsonl block_size=1024 dry_run=true cache_dir=cache")
+    wait_for(lambda: any(file.stat().st_size for file in Path("cache").glob(".*.examples.*.tmp")), process)
+    workers = psutil.Process(process.pid).children()
+    process.kill()
+    try:
+        process.communicate(timeout=60)  # they share its output
+    finally:
+        for worker in psutil.wait_procs(workers, 1)[1]:
+            worker.kill()
