@@ -18,6 +18,7 @@ from resume import as_stored, write_tensors
 from trainer_config import Architecture
 from utils import UserError
 
+METAS = "data/*/meta.pkl"  # in a checkout of nanoGPT
 MODEL_ARGS = ("n_layer", "n_head", "n_embd", "block_size", "bias", "vocab_size", "dropout")
 NANOGPT_WEIGHT = re.compile(
     r"(wte|wpe|ln_f|lm_head|h\.\d+\.(ln_[12]|attn|(attn|mlp)\.c_(attn|fc|proj)))\.(weight|bias)"
@@ -63,5 +64,7 @@ def convert(file: Path, folder: Path) -> None:
 
 
 def converted(file: Path) -> Path:
+    """Its name also covers each meta.pkl that its tokenizer may come from."""
     cache = cache_folder(None)
-    return cached(cache / f"{content_hash([file], cache)}.ckpt", partial(convert, file))
+    metas = [*file.parent.glob("meta.pkl"), *file.parent.parent.glob(METAS), *Path().glob(METAS)]
+    return cached(cache / f"{content_hash([file, *metas], cache)}.ckpt", partial(convert, file))

@@ -2,6 +2,7 @@ import gc
 import os
 
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many processes compiles the source again
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a process that has asked CUDA itself cannot fork ranks
 
 import pytest

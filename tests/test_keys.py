@@ -179,7 +179,7 @@ def test_each_key_changes_the_plain_run_or_is_said_not_to(files, capsys):
         "rope_scaling.type=yarn rope_scaling.factor=2 rope_scaling.low_freq_factor=2",
     ],
 )
-def test_a_key_that_another_makes_idle_gets_a_note(arguments, files, capsys):
+def test_a_key_that_another_makes_idle_gets_a_note(arguments, files, capsys, val_may_be_train):
     train(f"{arguments} max_iters=0")
     key = arguments.split()[-1].partition("=")[0]
     assert re.search(rf"note: \S*{key} does nothing without", capsys.readouterr().out)

@@ -211,7 +211,7 @@ def test_evaluate_gives_what_training_ended_with(objective, adapter, capsys):
     assert logged and {name: judged[name] for name in logged} == pytest.approx(logged, abs=1e-4)
 
 
-def test_a_reward_model_reports_per_file_scores_text_and_rewards_grpo(capsys):
+def test_a_reward_model_reports_per_file_scores_text_and_rewards_grpo(capsys, val_may_be_train):
     shutil.copy("rows.jsonl", "a.jsonl")
     write_rows("b.jsonl", [{"prompt": "1 cat", "chosen": "nooo", "rejected": "the cat sat"}])
     train(

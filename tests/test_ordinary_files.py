@@ -248,6 +248,7 @@ def test_ids_mean_what_stoi_says(names, text):
 
 def test_a_checkpoints_ids_mean_what_its_stoi_says():
     write_checkout()
+    trainlet.load("nano/out/ckpt.pt")  # into the cache, with its first meta.pkl
     names = ["<pad>", *"ihgfedcba "]
     write({"nano/data/letters/meta.pkl": pickle.dumps({"stoi": {name: id for id, name in enumerate(names)}})})
     model = trainlet.load("nano/out/ckpt.pt")

@@ -211,7 +211,7 @@ def test_two_nodes_shard_within_and_replicate_across():
 
 
 def test_a_hung_rank_ends_the_other_node_within_the_timeout():
-    first, second = agents("max_iters=100000 timeout=15", ranks=1)
+    first, second = agents("max_iters=100000 timeout=10", ranks=1)
     wait_for(steps, first)
     (worker,) = psutil.Process(second.pid).children()
     worker.suspend()

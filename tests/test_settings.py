@@ -210,7 +210,7 @@ def test_the_dial_suits_the_width_that_is_trained():
 
 
 def test_the_dial_suits_the_model_that_a_run_starts_from():
-    train("out_dir=base max_iters=1")
+    train("out_dir=base max_iters=1 depth=1 n_embd=16 tie_embeddings=true ngram=1")
     Path("dialled.yaml").write_text(Path("config.yaml").read_text().replace("n_embd: 16", "depth: 8"))
     tuned, alike = config("dialled.yaml", "init_from=base"), config("depth=2", "n_embd=16", "tie_embeddings=true")
     assert tuned.training.muon_lr == alike.training.muon_lr
