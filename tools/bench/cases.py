@@ -185,7 +185,7 @@ def shards(options: Options) -> None:
         folder = Path(mkdtemp())
         for number in range(count):
             (folder / f"{number}.jsonl").write_text((json.dumps({"text": f"{number} {text}"}) + "\n") * rows)
-        return partial(train, "fast", train=folder, cache_dir=mkdtemp(), tokenizer="byte", max_iters=1)
+        return partial(train, "fast", train=folder, cache_dir=mkdtemp(), tokenizer="byte", max_iters=1, **TIMED)
 
     sides: Sides = {"1 GB in 10 shards": start_on(10, 1000), "1 GB in 10,000 shards": start_on(10_000, 1)}
     compare(options, "Starting a run", sides, {"1 MB": start_on(1, 10)})
