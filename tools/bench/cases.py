@@ -184,7 +184,8 @@ def shards(options: Options) -> None:
     def start_on(count: int, rows: int) -> partial:
         folder = Path(mkdtemp())
         for number in range(count):
-            (folder / f"{number}.jsonl").write_text((json.dumps({"text": f"{number} {text}"}) + "\n") * rows)
+            with (folder / f"{number}.jsonl").open("w") as file:  # by rows: a child's peak memory starts at ours
+                file.writelines([json.dumps({"text": f"{number} {text}"}) + "\n"] * rows)
         return partial(train, "fast", train=folder, cache_dir=mkdtemp(), tokenizer="byte", max_iters=1, **TIMED)
 
     sides: Sides = {"1 GB in 10 shards": start_on(10, 1000), "1 GB in 10,000 shards": start_on(10_000, 1)}
