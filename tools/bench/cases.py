@@ -5,7 +5,8 @@
     python -m tools.bench cases=small,tokenize          without a checkout, the peer is transformers' Trainer
 
 The cases are recipe, small, gpt2, sample, decoding, tokenize, shards, sft, dpo, grpo and nanochat, and for a GPU
-gpu-gpt2, gpu-profile and gpu-recipe. A peer with several settings runs once in each, and then again in its best.
+gpu-gpt2, gpu-fineweb, gpu-profile and gpu-recipe. A peer with several settings runs once in each, and then again in
+its best.
 """
 
 import json
@@ -33,6 +34,8 @@ ON_A_CPU: dict = {"device": "cpu", "gradient_accumulation_steps": 1}
 ON_A_GPU: dict = {"device": "cuda", "dtype": "bfloat16", "compile": True}
 GPT2: dict = {"n_layer": 12, "n_head": 12, "n_embd": 768, "block_size": 1024, "batch_size": 2, "max_iters": 3}
 GPU_GPT2: dict = GPT2 | ON_A_GPU | {"batch_size": 32, "gradient_accumulation_steps": 4, "max_iters": 12}
+GPU_FINEWEB: dict = ON_A_GPU | {"depth": 12, "ngram": 1, "block_size": 1024, "batch_size": 32}
+GPU_FINEWEB |= {"gradient_accumulation_steps": 16, "max_iters": 6}
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"  # for fine-tuning
 
 # ---- pretraining
@@ -114,9 +117,9 @@ def gpu_recipe(options: Options) -> None:
     compare(options, "nanoGPT's GPU recipe: time to its best loss", {"trainlet": ours}, {"nanoGPT": peer})
 
 
-def our_speed(options: Options, **settings: Any) -> Trial:
+def our_speed(options: Options, recipe: str = "gpt2", **settings: Any) -> Trial:
     """Seconds per token, in the median step after the first."""
-    trial = train("gpt2", train=options.text, **ON_A_CPU | TIMED | settings)
+    trial = train(recipe, train=options.text, **ON_A_CPU | TIMED | settings)
     rows = trial["rows"][1:]
     seconds = median(1 / row["tokens_per_s"] for row in rows)
     return trial | {"seconds": seconds, "mfu": median(row["mfu"] for row in rows)}
@@ -150,6 +153,19 @@ def gpt2(options: Options) -> None:
 def gpu_gpt2(options: Options) -> None:
     ours, peer = (partial(side, options, **GPU_GPT2) for side in (our_speed, peer_speed))
     compare(options, "A token of GPT-2 124M on a GPU, compiled", {"trainlet": ours}, {"peer": peer})
+
+
+def gpu_fineweb(options: Options) -> None:
+    """The model and the batch of configs/fineweb.yaml, on the text that is given."""
+    settings = GPU_FINEWEB | TIMED | {"val_tokens": 1024}
+    tokens = settings["batch_size"] * settings["gradient_accumulation_steps"] * settings["block_size"]
+
+    def peer() -> Trial:
+        trial = job("nanochat", checkout=options.nanochat, scale=1, train=options.text, seed=1, **settings)
+        return {"seconds": median(trial["times"][1:]) / tokens, "M parameters": trial["M parameters"]}
+
+    ours = partial(our_speed, options, "gpu", **settings)
+    compare(options, "A token at depth 12 on a GPU, compiled", {"trainlet": ours}, {"nanochat": peer})
 
 
 def gpu_profile(options: Options) -> None:
@@ -255,7 +271,7 @@ def runnable(options: Options) -> dict:
     if options.nanogpt:
         cases |= {"recipe": recipe, "gpu-recipe": gpu_recipe}
     if options.nanochat:
-        cases["nanochat"] = nanochat_race.race
+        cases |= {"nanochat": nanochat_race.race, "gpu-fineweb": gpu_fineweb}
     return cases
 
 

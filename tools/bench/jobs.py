@@ -47,7 +47,7 @@ def our_rows(settings: dict) -> tuple[Tensor, Tensor, dict, int]:
     """A run's rows for each step, all of its validation ids, its shape, and how many steps an epoch has."""
     launch = require("settings:read_launch")([f"{HOME}/configs/gpu.yaml", *as_arguments(settings)])
     task = require("train:Task")(launch, None, None)
-    steps, size, val = settings["max_iters"], settings["batch_size"], task.data.val[""]
+    steps, size, val = settings["max_iters"], launch.config.training.rows_per_step, task.data.val[""]
     epoch = len(task.data.train[""]) // size
     assert steps <= epoch, f"the text has tokens for {epoch} steps of {steps}; give more, or lower steps"
     rows = np.array(list(map(task.data.row, range(steps * size))), int).reshape(steps, size, -1)
@@ -87,11 +87,12 @@ def nanochat(checkout: str, scale: float, **settings: Any) -> Trial:
     optimizer = model.setup_optimizer(**{name: scale * rate for name, rate in rates.items()}, weight_decay=0.1)
     forward = torch.compile(model, dynamic=False)
     times = []
-    for step, ids in enumerate(batches.to(device)):
+    for step, rows in enumerate(batches.to(device)):
         start = perf_counter()
         set_schedules(optimizer, step, len(batches))
-        loss = forward(ids[:, :-1].contiguous(), ids[:, 1:].contiguous())
-        loss.backward()
+        for ids in rows.split(settings["batch_size"]):
+            loss = forward(ids[:, :-1].contiguous(), ids[:, 1:].contiguous())
+            (loss / settings["gradient_accumulation_steps"]).backward()
         optimizer.step()
         model.zero_grad()
         loss.item()  # waits for a GPU, as trainlet's side does to log
