@@ -135,6 +135,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"did you mean {bare[close[0]]}?" if close else "--help lists the keys"
 
 
+def no_recipe(name: str, others: tuple) -> UserError:
+    odd = " ".join([name, *others])
+    return UserError(f"{odd} is no existing .yaml recipe, nor key=value; to train on a file, pass data.train=FILE")
+
+
 def bad_section(section: str, path: object) -> UserError:
     if section in SECTIONS:
         return UserError(f"{path}: {section} must hold indented `key: value` lines")
@@ -174,6 +179,13 @@ def check_effect(config: TrainerConfig, given: list[str], arguments: dict) -> No
             if strength == "needs" and key in arguments:
                 raise UserError(f"{key} does nothing without {condition}; set that, or drop it")
             say(f"note: {key} does nothing without {condition}")
+
+
+def check_rates(cfg: TrainingConfig) -> None:
+    """A schedule starts and ends no higher than its peak."""
+    for key, rate in {"min_lr": cfg.decay_lr and cfg.min_lr, "initial_lr": cfg.initial_lr}.items():
+        if rate and rate > cfg.learning_rate:
+            raise UserError(f"{key}={rate} is above learning_rate={cfg.learning_rate}; lower it")
 
 
 def note_unread_rates(cfg: TrainingConfig) -> None:

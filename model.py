@@ -1,9 +1,10 @@
-"""One decoder. `gpt2`, `llama` and `fast` are presets of its switches (trainer_config.py lists them).
+"""One decoder. These are presets of its switches, which trainer_config.py lists:
 
     gpt2    learned positions, LayerNorm, GELU
     llama   rotary positions, RMSNorm, SwiGLU, grouped key and value heads
     fast    rotary positions, weightless norms, QK-norm, squared ReLU, zero-initialised outputs,
             an untied head, token shift and hashed n-gram embeddings
+    gated   the size dial's: like fast, but with SwiGLU, gated attention, a value embedding and GPT-2's initial values
 
 Shapes: B sequences, T positions, C = n_embd, H heads of width D, V = vocab_size.
 `positions` (B, T) counts from 0 within each document, and a token sees only its own document. That one
@@ -31,7 +32,7 @@ CHUNK_ROWS = 512  # with fewer tokens in a chunk, adding up the head's gradients
 
 
 def initial_std(arch: Architecture, role: str, fan_in: int) -> float:
-    """A matrix starts as normal noise of this size. Biases start at 0, and norms and shifts at 1."""
+    """A matrix starts as normal noise of this size. Biases start at 0, and norms at 1."""
     if not arch.zero_init:  # GPT-2's scheme: the residual stream's variance does not grow with depth
         return arch.initializer_range / (2 * arch.n_layer if role == "residual" else 1) ** 0.5
     if role in ("residual", "head", "ngrams"):
@@ -60,8 +61,8 @@ def linear(arch: Architecture, n_in: int, n_out: int, bias: bool = False, role: 
     return layer
 
 
-def embedding(arch: Architecture, rows: int, role: str = "embedding", name: str = "") -> nn.Embedding:
-    return nn.Embedding.from_pretrained(noise(arch, rows, arch.n_embd, role, name), freeze=False)
+def embedding(arch: Architecture, name: str, rows: int, width: int, role: str = "embedding") -> nn.Embedding:
+    return nn.Embedding.from_pretrained(noise(arch, rows, width, role, name), freeze=False)
 
 
 def norm(arch: Architecture, width: int) -> nn.Module:
@@ -76,6 +77,7 @@ class Context(NamedTuple):
     not_first: Tensor  # (B, T, 1): false where a document starts
     mask: Any  # (B, 1, T, keys), or what stands for it in long rows; None is plainly causal, and the fastest
     angles: tuple | None  # rotary cosines and sines
+    values: Tensor | None  # (B, T, all value heads): each token's row of the value embedding
 
 
 def rotary_angles(arch: Architecture, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,12 +122,14 @@ def cast_once(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
 
 
-def previous(x: Tensor, not_first: Tensor, cache: Any, name: str) -> Tensor:
-    """`x` (B, T, C) moved one position later, with zeros at the start of each document."""
+def shifted(x: Tensor, share: Tensor | None, context: Context, cache: Any, name: str) -> Tensor:
+    """`x` (B, T, C) plus a share of the previous position in its document: a look that attention is slow to learn."""
+    if share is None:
+        return x
     before = torch.zeros_like(x[:, :1])
     if cache is not None:
         before, cache[name] = cache.get(name, before), x[:, -1:]
-    return torch.cat((before, x[:, :-1]), dim=1) * not_first
+    return x.addcmul(torch.cat((before, x[:, :-1]), dim=1) * context.not_first, share.to(x.dtype))
 
 
 def ngram_codes(ids: Tensor, positions: Tensor, longest: int) -> Tensor:
@@ -178,19 +182,24 @@ class Attention(nn.Module):
         self.o_proj = linear(arch, arch.n_head * D, C, arch.bias, "residual", f"{name}.o_proj")
         self.q_norm = norm(arch, D) if arch.qk_norm else nn.Identity()
         self.k_norm = norm(arch, D) if arch.qk_norm else nn.Identity()
+        self.gate = nn.Parameter(torch.zeros(arch.n_head, C)) if arch.gated_attention else None
 
     def forward(self, x: Tensor, context: Context, cache: Any) -> Tensor:
         heads = (-1, self.head_width)
         q = self.q_norm(self.q_proj(x).unflatten(2, heads))  # (B, T, H, D)
         k = self.k_norm(self.k_proj(x).unflatten(2, heads))
         v = self.v_proj(x).unflatten(2, heads)
+        if context.values is not None:
+            v = v + context.values.unflatten(2, heads)
         if context.angles:
             q, k = rotate(q, *context.angles), rotate(k, *context.angles)
         q, k, v = (t.to(v.dtype).transpose(1, 2) for t in (q, k, v))  # (B, H, T, D)
         if cache is not None:
             k, v = cache.extend("k", k), cache.extend("v", v)
-        y = attend(q, k, v, context.mask, self.dropout if self.training else 0.0)
-        return self.o_proj(y.transpose(1, 2).flatten(2))
+        y = attend(q, k, v, context.mask, self.dropout if self.training else 0.0).transpose(1, 2)
+        if self.gate is not None:  # how loud a head is depends on its gate, and not on how widely it attends
+            y = F.layer_norm(y, heads[1:]) * (2 * F.linear(x, self.gate).sigmoid())[..., None]
+        return self.o_proj(y.flatten(2))
 
 
 class MLP(nn.Module):
@@ -231,18 +240,14 @@ class Block(nn.Module):
             self.mlp: nn.Module = Experts(arch, f"{name}.mlp", linear, MLP)
         else:
             self.mlp = MLP(arch, f"{name}.mlp")
-        self.attn_shift = nn.Parameter(torch.ones(arch.n_embd)) if arch.token_shift else None
-        self.mlp_shift = nn.Parameter(torch.ones(arch.n_embd)) if arch.token_shift else None
+        self.attn_shift = nn.Parameter(torch.ones(arch.n_embd) * arch.token_shift) if arch.token_shift else None
+        self.mlp_shift = nn.Parameter(torch.ones(arch.n_embd) * arch.token_shift) if arch.token_shift else None
         self.dropout = nn.Dropout(arch.dropout)
 
     def forward(self, x: Tensor, context: Context, cache: Any) -> tuple[Tensor, Tensor | None]:
-        h = self.input_layernorm(x)
-        if self.attn_shift is not None:  # a free look at the previous token, which attention is slow to learn
-            h = h.addcmul(previous(h, context.not_first, cache, "attn"), self.attn_shift)
+        h = shifted(self.input_layernorm(x), self.attn_shift, context, cache, "attn")
         x = x + self.dropout(self.self_attn(cast_once(h), context, cache))
-        h = self.post_attention_layernorm(x)
-        if self.mlp_shift is not None:
-            h = h.addcmul(previous(h, context.not_first, cache, "mlp"), self.mlp_shift)
+        h = shifted(self.post_attention_layernorm(x), self.mlp_shift, context, cache, "mlp")
         h, routing = self.mlp(h) if self.routed else (self.mlp(cast_once(h)), None)
         return x + self.dropout(h), routing
 
@@ -254,9 +259,11 @@ class Model(nn.Module):
         super().__init__()
         C, V, self.arch = arch.n_embd, arch.vocab_size, arch
         learned = arch.positions == "learned"
-        self.embed_tokens = embedding(arch, V, name="embed_tokens")
-        self.embed_positions = embedding(arch, arch.block_size, name="embed_positions") if learned else None
-        self.embed_ngrams = embedding(arch, arch.ngram_rows, "ngrams", "embed_ngrams") if arch.ngram > 1 else None
+        self.embed_tokens = embedding(arch, "embed_tokens", V, C)
+        self.embed_positions = embedding(arch, "embed_positions", arch.block_size, C) if learned else None
+        self.embed_ngrams = embedding(arch, "embed_ngrams", arch.ngram_rows, C, "ngrams") if arch.ngram > 1 else None
+        width = arch.kv_heads * arch.head_width
+        self.embed_values = embedding(arch, "embed_values", V, width) if arch.value_embedding else None
         self.recall = Recall(C, arch.recall) if arch.recall else None
         self.vision = None
         if arch.vision:
@@ -308,12 +315,13 @@ class Model(nn.Module):
 
             mask = document_mask(index, positions.expand_as(ids), seen + T)
         angles = rotary_angles(self.arch, positions) if self.arch.positions == "rope" else None
-        context = Context(positions[..., None] > 0, mask, angles)
+        values = cast_once(self.embed_values(ids)) if self.embed_values else None
+        context = Context(positions[..., None] > 0, mask, angles, values)
 
         x = self.embed(ids, positions.expand_as(ids), cache and cache[-1])
         if self.vision and images:
             x = self.vision(x, *images)
-        x = self.dropout(x)
+        x = self.dropout(cast_once(x) if self.arch.norm == "plain" else x)  # such a stream may be in half precision
         routings = []
         for depth, block in enumerate(self.order):
             x, routing = self.layers[block](x, context, cache and cache[depth])
@@ -364,7 +372,7 @@ class Model(nn.Module):
             x = x.flatten(0, 1)[select]
         if targets is None:
             return (self.score or self.logits)(x), routings
-        weights = torch.ones(targets.shape, device=x.device) if weights is None else weights
+        weights = torch.ones_like(targets) if weights is None else weights
         rows = x.flatten(0, -2), targets.flatten(), weights.flatten()
         return head(self, *rows) if head else self.in_chunks(self.chunk_loss, *rows), routings
 
@@ -380,7 +388,7 @@ class Model(nn.Module):
         """
         chunks = self.chunks(hidden, *others)
         if len(chunks) == 1 or not torch.is_grad_enabled():
-            return torch.stack([loss_of(*chunk) for chunk in chunks]).sum()
+            return sum(loss_of(*chunk) for chunk in chunks)
         trained = [weight for weight in self.parameters() if weight.requires_grad]
         losses, hidden_grads = [], []
         grads: dict = defaultdict(int)

@@ -77,6 +77,8 @@ def checked(settings: Settings, recipe: Settings, arguments: Settings) -> Traine
     """The config of these settings. Of those in the recipe and the arguments, each must take effect."""
     config = make_config(settings)
     given = [key for key in recipe | arguments if key in changed(config)]
+    if config.min_lr or config.initial_lr:
+        require("errors:check_rates")(config.training)
     if needs_objectives(config):
         require("objectives:configure")(config, recipe, arguments)
     if config.arch not in PRESETS or any(re.match("needs |for ", HELP.get(key.split(".")[1], "")) for key in given):
@@ -127,8 +129,7 @@ def find_recipe(name: str = "config.yaml", *others: str) -> Path:
     """A recipe here, or else the one of that name that ships with trainlet."""
     path = Path(name) if Path(name).exists() else HOME / name
     if others or not (path.is_file() and path.suffix in (".yaml", ".yml", ".py")):
-        odd = " ".join([name, *others])
-        raise UserError(f"{odd} is no existing .yaml recipe, nor key=value; to train on a file, pass data.train=FILE")
+        raise require("errors:no_recipe")(name, others)
     return path
 
 

@@ -36,6 +36,17 @@ def pick_accelerator(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def native_dtype(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "float32"
+    return "bfloat16" if torch.cuda.get_device_capability(device)[0] >= 8 else "float16"
+
+
+def tune_gpu(device: torch.device) -> None:
+    torch.cuda.set_device(device)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # until `speed_up` knows that the shapes are fixed
+
+
 def known_peak(device: torch.device, dtype: str) -> float | None:
     name = torch.cuda.get_device_name(device)
     return next((peak * 1e12 for card, peak in KNOWN_PEAKS.items() if card in name and dtype != "float32"), None)

@@ -49,7 +49,7 @@ class Task:
     def __init__(self, launch: Launch, device: torch.device, dtype: str) -> None:
         self.launch, self.config, self.device, self.dtype = launch, launch.config, device, dtype
         self.tokenizer, self.data = load_text(launch.config, launch.origin)
-        self.arch = architecture(launch, vocab_size=self.tokenizer.size)
+        self.arch = architecture(launch, vocab_size=self.tokenizer.padded_size)
 
     def make_model(self, checkpoint: Any) -> None:
         self.model = Model(self.arch)

@@ -21,7 +21,7 @@ CHOICES = {  # the usual values of the keys that also take others
     "objective": "pretrain sft dpo reward grpo distill",
     "tokenizer": "char byte bpe gpt2",
     "chat_template": "auto none",
-    "arch": "llama gpt2 fast",
+    "arch": "llama gpt2 fast gated",
     "device": "auto cpu mps cuda",
 }
 SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "cosine_with_min_lr": "cosine"}
@@ -171,13 +171,6 @@ class TrainingConfig(Section):
         lion = {"beta1": 0.95, "beta2": 0.98, "weight_decay": 0.015}
         return lion | values if values.get("optimizer") == "lion" else values
 
-    @model_validator(mode="after")
-    def check_rates(self) -> Self:
-        peak, floor = self.learning_rate, self.min_lr or 0
-        check(floor <= peak or not self.decay_lr, f"min_lr={floor} is above learning_rate={peak}; lower it")
-        check((self.initial_lr or 0) <= peak, f"initial_lr={self.initial_lr} is above learning_rate={peak}; lower it")
-        return self
-
 
 class RopeScaling(Section):
     """How rotary positions are stretched to a longer context."""
@@ -194,6 +187,8 @@ PRESETS: dict[str, dict] = {
     "gpt2": {"norm": "layer", "positions": "learned", "mlp": "gelu"},
     "fast": {"norm": "plain", "mlp": "relu2", "qk_norm": True, "tie_embeddings": False, "zero_init": True,
              "token_shift": True, "ngram": 4},
+    "gated": {"norm": "plain", "qk_norm": True, "tie_embeddings": False, "token_shift": 0.2, "gated_attention": True,
+              "value_embedding": True},
 }  # fmt: skip
 
 
@@ -220,7 +215,9 @@ class ModelConfig(Section):
     layer_groups: Size = 1  # needs layer_sharing: how many distinct blocks there are
     zero_init: bool = False  # start output projections at zero and scale the rest by width
     initializer_range: Positive = 0.02  # for zero_init=false: the standard deviation of initial weights
-    token_shift: bool = False  # mix the previous position into each block's inputs
+    token_shift: bool | Amount = False  # mix the previous position into each block's inputs, at first by this much
+    gated_attention: bool = False  # normalise each head's output, and scale it by a learned gate
+    value_embedding: bool = False  # add a second embedding of each token to every block's values
     ngram: int = Field(1, ge=1, le=8)  # also embed hashes of the last 2 to this many tokens; 1: off
     ngram_rows: Size = 8192  # for ngram!=1: rows in the table of those hashes
     recall: int = Field(0, ge=0, le=8)  # also embed what followed the last 1 to this many tokens earlier on; 0: off
@@ -252,7 +249,6 @@ class ModelConfig(Section):
         check(self.head_dim or self.n_embd % heads == 0, f"n_embd={self.n_embd} must be a multiple of n_head={heads}")
         check(heads % self.kv_heads == 0, f"n_head={heads} must be a multiple of n_kv_head={self.n_kv_head}")
         check(not (rotary and self.head_width % 2), f"rotary positions need n_embd / n_head even: {self.head_width}")
-        check(rotary or not self.rope_scaling, "rope_scaling needs rotary positions, and this model's are learned")
         return self
 
 
@@ -435,17 +431,17 @@ SECTION_OF = {key: name for name, section in reversed(SECTIONS.items()) for key 
 
 def dialled_shape(depth: int) -> dict:
     heads = depth // 2 if depth >= 12 and depth % 2 == 0 else depth
-    shape = {"arch": "fast", "n_layer": depth, "n_embd": 64 * depth, "n_head": heads, "recall": 3, "ngram": 3}
-    return shape | {"n_hidden": None, "n_kv_head": None, "head_dim": None}
+    shape = {"arch": "gated", "n_layer": depth, "n_embd": 64 * depth, "n_head": heads, "recall": 3}
+    return shape | {"ngram": 3 if depth < 16 else 1, "n_hidden": None, "n_kv_head": None, "head_dim": None}
 
 
 def dialled_training(config: TrainerConfig) -> dict:
     """These suit the width, the batch and the head in `config`, which need not be the dial's own."""
     scale = (config.n_embd / 128) ** -0.5 * (config.training.rows_per_step * config.block_size / 4096) ** 0.1
     # At width 128 and 4,096 tokens a step. An embedding that is also the head diverges at an embedding's rate.
-    rates = {"muon_lr": 0.04, "learning_rate": 0.017, "embedding_lr": 0.017 if config.tie_embeddings else 0.2}
+    rates = {"muon_lr": 0.04, "learning_rate": 0.009, "embedding_lr": 0.009 if config.tie_embeddings else 0.35}
     rates = {name: float(f"{rate * scale:.3g}") for name, rate in rates.items()}
     table = {"ngram_rows": min(config.depth * 2**17, 2**28 // config.n_embd), "ngram_lr": 1.2}  # at most 1 GB
-    optimizer = {"optimizer": "muon", "momentum": 0.85, "beta1": 0.6, "beta2": 0.99, "weight_decay": 0.0}
-    schedule = {"lr_schedule": "warmup_stable_decay", "warmup_iters": 0, "decay_fraction": 0.5, "min_lr": 0}
+    optimizer = {"optimizer": "muon", "momentum": 0.85, "beta1": 0.5, "beta2": 0.99, "weight_decay": 0.0}
+    schedule = {"lr_schedule": "warmup_stable_decay", "warmup_iters": 0, "decay_fraction": 0.7, "min_lr": 0}
     return rates | table | optimizer | schedule | {"lr_decay_iters": None, "tokens_per_param": 20}

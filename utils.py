@@ -175,9 +175,9 @@ def pick_dtype(name: str, device: torch.device) -> str:
     """Resolve `auto` by what the hardware does natively: emulated bfloat16 is slower than float32."""
     if name != "auto":
         return name
-    if device.type == "cuda":
-        return "bfloat16" if torch.cuda.get_device_capability(device)[0] >= 8 else "float16"
-    return "bfloat16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "float32"
+    if device.type != "cpu":
+        return require("speedups:native_dtype")(device)
+    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
 def autocast(device: torch.device, dtype: str) -> torch.autocast:
@@ -188,8 +188,7 @@ def autocast(device: torch.device, dtype: str) -> torch.autocast:
 def tune(device: torch.device, keep: int = 2**30) -> None:
     """Process-wide settings for speed."""
     if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape; see speedups.py
+        require("speedups:tune_gpu")(device)
     elif platform.libc_ver()[0] == "glibc":
         # Keep up to `keep` bytes of freed memory, or page faults take much of a step.
         for option, value in {-1: keep, -3: keep, 1: 0}.items():  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MXFAST

@@ -33,6 +33,10 @@ class Corpus(NamedTuple):
     weight: float = 1.0
     share: float | None = None
 
+    def fingerprint(self) -> str:
+        starts = [len(self.ids) * index // 64 for index in range(64)]
+        return digest(len(self.ids), [self.ids[start : start + 256].tolist() for start in starts], self.origins)
+
 
 def default_text() -> str:
     """Real text that every Python has: its language reference."""
@@ -55,49 +59,41 @@ def load_text(config: TrainerConfig, run: Path | None) -> tuple[Any, Dataset]:
                 spec["alphabet"] = "".join(sorted(set(text)))
             chars, hashed = Chars(spec), digest([(".txt", hashlib.sha256(content).hexdigest())])
             origin = digest(1, hashed, chars.fingerprint, ["utf-8", "text", False, END])  # as its token file has
-            return chars, text_dataset(config, {"": Corpus(name, chars.encode(text), [origin])})
+            ids = chars.encode(text)
+            cut = int(len(ids) * (1 - config.val_fraction))  # one unbroken text; data/holdout.py splits documents
+            val = Corpus(name, ids[cut:], [origin]) if config.val_fraction else None
+            return chars, text_dataset(config, {"": Corpus(name, ids[:cut], [origin], val)})
     return require("data.text:load_files")(config, run)
 
 
 class Windows:
-    """Consecutive windows of a `span` of tokens. Each epoch cuts them at another offset; validation covers all."""
+    """Consecutive windows of tokens. Each epoch cuts them at another offset; validation covers all."""
 
-    def __init__(self, corpus: Corpus, span: range, block_size: int, training: bool) -> None:
-        self.corpus, self.span, self.block_size = corpus, span, block_size
-        self.count = max(1, len(span) // block_size - 1) if training else math.ceil((len(span) - 1) / block_size)
-        self.offsets = len(span) - self.count * block_size if training else 1
+    def __init__(self, ids: Any, block_size: int, training: bool) -> None:
+        self.ids, self.block_size = ids, block_size
+        self.count = max(1, len(ids) // block_size - 1) if training else math.ceil((len(ids) - 1) / block_size)
+        self.offsets = len(ids) - self.count * block_size if training else 1
 
     def __len__(self) -> int:
         return self.count
 
-    def read(self, start: int, count: int) -> np.ndarray:
-        part = self.span[start : start + count]
-        return self.corpus.ids[part.start : part.stop]
-
     def get(self, index: int, seed: int) -> np.ndarray:
-        return self.read(seed % self.offsets + index * self.block_size, self.block_size + 1)
-
-    def fingerprint(self) -> str:
-        samples = [self.read(len(self.span) * index // 64, 256).tolist() for index in range(64)]
-        return digest(len(self.span), samples, self.corpus.origins)
+        start = seed % self.offsets + index * self.block_size
+        return self.ids[start : start + self.block_size + 1]
 
 
 def text_dataset(config: TrainerConfig, corpora: dict[str, Corpus]) -> Dataset:
     size, train, val = config.block_size, {}, {}
     for name, corpus in corpora.items():
-        cut = end = len(corpus.ids)
+        if (count := len(corpus.ids)) <= size:
+            raise UserError(f"{corpus.name} leaves {count} tokens to train on; give more text, or lower block_size")
+        train[name] = Windows(corpus.ids, size, training=True)
         if corpus.val:
-            val[name] = Windows(corpus.val, range(len(corpus.val.ids)), size, training=False)
-        elif config.val_fraction:  # one unbroken text; data/holdout.py splits documents
-            cut = min(int(end * (1 - config.val_fraction)), end - 1)
-            val[name] = Windows(corpus, range(cut, end), size, training=False)
-        if cut <= size:
-            raise UserError(f"{corpus.name} leaves {cut} tokens to train on; give more text, or lower block_size")
-        if name in val and len(val[name].span) < 2:
-            raise UserError(f"{corpus.name} leaves no tokens to validate on; give more, or raise val_fraction")
-        train[name] = Windows(corpus, range(cut), size, training=True)
-    marks = [(name, train[name].fingerprint(), corpus.weight, corpus.share) for name, corpus in corpora.items()]
-    val_marks = [rows.fingerprint() for rows in val.values()]
+            val[name] = Windows(corpus.val.ids, size, training=False)
+            if not val[name]:
+                raise UserError(f"{corpus.name} leaves no tokens to validate on; give more, or raise val_fraction")
+    marks = [(name, corpus.fingerprint(), corpus.weight, corpus.share) for name, corpus in corpora.items()]
+    val_marks = [corpora[name].val.fingerprint() for name in val]
     return Dataset(train, val, corpora, config, size, digest(marks, config.long_documents), digest(val_marks))
 
 

@@ -16,7 +16,7 @@ class Chars:
         self.spec, self.fingerprint, self.alphabet = spec, digest(spec), spec.get("alphabet", "")
         self.pieces = [char.encode() for char in self.alphabet] or [bytes([byte]) for byte in range(256)]
         self.end_id = len(self.pieces)
-        self.size = self.end_id + 1
+        self.size = self.padded_size = self.end_id + 1
         self.byte_lengths = np.array([*map(len, self.pieces), 0])  # how much text each id stands for
         self.pieces.append(END.encode())
         self.table = np.full(0x110000, -1, np.int32)

@@ -101,6 +101,6 @@ def fit_files_to_budget(config: TrainerConfig) -> None:
         raise UserError("max_files=auto needs max_tokens and data.train, in pretraining from scratch; give a number")
     config.max_files = 1
     with redirect_stdout(io.StringIO()):
-        each = len(load_files(config, None)[1].train[""].span)
+        each = len(load_files(config, None)[1].train[""].ids)
     config.max_files = int(config.max_tokens // each) + 1
     say(f"max_files={config.max_files}, for {config.max_tokens:,.0f} tokens at {each:,} a file")

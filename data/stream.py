@@ -62,9 +62,9 @@ class Documents:
     """Rows that each lie within one document: its start (`truncate`), a `random` window, or all its `windows`."""
 
     def __init__(self, windows: Windows, end_id: int, policy: str) -> None:
-        self.read, self.policy, length = windows.read, policy, len(windows.span)
+        self.ids, self.policy, length = windows.ids, policy, len(windows.ids)
         block_size = self.block_size = windows.block_size
-        found = [at + 1 + np.flatnonzero(self.read(at, SCAN) == end_id) for at in range(0, length, SCAN)]
+        found = [at + 1 + np.flatnonzero(self.ids[at : at + SCAN] == end_id) for at in range(0, length, SCAN)]
         edges = np.unique(np.concatenate([[0], *found, [length]]))
         usable = np.diff(edges) > 1
         self.starts, self.lengths = edges[:-1][usable], np.diff(edges)[usable]
@@ -79,4 +79,5 @@ class Documents:
         offset, length = (index - self.first_rows[document]) * self.block_size, self.lengths[document]
         if self.policy == "random":
             offset = seed_from(seed, index) % max(1, length - self.block_size)
-        return self.read(int(self.starts[document] + offset), int(min(self.block_size + 1, length - offset)))
+        start = self.starts[document] + offset
+        return self.ids[start : start + min(self.block_size + 1, length - offset)]

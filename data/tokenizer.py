@@ -20,6 +20,7 @@ from utils import UserError, digest, read_json, require
 IMAGE = "<image>"
 GPT2_MODELS = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 GPT2_SIZE = 50257
+LARGE = 2**14  # ids, from which the head is much of a step
 LONGEST_RUN = 1 << 17  # of white space, that tiktoken is given at once
 MARKS_START = re.compile(r'"Prepend"|"prepend_scheme": "(first|always)"|"add_prefix_space": true')
 NO_EFFECT_ON_IDS = ("chat_template", "generation_config", "sentencepiece")  # keys of a spec
@@ -125,6 +126,11 @@ class Tokenizer:
     @property
     def size(self) -> int:
         return self.base.size + len(self.added)
+
+    @property
+    def padded_size(self) -> int:
+        """The rows of a new model's head. A GPU multiplies by 50,304 of them much faster than by 50,257."""
+        return self.size if self.size < LARGE else -(-self.size // 64) * 64
 
     @property
     def added(self) -> dict[str, int]:

@@ -14,7 +14,7 @@ from settings import make_config
 from trainer_config import AdapterConfig, Architecture, TrainerConfig
 from utils import UserError, read_json, require
 
-BY_TOKEN = ("embed_tokens.weight", "lm_head.weight", "lm_head.bias")  # these have a row for each id
+BY_TOKEN = ("embed_tokens.weight", "embed_values.weight", "lm_head.weight", "lm_head.bias")  # a row for each id
 
 
 @dataclass(frozen=True)

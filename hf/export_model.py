@@ -15,7 +15,7 @@ from transformers.dynamic_module_utils import get_imports
 from data.tokenizer import IMAGE
 from data.vocabulary import model_tokenizer
 from engine.build import load_model
-from engine.source import TrainedModel
+from engine.source import BY_TOKEN, TrainedModel
 from hf.export_config import save_config
 from hf.export_tokenizer import convert_tokenizer, save_tokenizer
 from hf.stock import Differs, auto_class, stock_model
@@ -104,8 +104,9 @@ def round_without_bias(model: Model, dtype: torch.dtype) -> None:
 def add_padding_row(model: Model, token: int) -> None:
     """A reward model's padding token may lie beyond its vocabulary."""
     size = model.arch.vocab_size = max(model.arch.vocab_size, token + 1)
-    for weight in (model.embed_tokens.weight, model.head_weight):
-        weight.data = F.pad(weight.data, (0, 0, 0, size - len(weight)))
+    for name, weight in model.named_parameters():
+        if name in BY_TOKEN:
+            weight.data = F.pad(weight.data, (0, 0) * (weight.ndim - 1) + (0, size - len(weight)))
 
 
 def model_files() -> list[Path]:

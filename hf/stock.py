@@ -25,7 +25,8 @@ class Differs(Exception):
 
 def stock_type(arch: Architecture, tokenizer: Tokenizer) -> str | None:
     parts = (arch.norm, arch.positions, arch.mlp)
-    if arch.transformers or arch.token_shift or arch.ngram > 1 or arch.recall:
+    extras = (arch.token_shift, arch.gated_attention, arch.value_embedding, arch.ngram > 1, arch.recall)
+    if arch.transformers or any(extras):
         return None
     if parts in (("layer", "learned", "gelu"), ("layer", "learned", "exact_gelu")):
         plain_heads = arch.kv_heads == arch.n_head and arch.head_width * arch.n_head == arch.n_embd

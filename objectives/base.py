@@ -10,7 +10,7 @@ from checkpoint import State
 from data.batch import bucketed
 from data.order import Batch, Dataset
 from data.sources import data_sources
-from data.tokenizer import read_tokenizer
+from data.tokenizer import Tokenizer, read_tokenizer
 from data.vocabulary import run_tokenizer
 from engine.build import (
     blank_model,
@@ -39,20 +39,23 @@ from trainer_config import TrainerConfig
 from utils import UserError, gather, optional, rank, require, say, write_atomically
 
 
-def new_architecture(config: TrainerConfig, start: TrainedModel | None, vocab_size: int) -> dict:
+def new_architecture(config: TrainerConfig, start: TrainedModel | None, tokenizer: Tokenizer) -> dict:
     """What a new run's Architecture has besides the config's own values."""
     if 0 < config.n_expert < config.experts_per_token:
         raise UserError("experts_per_token is above n_expert; lower it")
-    values: dict = {"vocab_size": vocab_size}
+    values: dict = {"vocab_size": tokenizer.padded_size}
     context = start.arch.block_size if start else config.block_size
     if start:
         values = start.arch.model_dump(include={"transformers", "vision"})
-        values |= {"vocab_size": max(vocab_size, start.arch.vocab_size), "block_size": max(context, config.block_size)}
+        values["vocab_size"] = max(tokenizer.size, start.arch.vocab_size)
+        values["block_size"] = max(context, config.block_size)
         if config.block_size > context and config.positions == "learned":
             raise UserError(f"{start.name} knows {context} positions; set block_size={context} or less")
         if config.block_size > context and not config.rope_scaling:
             say(f"note: {start.name} was trained on {context} positions; model.rope_scaling may help")
     if scaling := config.rope_scaling:
+        if config.positions == "learned":
+            raise UserError("rope_scaling needs rotary positions, and this model's are learned")
         values["rope_scaling"] = scaling.model_dump() | {"original_length": scaling.original_length or context}
         if scaling.type != "llama3":
             for key in scaling.model_dump(include={"low_freq_factor", "high_freq_factor"}, exclude_defaults=True):
@@ -86,7 +89,7 @@ class Objective(Task):
         start, defaults = launch.start, JobDefaults(launch, self.chat)
         defaults.before_reading(self.defaults)
         self.tokenizer = read_tokenizer(origin) if origin else run_tokenizer(config, self.sources, start, self.chat)
-        new = {} if origin else new_architecture(config, start, self.tokenizer.size)
+        new = {} if origin else new_architecture(config, start, self.tokenizer)
         self.arch = architecture(launch, **new, reward_head=self.reward_head)
         if self.arch.transformers:
             say(f"running on transformers' modules, as model.py lacks {self.arch.transformers['lack']}")

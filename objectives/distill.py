@@ -32,7 +32,7 @@ class Distill(LanguageModel):
             raise UserError("objective=distill needs teacher=RUN_OR_HUB_ID")
         source = self.run.keep("teacher", name)
         arch, theirs = source.arch, model_tokenizer(source.name, source.folder, self.config.cache_dir)
-        if not theirs.same_vocabulary(self.tokenizer) or arch.vocab_size < self.arch.vocab_size or arch.reward_head:
+        if not theirs.same_vocabulary(self.tokenizer) or arch.vocab_size < self.tokenizer.size or arch.reward_head:
             raise UserError(
                 f"teacher={name} has another vocabulary than the student; "
                 f"train from scratch with tokenizer={source.folder if source.config else name}"
@@ -56,8 +56,8 @@ class Distill(LanguageModel):
         return self.balanced(loss, routings, batch, {})
 
     def chunk_loss(self, hidden: Tensor, targets: Tensor, weights: Tensor, taught: Tensor) -> Tensor:
-        """`taught` are the teacher's hidden states. Its vocabulary may be padded further than the student's."""
+        """`taught` are the teacher's hidden states. Either vocabulary may be padded further than the other."""
         logits, share = self.model.logits(hidden).float(), self.config.kd_coef
         soft = self.teacher.logits(taught)[:, : logits.shape[1]].float().log_softmax(-1)
-        kl = F.kl_div(logits.log_softmax(-1), soft, reduction="none", log_target=True).sum(-1)
+        kl = F.kl_div(logits.log_softmax(-1)[:, : soft.shape[1]], soft, reduction="none", log_target=True).sum(-1)
         return (((1 - share) * self.model.training_losses(logits, targets) + share * kl) * weights).sum()

@@ -120,6 +120,8 @@ def test_what_cannot_load_or_apply_is_refused_by_name():
         ("n_expert=4 tokenizer=char", "MixtralForCausalLM"),
         ("n_expert=4 qk_norm=true tokenizer=char", "Qwen3MoeForCausalLM"),
         ("arch=fast tokenizer=char layer_sharing=true", "TrainletForCausalLM"),
+        ("arch=gated tokenizer=char n_kv_head=1 recall=2", "TrainletForCausalLM"),
+        ("value_embedding=true tokenizer=char", "TrainletForCausalLM"),
         ("arch=gpt2 n_expert=2 n_kv_head=1", "TrainletForCausalLM"),
     ],
 )

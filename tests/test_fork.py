@@ -22,7 +22,7 @@ def record(run):
 
 
 CASES = OBJECTIVES | {
-    "muon": "arch=fast ngram_rows=2000 optimizer=muon ngram_lr=0.1 dropout=0.1",
+    "muon": "arch=gated ngram=4 ngram_rows=2000 optimizer=muon ngram_lr=0.1 dropout=0.1",
     "lora": "init_from=base objective=sft train=rows.jsonl lora_rank=2 add_tokens=cat",
     "reward": f"{OBJECTIVES['reward']} downscale_weight=true",
 }

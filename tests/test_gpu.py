@@ -24,6 +24,8 @@ def test_each_objective_matches_the_cpu(name):
     [
         "dtype=bfloat16 compile=true arch=fast optimizer=muon",
         "dtype=bfloat16 compile=true arch=fast optimizer=muon recall=3 ngram_lr=0.5",
+        "dtype=bfloat16 compile=true arch=gated optimizer=muon recall=3",
+        "dtype=float16 arch=gated",
         "dtype=float16",
         "dtype=pure_bfloat16",
         "strategy=zero3 offload=true",

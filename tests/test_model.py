@@ -15,6 +15,7 @@ from utils import autocast
 from helpers import CPU, assert_same_run, random_model, train
 
 KINDS = [{"arch": "gpt2", "bias": True}, {"n_kv_head": 2}, {"arch": "fast", "layer_sharing": True}, {"n_expert": 3}]
+KINDS.append({"arch": "gated", "n_kv_head": 2, "head_dim": 12})
 
 
 @pytest.fixture(params=KINDS, ids=str)
@@ -146,6 +147,27 @@ def test_short_row_attention_equals_the_fused_kernel(masked):
     torch.testing.assert_close(short.float(), attend(q, k, v, mask, 0.0), atol=0.04, rtol=0)
 
 
+def test_gated_attention_and_the_value_embedding_equal_a_loop_over_heads_and_positions():
+    model, ids = random_model(arch="gated", n_layer=1, n_kv_head=2, positions="learned"), torch.randint(257, (1, 6))
+    layer, seen = model.layers[0].self_attn, []
+    layer.register_forward_hook(lambda _, given, output: seen.extend((given[0][0], output[0])))
+    model(ids)
+    x, ours = seen
+
+    def standard(row):
+        return (row - row.mean()) / (row.var(correction=0) + 1e-5).sqrt()
+
+    q, k = layer.q_proj(x).view(6, 4, 8), layer.k_proj(x).view(6, 2, 8)
+    v = (layer.v_proj(x) + model.embed_values.weight[ids[0]]).view(6, 2, 8)
+    for at in range(6):
+        heads = []
+        for head in range(4):
+            scores = torch.stack([standard(q[at, head]) @ standard(key) for key in k[: at + 1, head // 2]])
+            mixed = (scores / 8**0.5).softmax(0) @ v[: at + 1, head // 2]
+            heads.append(standard(mixed) * 2 / (1 + (-layer.gate[head] @ x[at]).exp()))
+        torch.testing.assert_close(ours[at], layer.o_proj(torch.cat(heads)), atol=1e-4, rtol=0)
+
+
 def test_the_balancing_loss_is_that_of_transformers_for_each_sequence():
     logits, sequence = torch.randn(2, 12, 4), torch.tensor([0] * 5 + [1] * 4 + [2] * 3)
     # transformers counts shares per token and not per routing, so an even load gives it top_k.
@@ -162,7 +184,7 @@ def test_sharing_keeps_one_set_of_weights_per_group():
     assert (len(model.layers), model.order) == (2, [0, 0, 0, 1, 1, 1])
 
 
-@pytest.mark.parametrize("arch", ["gpt2", "llama", "fast"])
+@pytest.mark.parametrize("arch", ["gpt2", "llama", "fast", "gated"])
 def test_blocks_compile_to_one_graph_without_breaks_or_recompiles(arch):
     torch._dynamo.reset()
     model, graphs = random_model(arch=arch, n_layer=3, dropout=0.1).requires_grad_().train(), []

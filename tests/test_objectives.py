@@ -318,3 +318,23 @@ def test_distillation_mixes_in_the_teacher_and_refuses_another_vocabulary():
     assert metrics("copy")[-1]["train/loss"] == pytest.approx(0, abs=1e-5)
     with pytest.raises(UserError, match="another vocabulary"):
         train("objective=distill teacher=base tokenizer=char out_dir=other")
+
+
+def test_a_new_model_pads_a_large_vocabulary_and_learns_from_a_teacher_without_padding(monkeypatch):
+    small = "tokenizer=bpe bpe_vocab_size=270 max_iters=1 warmup_iters=0"
+    train(f"{small} out_dir=exact")
+    monkeypatch.setattr("data.tokenizer.LARGE", 100)
+    train(f"{small} out_dir=padded")
+    train(f"{small} objective=distill teacher=exact kd_coef=1")
+    train("init_from=exact max_iters=1 out_dir=tuned")
+    rows = [len(weights(run)["embed_tokens.weight"]) for run in ("exact", "padded", "default", "tuned")]
+    assert rows == [270, 320, 320, 270]
+    # Both models are still all but uniform, and the student spreads over more ids.
+    assert metrics(name="train/loss")[0] == pytest.approx(math.log(320 / 270), abs=0.02)
+
+
+def test_added_tokens_get_rows_of_the_value_embedding():
+    train("out_dir=gated arch=gated max_iters=1")
+    train("init_from=gated add_tokens=cat max_iters=0")
+    before, after = (weights(run)["embed_values.weight"] for run in ("gated", "default"))
+    torch.testing.assert_close(after, torch.cat((before, before.mean(0, keepdim=True))))

@@ -34,7 +34,7 @@ def test_every_strategy_matches_one_process():
         "tied": "max_iters=20 eval_interval=10 n_layer=4 layer_sharing=true layer_groups=2 grad_clip=0.5",
         "muon": "arch=fast optimizer=muon ngram_rows=101 learning_rate=1e-3 n_layer=3 n_hidden=23",  # split unevenly
     }
-    models["muon"] += " max_iters=3 log_layers=true log_attention=true"
+    models["muon"] += " gated_attention=true value_embedding=true max_iters=3 log_layers=true log_attention=true"
     jobs = {
         (name, f"{name}-{index}"): f"{models[name]} strategy={strategy}"
         for name in models
@@ -53,7 +53,7 @@ def test_every_strategy_matches_one_process():
 
 
 def test_sharded_weights_travel_in_bfloat16_and_are_kept_in_float32():
-    models = {"fast": "arch=fast ngram_rows=8", "gpt2": "arch=gpt2 bias=true", "sft": "objective=sft train=rows.jsonl"}
+    models = {"gated": "arch=gated ngram=2", "gpt2": "arch=gpt2 bias=true", "sft": "objective=sft train=rows.jsonl"}
     models = {name: f"{job} max_iters=2 batch_size=1 eval_tokens=64" for name, job in models.items()}
     on_ranks(2, [f"{job} dtype=bfloat16 strategy=zero3 out_dir={name}-sharded" for name, job in models.items()])
     for name, job in models.items():

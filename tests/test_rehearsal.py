@@ -21,7 +21,7 @@ def test_cuda_gives_the_cpus_numbers_and_the_host_waits_only_to_log():
     short = "max_iters=3 log_interval=9 eval_interval=9 eval_tokens=64 batch_size=6 gradient_accumulation_steps=1"
     same = OBJECTIVES | {"plain": "", "lora": "init_from=base objective=sft train=rows.jsonl lora_rank=2"}
     fast = {
-        "muon": "arch=fast ngram_rows=64 optimizer=muon ngram_lr=0.1 recall=2 dtype=auto sample_tokens=2",
+        "muon": "arch=gated ngram=4 ngram_rows=64 optimizer=muon ngram_lr=0.1 recall=2 dtype=auto sample_tokens=2",
         "float16": "dtype=float16 arch=gpt2 activation_checkpointing=true",
         "experts": "n_expert=3 n_hidden=32 dtype=bfloat16 mask_documents=true format=lines",
     }

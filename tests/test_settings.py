@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import trl
 from torch.distributed import DistBackendError
 
@@ -15,7 +16,7 @@ from settings import FIELDS, make_config, merge, read_launch, read_recipe
 from trainer_config import SECTION_OF, TrainerConfig
 from utils import UserError
 
-from helpers import ROOT, metrics, train
+from helpers import ROOT, metrics, train, weights
 
 
 def config(*arguments):
@@ -192,16 +193,33 @@ def test_the_dial_beats_the_file_and_yields_to_keys_beside_it():
 @pytest.mark.parametrize(
     ("edit", "rate"),
     [
-        ("", 0.2),
-        ("arch=Fast", 0.2),
-        ("tie_embeddings=true", 0.017),
-        ("arch=llama", 0.017),
-        ("arch=gpt2 tie_embeddings=no", 0.2),
+        ("", 0.35),
+        ("arch=Fast", 0.35),
+        ("tie_embeddings=true", 0.009),
+        ("arch=llama", 0.009),
+        ("arch=gpt2 tie_embeddings=no", 0.35),
     ],
 )
 def test_the_dial_gives_a_tied_embedding_the_rate_of_a_head(edit, rate):
     batch = "block_size=64 batch_size=64 gradient_accumulation_steps=1"
     assert config(*f"depth=2 {batch} {edit}".split()).training.embedding_lr == rate
+
+
+def test_the_dial_has_no_table_from_depth_16():
+    assert [config(f"depth={depth}").ngram for depth in (15, 16)] == [3, 1]
+    assert config(f"{ROOT}/configs/node.yaml").ngram == 1
+    assert config("depth=16", "ngram=3").ngram == 3
+
+
+def test_a_preset_beside_the_dial_has_none_of_the_dials_own_parts():
+    beside = config("depth=2", "arch=llama")
+    assert not (beside.gated_attention or beside.value_embedding or beside.token_shift or beside.qk_norm)
+
+
+@pytest.mark.parametrize(("text", "share"), [("true", 1), ("false", 0), ("0.25", 0.25)])
+def test_a_token_shift_starts_at_the_share_that_is_given(text, share):
+    train(f"token_shift={text} max_iters=0")
+    assert weights().get("layers.0.mlp_shift", torch.zeros(16)).tolist() == [share] * 16
 
 
 def test_the_dial_suits_the_width_that_is_trained():

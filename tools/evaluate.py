@@ -18,6 +18,7 @@ import torch
 
 from data import Windows
 from data.chat import Chat
+from data.holdout import Spans
 from data.listing import find_files
 from data.rows import Row, read_conversation, template_options
 from data.sources import DataSource, SourceConfig
@@ -64,7 +65,7 @@ class TextTask(Task):
         tokens = min(len(corpus.ids) - 1, options.max_tokens or len(corpus.ids))
         if tokens < 1:
             raise UserError("data= has one token, so there is nothing to predict; give more text")
-        windows = Windows(corpus, range(tokens + 1), block_size, training=False)
+        windows = Windows(Spans(corpus.ids, [range(tokens + 1)]), block_size, training=False)
         results = means(self.scores(windows, len(windows)))
         return results | {"perplexity": math.exp(results["loss"]), "tokens": tokens}
 

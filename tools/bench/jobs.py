@@ -52,7 +52,7 @@ def our_rows(settings: dict) -> tuple[Tensor, Tensor, dict, int]:
     assert steps <= epoch, f"the text has tokens for {epoch} steps of {steps}; give more, or lower steps"
     rows = np.array(list(map(task.data.row, range(steps * size))), int).reshape(steps, size, -1)
     shape = task.arch.model_dump(include={"vocab_size", "n_layer", "n_head", "n_embd"})
-    return torch.tensor(rows), torch.tensor(val.read(0, len(val.span))).long(), shape, epoch
+    return torch.tensor(rows), torch.tensor(val.ids[:]).long(), shape, epoch
 
 
 def set_schedules(optimizer: Any, step: int, steps: int) -> None:
