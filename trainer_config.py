@@ -426,7 +426,7 @@ SECTIONS: dict[str, Any] = TrainerConfig.__annotations__
 SECTION_OF = {key: name for name, section in reversed(SECTIONS.items()) for key in section.model_fields}
 
 
-# ---- the size dial: everything that follows from `depth`. docs/performance.md has the sweeps behind these rules.
+# ---- the size dial: everything that follows from `depth`. docs/performance.md has the figures behind these rules.
 
 
 def dialled_shape(depth: int) -> dict:

@@ -1,5 +1,5 @@
 # The size of GPT-2 124M on FineWeb:  torchrun --standalone --nproc_per_node=8 train.py configs/fineweb.yaml
-# It fetches what it needs, about 5 GB. It has not been run at full size, so neither its loss nor its time is known.
+# It fetches what it needs, about 5 GB. It has not been run in full, so its loss is not known.
 data:
   train: hf://datasets/kjj0/fineweb10B-gpt2/fineweb_train_*.bin
   max_files: auto   # as many shards of 100M tokens as max_tokens needs

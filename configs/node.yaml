@@ -5,7 +5,7 @@ data:
   tokenizer: gpt2
   val_fraction: 0.002
 model:
-  depth: 20   # the size dial
+  depth: 20   # the size dial; at this size it has no n-gram table
 training:
   out_dir: node
   block_size: 2048
