@@ -182,7 +182,7 @@ class Attention(nn.Module):
         self.o_proj = linear(arch, arch.n_head * D, C, arch.bias, "residual", f"{name}.o_proj")
         self.q_norm = norm(arch, D) if arch.qk_norm else nn.Identity()
         self.k_norm = norm(arch, D) if arch.qk_norm else nn.Identity()
-        self.gate = nn.Parameter(torch.zeros(arch.n_head, C)) if arch.gated_attention else None
+        self.head_gates = nn.Parameter(torch.zeros(arch.n_head, C)) if arch.gated_attention else None
 
     def forward(self, x: Tensor, context: Context, cache: Any) -> Tensor:
         heads = (-1, self.head_width)
@@ -197,8 +197,8 @@ class Attention(nn.Module):
         if cache is not None:
             k, v = cache.extend("k", k), cache.extend("v", v)
         y = attend(q, k, v, context.mask, self.dropout if self.training else 0.0).transpose(1, 2)
-        if self.gate is not None:  # how loud a head is depends on its gate, and not on how widely it attends
-            y = F.layer_norm(y, heads[1:]) * (2 * F.linear(x, self.gate).sigmoid())[..., None]
+        if self.head_gates is not None:  # a head is as loud as its gate says, however widely it attends
+            y = F.layer_norm(y, heads[1:]) * (2 * F.linear(x, self.head_gates).sigmoid())[..., None]
         return self.o_proj(y.flatten(2))
 
 
@@ -388,7 +388,7 @@ class Model(nn.Module):
         """
         chunks = self.chunks(hidden, *others)
         if len(chunks) == 1 or not torch.is_grad_enabled():
-            return sum(loss_of(*chunk) for chunk in chunks)
+            return sum(loss_of(*chunk) for chunk in chunks)  # type: ignore[return-value]
         trained = [weight for weight in self.parameters() if weight.requires_grad]
         losses, hidden_grads = [], []
         grads: dict = defaultdict(int)

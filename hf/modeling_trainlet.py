@@ -104,9 +104,10 @@ class TrainletForCausalLM(TrainletModel, GenerationMixin):
         use_cache: bool = False,
         pixel_values: Tensor | None = None,
         output_hidden_states: bool = False,
+        cache: TrainletCache | None = None,  # as newer versions of transformers name `past_key_values`
         **unused: Any,
     ) -> CausalLMOutputWithPast:
-        cache = past_key_values or (TrainletCache(len(self.model.order)) if use_cache else None)
+        cache = cache or past_key_values or (TrainletCache(len(self.model.order)) if use_cache else None)
         output = super().forward(
             input_ids, attention_mask, output_hidden_states=output_hidden_states, pixel_values=pixel_values, cache=cache
         )

@@ -43,6 +43,8 @@ def new_architecture(config: TrainerConfig, start: TrainedModel | None, tokenize
     """What a new run's Architecture has besides the config's own values."""
     if 0 < config.n_expert < config.experts_per_token:
         raise UserError("experts_per_token is above n_expert; lower it")
+    if config.rope_scaling and config.positions == "learned":
+        raise UserError("rope_scaling needs rotary positions, and this model's are learned")
     values: dict = {"vocab_size": tokenizer.padded_size}
     context = start.arch.block_size if start else config.block_size
     if start:
@@ -54,8 +56,6 @@ def new_architecture(config: TrainerConfig, start: TrainedModel | None, tokenize
         if config.block_size > context and not config.rope_scaling:
             say(f"note: {start.name} was trained on {context} positions; model.rope_scaling may help")
     if scaling := config.rope_scaling:
-        if config.positions == "learned":
-            raise UserError("rope_scaling needs rotary positions, and this model's are learned")
         values["rope_scaling"] = scaling.model_dump() | {"original_length": scaling.original_length or context}
         if scaling.type != "llama3":
             for key in scaling.model_dump(include={"low_freq_factor", "high_freq_factor"}, exclude_defaults=True):

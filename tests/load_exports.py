@@ -28,7 +28,13 @@ def behaviour(folder):
         model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
-    found["written"] = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0].tolist()
+    how = {"max_new_tokens": 6, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    written = model.generate(**inputs, **how)
+    found["written"] = written.sequences[0].tolist()
+    if config.model_type == "trainlet":  # whose cache is our own. A tiny model may write the same without any.
+        for beams in (1, 2):
+            cached, plain = (model.generate(**inputs, **how, num_beams=beams, use_cache=on) for on in (True, False))
+            torch.testing.assert_close(cached.logits, plain.logits, atol=1e-4, rtol=0)
     return found | {"logits": model(**inputs).logits[0, -1].tolist(), "stop": model.generation_config.eos_token_id}
 
 

@@ -354,7 +354,7 @@ def test_nanogpt_and_llmc_files_train_as_they_are_and_no_pickle_runs():
         header = np.array([20240520, 1, 50] + [0] * 253, np.int32)
         Path(f"web/{name}.bin").write_bytes(header.tobytes() + np.arange(first, first + 50, dtype=np.uint16).tobytes())
     data = dataset(train="web", tokenizer="char")  # which cannot be: they are GPT-2's
-    assert data.train[""].read(0, 999).tolist() == list(range(100))
+    assert data.train[""].ids[:999].tolist() == list(range(100))
     ids = np.arange(100_000, dtype=np.uint16) % 200
     ids[50_000] = 258  # where no look at launch finds it
     ids.tofile("stray.bin")

@@ -145,7 +145,7 @@ def test_the_dial_has_no_table_on_text_that_it_repeats(arguments, ngram):
 
 def split(*arguments):
     tokenizer, data = load_text(read_launch(list(arguments)).config, None)
-    return [tokenizer.decode(rows[""].read(0, 10**9).tolist()) for rows in (data.train, data.val)]
+    return [tokenizer.decode(rows[""].ids[: 10**9].tolist()) for rows in (data.train, data.val)]
 
 
 def test_documents_are_held_out_from_all_over_sorted_rows():

@@ -339,7 +339,7 @@ def test_an_embedding_anywhere_learns_at_the_embeddings_rate_and_is_not_multipli
         edited.train(settings)
         for steps in (0, 1):
             edited.train(f"{settings.rpartition(' ')[0]} max_iters={steps} out_dir=after-{steps}")
-    assert "peak rates: embeddings (4) 0.3," in capsys.readouterr().out
+    assert "peak rates: embeddings (5) 0.3," in capsys.readouterr().out
     for name in ("values.0.weight", "layers.1.table.weight"):  # Adam's first step is its rate
         assert (weights("after-1")[name] - weights("after-0")[name]).abs().max() == pytest.approx(0.3, rel=1e-3)
     records = [json.loads(Path("runs", run, "run.json").read_bytes()) for run in ("plain", "default")]

@@ -76,8 +76,8 @@ def test_a_saved_dataset_gives_each_row_once_and_keeps_its_splits_apart(capsys):
     with pytest.raises(UserError, match="set has several splits"):
         read("text.txt", val="set")
     data = dataset(train="set")
-    assert bytes(data.train[""].read(0, 99).tolist()) == b"tr" * 20
-    assert bytes(data.val[""].read(0, 99).tolist()) == b"va" * 20
+    assert bytes(data.train[""].ids[:99].tolist()) == b"tr" * 20
+    assert bytes(data.val[""].ids[:99].tolist()) == b"va" * 20
     assert "leaving out other splits: set/test" in capsys.readouterr().out
 
 

@@ -164,7 +164,7 @@ def test_gated_attention_and_the_value_embedding_equal_a_loop_over_heads_and_pos
         for head in range(4):
             scores = torch.stack([standard(q[at, head]) @ standard(key) for key in k[: at + 1, head // 2]])
             mixed = (scores / 8**0.5).softmax(0) @ v[: at + 1, head // 2]
-            heads.append(standard(mixed) * 2 / (1 + (-layer.gate[head] @ x[at]).exp()))
+            heads.append(standard(mixed) * 2 / (1 + (-layer.head_gates[head] @ x[at]).exp()))
         torch.testing.assert_close(ours[at], layer.o_proj(torch.cat(heads)), atol=1e-4, rtol=0)
 
 

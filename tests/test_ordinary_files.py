@@ -133,7 +133,7 @@ def test_a_line_of_the_end_token_ends_a_document_wherever_a_piece_ends(monkeypat
         text = "<|endoftext|>\n" * (trial % 2) + "<|endoftext|>\n".join(documents) + "<|endoftext|>" * (trial % 3 > 0)
         write({f"{trial}.txt": text.replace("\n", rng.choice(["\n", "\r\n"]))})
         assert read(f"{trial}.txt") == [id for one in documents for id in [*one.encode(), 256]][:-1]
-    assert 256 not in read("0.txt", separator="") and 256 in dataset(train="0.txt").train[""].read(0, 9999)
+    assert 256 not in read("0.txt", separator="") and 256 in dataset(train="0.txt").train[""].ids[:9999]
 
 
 def test_the_advice_on_mixed_encodings_leads_to_the_right_text():
@@ -141,7 +141,7 @@ def test_the_advice_on_mixed_encodings_leads_to_the_right_text():
     with pytest.raises(UserError, match="b.txt, line 1 .* data.sources entry of its own, with encoding=cp1252"):
         read("set")
     data = dataset(sources={"a": {"train": "set/a.txt"}, "b": {"train": "set/b.txt", "encoding": "cp1252"}})
-    assert [BYTES.decode(rows.read(0, 6).tolist()) for rows in data.train.values()] == ["café ", "naïve"]
+    assert [BYTES.decode(rows.ids[:6].tolist()) for rows in data.train.values()] == ["café ", "naïve"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "utf-8"])

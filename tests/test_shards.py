@@ -78,7 +78,7 @@ def test_many_files_have_the_origin_that_stored_runs_know():
     write_shards(2)
     hashes = [(".jsonl", hashlib.sha256(file.read_bytes()).hexdigest()) for file in sorted(Path("set").iterdir())]
     origin = digest(1, digest(hashes), BYTES.fingerprint, ["utf-8", "text", False])
-    assert dataset(train="set", separator="").train[""].corpus.origins == [origin]
+    assert dataset(train="set", separator="").sources[""].origins == [origin]
 
 
 def test_ranks_share_the_work_and_do_none_twice():
