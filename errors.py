@@ -183,7 +183,8 @@ def check_effect(config: TrainerConfig, given: list[str], arguments: dict) -> No
 
 def check_rates(cfg: TrainingConfig) -> None:
     """A schedule starts and ends no higher than its peak."""
-    for key, rate in {"min_lr": cfg.decay_lr and cfg.min_lr, "initial_lr": cfg.initial_lr}.items():
+    for key in ("min_lr", "initial_lr") if cfg.decay_lr else ("initial_lr",):
+        rate = getattr(cfg, key)
         if rate and rate > cfg.learning_rate:
             raise UserError(f"{key}={rate} is above learning_rate={cfg.learning_rate}; lower it")
 

@@ -4,7 +4,7 @@
     llama   rotary positions, RMSNorm, SwiGLU, grouped key and value heads
     fast    rotary positions, weightless norms, QK-norm, squared ReLU, zero-initialised outputs,
             an untied head, token shift and hashed n-gram embeddings
-    gated   the size dial's: like fast, but with SwiGLU, gated attention, a value embedding and GPT-2's initial values
+    gated   the dial's: fast without n-grams or zeroed outputs, and with SwiGLU, gated attention and a value embedding
 
 Shapes: B sequences, T positions, C = n_embd, H heads of width D, V = vocab_size.
 `positions` (B, T) counts from 0 within each document, and a token sees only its own document. That one
@@ -198,7 +198,8 @@ class Attention(nn.Module):
             k, v = cache.extend("k", k), cache.extend("v", v)
         y = attend(q, k, v, context.mask, self.dropout if self.training else 0.0).transpose(1, 2)
         if self.head_gates is not None:  # a head is as loud as its gate says, however widely it attends
-            y = F.layer_norm(y, heads[1:]) * (2 * F.linear(x, self.head_gates).sigmoid())[..., None]
+            gate = 2 * F.linear(x, self.head_gates).sigmoid()
+            y = F.layer_norm(y, [self.head_width]) * gate[..., None]
         return self.o_proj(y.flatten(2))
 
 

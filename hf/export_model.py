@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import transformers
 from safetensors.torch import save_file
 from transformers.dynamic_module_utils import get_imports
@@ -106,7 +105,8 @@ def add_padding_row(model: Model, token: int) -> None:
     size = model.arch.vocab_size = max(model.arch.vocab_size, token + 1)
     for name, weight in model.named_parameters():
         if name in BY_TOKEN:
-            weight.data = F.pad(weight.data, (0, 0) * (weight.ndim - 1) + (0, size - len(weight)))
+            added = weight.new_zeros(size - len(weight), *weight.shape[1:])
+            weight.data = torch.cat((weight.data, added))
 
 
 def model_files() -> list[Path]:

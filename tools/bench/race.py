@@ -53,7 +53,8 @@ def as_arguments(settings: dict) -> list[str]:
 
 def run(*arguments: Any, cwd: Any = None) -> Trial:
     """Python in a process of its own."""
-    variables = os.environ | {"PYTHONPATH": f"{HOME}{os.pathsep}{os.getenv('PYTHONPATH', '')}".rstrip(os.pathsep)}
+    paths = filter(None, [str(HOME), os.getenv("PYTHONPATH")])
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     start = time.perf_counter()
     process: Any = Popen([sys.executable, *arguments], cwd=cwd, env=variables, stdout=PIPE, stderr=STDOUT, text=True)
     output = process.stdout.read()
