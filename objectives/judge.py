@@ -19,7 +19,8 @@ from sample import keep_rows, new_cache, stream_text
 from trainer_config import EvaluationConfig
 from utils import rank, world_size
 
-TOKENS_PER_BATCH = 1024  # roughly; it also bounds the logits that are held
+CPU_BATCH, GPU_BATCH = 2**10, 2**15  # tokens of questions, roughly
+CACHED = 2**28  # most tokens x layers x width on a GPU, which take 1 or 2 GB
 
 
 def logprobs(model: nn.Module, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, list[Tensor]]:
@@ -72,10 +73,13 @@ def score_options(model: Model, questions: list[Question]) -> tuple[Tensor, ...]
         model.features(ids.new_tensor([question.options[0].ids[:cut].tolist() for question in questions]), cache=cache)
         keep_rows(cache, torch.repeat_interleave(ids.new_tensor(sizes)))
     hidden, _ = model.features(ids, cache=cache)
-    logits = model.logits(hidden.flatten(0, 1)[batch.inputs["select"]])
-    losses = per_example(cross_entropy(logits, targets), batch)
-    misses = per_example((logits.argmax(1) != targets).float(), batch)
-    return torch.stack((losses, misses, batch.extra["shares"])).cpu().split(sizes, 1)
+    losses, misses = [], []
+    for rows, wanted in model.chunks(hidden.flatten(0, 1)[batch.inputs["select"]], targets):
+        logits = model.logits(rows)
+        losses.append(cross_entropy(logits, wanted))
+        misses.append((logits.argmax(1) != wanted).float())
+    sums = [per_example(torch.cat(parts), batch) for parts in (losses, misses)]
+    return torch.stack((*sums, batch.extra["shares"])).cpu().split(sizes, 1)
 
 
 def marks(question: Question, scores: Tensor) -> dict:
@@ -113,8 +117,10 @@ class Judge:
         """Accuracy per group, over all ranks, and the mean of several groups."""
         many: list[dict] = []
         left = sorted(self.questions[rank() :: world_size()], key=longest)
+        cached = CACHED // (model.arch.n_layer * model.arch.n_embd)
+        tokens = CPU_BATCH if model.head_weight.is_cpu else min(GPU_BATCH, cached)
         while left:
-            count = 1 + TOKENS_PER_BATCH // longest(left[-1]) // len(left[-1].options)
+            count = 1 + tokens // longest(left[-1]) // len(left[-1].options)
             many += map(marks, left[-count:], score_options(model, left[-count:]))
             del left[-count:]
         scores = means(many)
