@@ -191,7 +191,7 @@ class Saver(ThreadPoolExecutor):
         if cfg.overwrite and (state.step or not cfg.max_iters):
             require("reuse:drop_replaced")(self.folder)
         if cfg.save_weights and state.best_step in (state.step, None):
-            require("resume:save_weights")(final, self.folder / "best.safetensors")
+            require("resume:save_weights")(final, self.folder)
 
         # Only now do older checkpoints go.
         steps = saved_steps(self.folder)

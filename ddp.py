@@ -95,7 +95,7 @@ class SharedMuon(Muon):
 
     def orthogonal(self, directions: list) -> Any:
         each = math.ceil(len(directions) / self.ranks)
-        return from_all_ranks(orthogonalize(torch.stack(directions)[rank() * each :][:each], self.dtype), each)
+        return from_all_ranks(orthogonalize(torch.stack(directions)[rank() * each :][:each], self.cfg), each)
 
     def step_table(self, table: Any, lr: float) -> None:
         if table.grad.is_sparse:  # NCCL has no sparse all-reduce

@@ -52,11 +52,6 @@ THEIR_NAMES = {
     "chat_template": "template|chat_template_path", "strategy": "deepspeed|fsdp",
 }  # fmt: skip
 TYPO = 0.85  # how like one of our keys a name must be, to be taken for a slip of the hand
-UNREAD_BY = {
-    "constant": ["lr_decay_iters", "min_lr", "warmup_iters", "warmup_ratio", "initial_lr", "lr_schedule"],
-    "constant_with_warmup": ["lr_decay_iters", "min_lr"],
-    **dict.fromkeys(["inverse_sqrt", "cosine_with_restarts", "reduce_lr_on_plateau"], ["lr_decay_iters"]),
-}
 FEWEST = 5  # steps that it takes to tell what a usual loss is
 
 
@@ -187,14 +182,6 @@ def check_rates(cfg: TrainingConfig) -> None:
         rate = getattr(cfg, key)
         if rate and rate > cfg.learning_rate:
             raise UserError(f"{key}={rate} is above learning_rate={cfg.learning_rate}; lower it")
-
-
-def note_unread_rates(cfg: TrainingConfig) -> None:
-    """For the schedules that leave some keys unread."""
-    schedule = cfg.lr_schedule if cfg.decay_lr else "constant"
-    for key, value in cfg.model_dump(exclude_defaults=True).items():
-        if key in UNREAD_BY.get(schedule, ()) and value not in (None, "constant"):
-            say(f"note: training.{key} does nothing without another schedule, as lr_schedule and decay_lr choose")
 
 
 def help_of(section: Any, name: str, field: Any) -> str:

@@ -4,7 +4,7 @@
     llama   rotary positions, RMSNorm, SwiGLU, grouped key and value heads
     fast    rotary positions, weightless norms, QK-norm, squared ReLU, zero-initialised outputs,
             an untied head, token shift and hashed n-gram embeddings
-    gated   the dial's: fast without n-grams or zeroed outputs, and with SwiGLU, gated attention and a value embedding
+    gated   the dial's: fast without n-grams or zeroed outputs, with SwiGLU, key shift, gates and a value embedding
 
 Shapes: B sequences, T positions, C = n_embd, H heads of width D, V = vocab_size.
 `positions` (B, T) counts from 0 within each document, and a token sees only its own document. That one
@@ -122,14 +122,12 @@ def cast_once(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
 
 
-def shifted(x: Tensor, share: Tensor | None, context: Context, cache: Any, name: str) -> Tensor:
-    """`x` (B, T, C) plus a share of the previous position in its document: a look that attention is slow to learn."""
-    if share is None:
-        return x
+def previous(x: Tensor, context: Context, cache: Any, name: str) -> Tensor:
+    """Each position's predecessor in `x` (B, T, C), or 0 at a document's start. Attention is slow to learn this."""
     before = torch.zeros_like(x[:, :1])
     if cache is not None:
         before, cache[name] = cache.get(name, before), x[:, -1:]
-    return x.addcmul(torch.cat((before, x[:, :-1]), dim=1) * context.not_first, share.to(x.dtype))
+    return torch.cat((before, x[:, :-1]), 1) * context.not_first
 
 
 def ngram_codes(ids: Tensor, positions: Tensor, longest: int) -> Tensor:
@@ -146,7 +144,7 @@ def recall(ids: Tensor, positions: Tensor, longest: int) -> tuple[Tensor, Tensor
 
     Returns the token that came next the last time, and the run's length. Both are (B, T), and a length may be 0.
     """
-    in_order, places = ngram_codes(ids, positions, longest).sort(dim=-1, stable=True)
+    in_order, places = ngram_codes(ids, positions, longest).sort(stable=True)
     repeats = F.pad(in_order.diff() == 0, (1, 0))
     last_seen = places.scatter(-1, places, torch.where(repeats, places.roll(1, -1), -1))
     document_start = torch.arange(ids.shape[1], device=ids.device) - positions
@@ -175,31 +173,33 @@ class Attention(nn.Module):
     def __init__(self, arch: Architecture, name: str) -> None:
         super().__init__()
         C, D, bias = arch.n_embd, arch.head_width, arch.bias or arch.qkv_bias
-        self.head_width, self.dropout = D, arch.dropout
+        self.arch = arch
         self.q_proj = linear(arch, C, arch.n_head * D, bias, name=f"{name}.q_proj")
         self.k_proj = linear(arch, C, arch.kv_heads * D, bias, name=f"{name}.k_proj")
         self.v_proj = linear(arch, C, arch.kv_heads * D, bias, name=f"{name}.v_proj")
         self.o_proj = linear(arch, arch.n_head * D, C, arch.bias, "residual", f"{name}.o_proj")
         self.q_norm = norm(arch, D) if arch.qk_norm else nn.Identity()
         self.k_norm = norm(arch, D) if arch.qk_norm else nn.Identity()
-        self.head_gates = nn.Parameter(torch.zeros(arch.n_head, C)) if arch.gated_attention else None
 
     def forward(self, x: Tensor, context: Context, cache: Any) -> Tensor:
-        heads = (-1, self.head_width)
-        q = self.q_norm(self.q_proj(x).unflatten(2, heads))  # (B, T, H, D)
-        k = self.k_norm(self.k_proj(x).unflatten(2, heads))
-        v = self.v_proj(x).unflatten(2, heads)
+        D = self.arch.head_width
+        query, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        if self.arch.key_shift:  # a key tells what came before it, so that a single head can find a repeat
+            slow = torch.arange(k.shape[2], device=k.device) % (D // 2) >= D * 5 // 16  # the 3/8 that turn least
+            k = previous(k, context, cache, "key").where(slow, k)
         if context.values is not None:
-            v = v + context.values.unflatten(2, heads)
+            v = v + context.values
+        query, k, v = (t.unflatten(2, (-1, D)) for t in (query, k, v))  # (B, T, H, D)
+        q, k = self.q_norm(query), self.k_norm(k)
         if context.angles:
             q, k = rotate(q, *context.angles), rotate(k, *context.angles)
         q, k, v = (t.to(v.dtype).transpose(1, 2) for t in (q, k, v))  # (B, H, T, D)
         if cache is not None:
             k, v = cache.extend("k", k), cache.extend("v", v)
-        y = attend(q, k, v, context.mask, self.dropout if self.training else 0.0).transpose(1, 2)
-        if self.head_gates is not None:  # a head is as loud as its gate says, however widely it attends
-            gate = 2 * F.linear(x, self.head_gates).sigmoid()
-            y = F.layer_norm(y, [self.head_width]) * gate[..., None]
+        y = attend(q, k, v, context.mask, self.arch.dropout if self.training else 0.0).transpose(1, 2)
+        if self.arch.gated_attention:  # its query's mean says how loud a head is, however widely it attends
+            gate = 4 * query.transpose(1, 2).mean(3).mT  # the same as query.mean(3), which compiles badly on a CPU
+            y = F.layer_norm(y, [D]) * (2 * gate.sigmoid())[..., None]
         return self.o_proj(y.flatten(2))
 
 
@@ -241,14 +241,19 @@ class Block(nn.Module):
             self.mlp: nn.Module = Experts(arch, f"{name}.mlp", linear, MLP)
         else:
             self.mlp = MLP(arch, f"{name}.mlp")
-        self.attn_shift = nn.Parameter(torch.ones(arch.n_embd) * arch.token_shift) if arch.token_shift else None
-        self.mlp_shift = nn.Parameter(torch.ones(arch.n_embd) * arch.token_shift) if arch.token_shift else None
+        share = torch.ones(arch.n_embd) * arch.token_shift
+        self.attn_shift = nn.Parameter(share.clone()) if arch.token_shift and not arch.key_shift else None
+        self.mlp_shift = nn.Parameter(share) if arch.token_shift else None
         self.dropout = nn.Dropout(arch.dropout)
 
     def forward(self, x: Tensor, context: Context, cache: Any) -> tuple[Tensor, Tensor | None]:
-        h = shifted(self.input_layernorm(x), self.attn_shift, context, cache, "attn")
+        h = self.input_layernorm(x)
+        if self.attn_shift is not None:
+            h = h + previous(h * self.attn_shift.to(h), context, cache, "attn")
         x = x + self.dropout(self.self_attn(cast_once(h), context, cache))
-        h = shifted(self.post_attention_layernorm(x), self.mlp_shift, context, cache, "mlp")
+        h = self.post_attention_layernorm(x)
+        if self.mlp_shift is not None:
+            h = h + previous(h * self.mlp_shift.to(h), context, cache, "mlp")
         h, routing = self.mlp(h) if self.routed else (self.mlp(cast_once(h)), None)
         return x + self.dropout(h), routing
 

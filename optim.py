@@ -50,15 +50,13 @@ def adamw(groups: list[dict], cfg: TrainingConfig) -> Any:
     return quick_start(torch.optim.AdamW)(groups, betas=(cfg.beta1, cfg.beta2), fused=True)
 
 
-def orthogonalize(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Push the singular values of each matrix in x (N, rows, columns) toward 1.
-
-    Five Newton-Schulz steps, with the coefficients of Jordan et al., "Muon" (2024).
-    """
+def orthogonalize(x: Tensor, cfg: TrainingConfig) -> Tensor:
+    """Push the singular values of each matrix in x (N, rows, columns) toward 1, as in Jordan et al., "Muon" (2024)."""
     if x.shape[1] > x.shape[2]:  # the Gram matrix of the shorter side is the cheaper one
-        return orthogonalize(x.mT, dtype).mT
-    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
-    for _ in range(5):
+        return orthogonalize(x.mT, cfg).mT
+    x = F.normalize(x, dim=(1, 2), eps=1e-7)  # type: ignore[arg-type]
+    x = x.bfloat16() if "bfloat16" in cfg.dtype else x
+    for _ in range(cfg.ns_steps):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
     return x
@@ -77,7 +75,6 @@ class Muon(torch.optim.Optimizer):
         self.adamw = adamw(groups, cfg)
         super().__init__(groups, self.adamw.defaults)
         self.cfg = cfg
-        self.dtype = torch.bfloat16 if "bfloat16" in cfg.dtype else torch.float32
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -110,7 +107,7 @@ class Muon(torch.optim.Optimizer):
         return weight.grad.lerp(state["momentum_buffer"].lerp_(weight.grad, 1 - momentum), momentum)
 
     def orthogonal(self, directions: list) -> Any:
-        return orthogonalize(torch.stack(directions), self.dtype)
+        return orthogonalize(torch.stack(directions), self.cfg)
 
     def step_table(self, table: Any, lr: float) -> None:
         """Adagrad with one sum for each row. With a sparse gradient, it costs only the rows that a step reads.
@@ -118,9 +115,8 @@ class Muon(torch.optim.Optimizer):
         Most rows are read only a few times in a run, so a row's first gradients should move it far, and its
         thousandth hardly at all. No number is read on the host, so a GPU never waits.
         """
-        if not self.state[table]:
-            self.state[table]["sums"] = torch.zeros_like(table[:, :1])
-        sums, grad, rows = self.state[table]["sums"].mul_(MEMORY), table.grad, None
+        sums = self.state[table].setdefault("sums", torch.zeros_like(table[:, :1])).mul_(MEMORY)
+        grad = table.grad
         if grad.is_sparse:
             # Each row's sum stands once, and zeros fill the rest. The order of the sums is fixed, so ranks stay alike.
             rows, order = grad._indices()[0].sort(stable=True)
@@ -129,7 +125,7 @@ class Muon(torch.optim.Optimizer):
         read = squares > 0
         # The geometric mean over the rows that have a gradient: about that of a row that was read once.
         usual = (squares.where(read, 1).log().sum() / read.sum().clamp(min=1)).exp()
-        if rows is None:
+        if not table.grad.is_sparse:
             sums.add_(squares / usual)
             table.addcmul_(grad, ((sums + DAMPING) * usual).rsqrt(), value=-lr)
         else:

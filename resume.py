@@ -292,8 +292,8 @@ def find_checkpoint(run: Path, which: str = "last", kinds: Any = "model") -> Che
     raise UserError(f"{run} has no sound checkpoint; restore one, or start again: init_from=scratch overwrite=true")
 
 
-def save_weights(checkpoint: Path, to: Path) -> None:
-    with replacing(to) as temporary:
+def save_weights(checkpoint: Path, run: Path) -> None:
+    with replacing(run / "best.safetensors") as temporary:
         write_tensors(read_tensors(checkpoint.glob("model-*")), temporary)
 
 

@@ -186,7 +186,8 @@ def nest(settings: Settings) -> dict:
         *parents, last = key.split(".")
         node = nested
         for parent in parents:
-            node[parent] = node.get(parent) if isinstance(node.get(parent), dict) else {}
+            if not isinstance(node.get(parent), dict):
+                node[parent] = {}
             node = node[parent]
         node[last] = value
     return nested

@@ -115,7 +115,7 @@ class Task:
         ids = next(iter((self.data.val or self.data.train).values())).get(0, 0)[:8].tolist()
         for _ in range(self.config.sample_tokens):
             logits, _ = self.model(torch.tensor([ids[-self.arch.block_size :]], device=self.device), select=[-1])
-            ids.append(int((logits / 0.8).softmax(-1).multinomial(1)))
+            ids.append(int((logits[0, : self.tokenizer.size] / 0.8).softmax(0).multinomial(1)))
         return self.tokenizer.decode(ids)
 
 
@@ -179,7 +179,7 @@ def train(launch: Launch, on_exit: ExitStack) -> None:
     if cfg.wandb_log and rank() == 0:
         log.listeners["wandb"] = require("wandb_log:Wandb")(launch)
     if cfg.tensorboard or cfg.log_layers or cfg.log_attention or cfg.profile_steps:
-        require("engine.probes:add_probes")(folder, log, strategy)
+        require("engine.probes:add_probes")(log, strategy)
     if find_spec("engine") and rank() == 0:  # plots and provenance: a copy without them trains the same weights
         require("engine:add_extras")(launch, log)
 
@@ -225,12 +225,9 @@ def plan(task: Task, state: State) -> tuple[TrainingConfig, int]:
         cfg.warmup_iters = min(2000, cfg.max_iters // 20)
     if cfg.min_lr is None:
         cfg.min_lr = cfg.learning_rate / 10
-    if cfg.lr_schedule == "constant" or not cfg.decay_lr:
-        require("errors:note_unread_rates")(task.config.training)
-        cfg.warmup_iters, cfg.min_lr, cfg.lr_schedule = 0, cfg.learning_rate, "cosine"
     cfg.lr_decay_iters, cfg.dtype = cfg.lr_decay_iters or cfg.max_iters, task.dtype  # type: ignore[assignment]
-    if cfg.lr_schedule not in ("cosine", "warmup_stable_decay"):
-        require("engine.schedules:check_schedule")(task.config.training, bool(data.val))
+    if cfg.lr_schedule not in ("cosine", "warmup_stable_decay") or not cfg.decay_lr:
+        require("engine.schedules:plan_schedule")(cfg, task)
 
     steps = max(0, cfg.max_iters - state.step)
     rows = steps * cfg.rows_per_step

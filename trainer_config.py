@@ -130,6 +130,7 @@ class TrainingConfig(Section):
     ngram_lr: Positive | None = None  # needs optimizer=muon: the n-gram table gets Adagrad at this rate
     lr_multiplier: Positive = 1.0  # multiplies every rate, also those that `depth` sets
     momentum: Rate = 0.95  # needs optimizer=muon or sgd: momentum
+    ns_steps: Size = 5  # needs optimizer=muon: Newton-Schulz steps in each update
     weight_decay: Amount = 0.0  # weight decay of matrices (lion: 0.015 unless set)
     beta1: Rate = 0.9  # needs optimizer=adamw or muon or lion: first-moment decay (lion: 0.95)
     beta2: Rate = 0.95  # needs optimizer=adamw or muon or lion: second-moment decay (lion: 0.98)
@@ -188,7 +189,7 @@ PRESETS: dict[str, dict] = {
     "fast": {"norm": "plain", "mlp": "relu2", "qk_norm": True, "tie_embeddings": False, "zero_init": True,
              "token_shift": True, "ngram": 4},
     "gated": {"norm": "plain", "qk_norm": True, "tie_embeddings": False, "token_shift": 0.2, "gated_attention": True,
-              "value_embedding": True},
+              "value_embedding": True, "key_shift": True},
 }  # fmt: skip
 
 
@@ -216,6 +217,7 @@ class ModelConfig(Section):
     zero_init: bool = False  # start output projections at zero and scale the rest by width
     initializer_range: Positive = 0.02  # for zero_init=false: the standard deviation of initial weights
     token_shift: bool | Amount = False  # mix the previous position into each block's inputs, at first by this much
+    key_shift: bool = False  # take part of each key from the previous position, in place of attention's token_shift
     gated_attention: bool = False  # normalise each head's output, and scale it by a learned gate
     value_embedding: bool = False  # add a second embedding of each token to every block's values
     ngram: int = Field(1, ge=1, le=8)  # also embed hashes of the last 2 to this many tokens; 1: off
@@ -443,5 +445,6 @@ def dialled_training(config: TrainerConfig) -> dict:
     rates = {name: float(f"{rate * scale:.3g}") for name, rate in rates.items()}
     table = {"ngram_rows": min(config.depth * 2**17, 2**28 // config.n_embd), "ngram_lr": 1.2}  # at most 1 GB
     optimizer = {"optimizer": "muon", "momentum": 0.85, "beta1": 0.5, "beta2": 0.99, "weight_decay": 0.0}
+    optimizer["ns_steps"] = 3 if config.n_embd <= 256 else 5  # two more gain a narrow model no loss
     schedule = {"lr_schedule": "warmup_stable_decay", "warmup_iters": 0, "decay_fraction": 0.7, "min_lr": 0}
     return rates | table | optimizer | schedule | {"lr_decay_iters": None, "tokens_per_param": 20}

@@ -1,7 +1,4 @@
-"""Which rows make up each rank's micro-batches.
-
-The order is a function of the seed and the row's number, so a resume has only a number to restore.
-"""
+"""Each rank's micro-batches. A row follows from the seed and its number, so a resume has only a number to restore."""
 
 from dataclasses import dataclass
 from functools import lru_cache

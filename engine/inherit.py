@@ -14,8 +14,8 @@ MODEL_KEYS = set(ModelConfig.model_fields)
 SHIPPED = {
     "arch", "depth", "n_layer", "n_head", "n_kv_head", "n_embd", "head_dim", "n_hidden", "norm", "norm_eps",
     "positions", "rope_theta", "rope_scaling", "mlp", "qk_norm", "qkv_bias", "tie_embeddings", "layer_groups",
-    "zero_init", "initializer_range", "token_shift", "gated_attention", "value_embedding", "ngram", "ngram_rows",
-    "recall", "n_expert", "experts_per_token", "aux_loss_coef", "vision_encoder", "image_size",
+    "zero_init", "initializer_range", "token_shift", "key_shift", "gated_attention", "value_embedding", "ngram",
+    "ngram_rows", "recall", "n_expert", "experts_per_token", "aux_loss_coef", "vision_encoder", "image_size",
 }  # fmt: skip
 
 

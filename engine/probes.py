@@ -133,8 +133,8 @@ def board(folder: Path, step: int) -> Callable:
     return listen
 
 
-def add_probes(folder: Path, log: Log, strategy: Strategy) -> None:
-    cfg = log.cfg
+def add_probes(log: Log, strategy: Strategy) -> None:
+    cfg, folder = log.cfg, log.path.parent
     if cfg.log_layers:
         log_layer_norms(log, strategy)
     if cfg.log_attention:

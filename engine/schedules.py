@@ -7,13 +7,17 @@ import math
 from typing import Any
 
 from engine.choices import Choices
-from errors import note_unread_rates
 from trainer_config import TrainingConfig
-from utils import UserError
+from utils import UserError, say
 
 Planned = Any  # the `training` section, with numbers for what follows the run: the budget, the warm-up and min_lr
 History = list[tuple[int, float]]  # the step and the validation loss of each evaluation so far
 ENDLESS = ("inverse_sqrt", "cosine_with_restarts")  # they count steps, and have no end to reach
+UNREAD_BY = {
+    "constant": ["lr_decay_iters", "min_lr", "warmup_iters", "warmup_ratio", "initial_lr", "lr_schedule"],
+    "constant_with_warmup": ["lr_decay_iters", "min_lr"],
+    **dict.fromkeys(["inverse_sqrt", "cosine_with_restarts", "reduce_lr_on_plateau"], ["lr_decay_iters"]),
+}
 
 
 def progress(cfg: Planned, step: int) -> float:
@@ -75,7 +79,18 @@ SCHEDULES = Choices(
 )
 
 
-def check_schedule(cfg: TrainingConfig, validates: bool) -> None:
-    if SCHEDULES[cfg.lr_schedule] is reduce_lr_on_plateau and not validates:
+def plan_schedule(cfg: Planned, task: Any) -> None:
+    """A constant rate becomes a cosine that is flat."""
+    if cfg.lr_schedule == "constant" or not cfg.decay_lr:
+        cfg.warmup_iters, cfg.min_lr, cfg.lr_schedule = 0, cfg.learning_rate, "cosine"
+    elif SCHEDULES[cfg.lr_schedule] is reduce_lr_on_plateau and not task.data.val:
         raise UserError("reduce_lr_on_plateau follows the validation loss; set val_fraction above 0, or name data.val")
-    note_unread_rates(cfg)
+    note_unread_rates(task.config.training)
+
+
+def note_unread_rates(cfg: TrainingConfig) -> None:
+    """For the schedules that leave some keys unread."""
+    schedule = cfg.lr_schedule if cfg.decay_lr else "constant"
+    for key, value in cfg.model_dump(exclude_defaults=True).items():
+        if key in UNREAD_BY.get(schedule, ()) and value not in (None, "constant"):
+            say(f"note: training.{key} does nothing without another schedule, as lr_schedule and decay_lr choose")

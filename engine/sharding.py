@@ -84,7 +84,7 @@ class ShardedMuon(Muon):
         mesh, device, placements = by_rows.device_mesh, by_rows.device, by_rows.placements
         by_matrix = by_rows.to(mesh.device_type).redistribute(mesh, [*placements[:-1], Shard(0)])
         mine = by_matrix.to_local()
-        mine.copy_(orthogonalize(mine, self.dtype))
+        mine.copy_(orthogonalize(mine, self.cfg))
         return by_matrix.redistribute(mesh, placements).to(device).unbind()
 
 

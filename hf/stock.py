@@ -25,7 +25,7 @@ class Differs(Exception):
 
 def stock_type(arch: Architecture, tokenizer: Tokenizer) -> str | None:
     parts = (arch.norm, arch.positions, arch.mlp)
-    extras = (arch.token_shift, arch.gated_attention, arch.value_embedding, arch.ngram > 1, arch.recall)
+    extras = (arch.token_shift, arch.key_shift, arch.gated_attention, arch.value_embedding, arch.ngram > 1, arch.recall)
     if arch.transformers or any(extras):
         return None
     if parts in (("layer", "learned", "gelu"), ("layer", "learned", "exact_gelu")):

@@ -130,6 +130,17 @@ def test_the_gpu_cases_in_miniature_compare_and_profile(monkeypatch, capsys):
     assert "aten::" in capsys.readouterr().out
 
 
+def test_the_gpu_case_against_nanochat_in_miniature(monkeypatch, capsys):
+    Path("peer/nanochat").mkdir(parents=True)
+    Path("peer/nanochat/gpt.py").write_text(STAND_IN)
+    tiny = {"depth": 1, "ngram": 1, "tokenizer": "byte", "block_size": 4, "batch_size": 2, "max_iters": 3}
+    monkeypatch.setattr(cases, "GPU_FINEWEB", cases.ON_A_CPU | tiny | {"dtype": "float32"})
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    cases.gpu_fineweb(Options(text="text.txt", nanochat="peer", repeats=1))
+    *_, theirs, ours = (line.replace(",", "").split() for line in capsys.readouterr().out.splitlines())
+    assert float(ours[3].removesuffix("x")) == pytest.approx(float(ours[2]) / float(theirs[2]), abs=0.02)
+
+
 def test_the_gpu_report_goes_on_after_a_failure(monkeypatch):
     monkeypatch.setenv("PYTEST_ADDOPTS", "--no-such-option")
     monkeypatch.setenv("PYTHONPATH", str(HOME))

@@ -17,9 +17,7 @@ from editing import Copy
 from helpers import OBJECTIVES, assert_same_run, metrics, train, weights
 from ranks import on_ranks
 
-BLOCK_INIT = (
-    "        self.mlp_shift = nn.Parameter(torch.ones(arch.n_embd) * arch.token_shift) if arch.token_shift else None"
-)
+BLOCK_INIT = "        self.mlp_shift = nn.Parameter(share) if arch.token_shift else None"
 BLOCK_END = "        return x + self.dropout(h), routing"
 MODEL_INIT = "        self.norm = norm(arch, C)"
 LOGITS_END = "        return logits\n"

@@ -70,7 +70,7 @@ def test_exports_behave_alike_under_transformers_4_and_5():
         "gemma": "init_from=gemma",
         "neox": "init_from=neox",
         "gpt2": "arch=gpt2",
-        "fast": "arch=fast gated_attention=true value_embedding=true",
+        "fast": "arch=fast key_shift=true gated_attention=true value_embedding=true",
         "reward": "init_from=yarn objective=reward train=rows.jsonl",
         "family": "init_from=phi",
         "images": save_pictures(),

@@ -19,7 +19,7 @@ FROM_SCRATCH = {
     "fast, tied": "arch=fast ngram_rows=64 tie_embeddings=true",
     "today's dial": "depth=1 max_iters=6 ngram_rows=4096",
     "embedding_lr": "arch=gpt2 embedding_lr=0.1",
-    "the dial": "depth=1 arch=fast max_iters=6 recall=0 ngram=4 ngram_rows=4096 ngram_lr=null muon_lr=0.02 "
+    "the dial": "depth=1 arch=fast max_iters=6 ns_steps=5 recall=0 ngram=4 ngram_rows=4096 ngram_lr=null muon_lr=0.02 "
     "momentum=0.95 learning_rate=0.00707 embedding_lr=0.1414 beta1=0.8 beta2=0.95 decay_fraction=0.6",  # as at first
     "muon": "optimizer=muon embedding_lr=0.05 weight_decay=0.1 n_kv_head=1",
     "lion": "optimizer=lion learning_rate=1e-3",

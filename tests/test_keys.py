@@ -32,7 +32,7 @@ SETTINGS = {
     "grad_clip=0.01 decay_lr=false warmup_iters=1 initial_lr=0 warmup_ratio=0.1 dtype=bfloat16 out_dir=other "
     "save_weights=true plot=true sample_tokens=3 arch=gpt2 n_layer=1 n_head=1 n_kv_head=1 n_embd=8 head_dim=4 "
     "n_hidden=8 norm=layer norm_eps=0.1 positions=learned rope_theta=2 rope_scaling={type:\\ linear,factor:\\ 2}"
-    " mlp=gelu recall=2 gated_attention=true value_embedding=true "
+    " mlp=gelu recall=2 key_shift=true gated_attention=true value_embedding=true "
     "qk_norm=true qkv_bias=true tie_embeddings=false zero_init=true initializer_range=0.1 token_shift=true ngram=2 "
     "n_expert=2 train=other.txt val=other.txt sources={a:\\ {train:\\ other.txt}} val_fraction=0 shuffle=false "
     "val_tokens=9 "
@@ -49,7 +49,7 @@ SETTINGS = {
     "warmup_iters=0 lr_schedule=polynomial": "polynomial_power=3",
     PLATEAU: "plateau_patience=0 plateau_factor=0.1",
     f"{LONG} learning_rate=1e-30 min_lr=0": "early_stopping=1",
-    "optimizer=muon": "muon_lr=0.1 momentum=0.1",
+    "optimizer=muon": "muon_lr=0.1 momentum=0.1 ns_steps=2",
     "out_dir=base": "overwrite=true",
     "dev=other.txt": "train_or_dev=dev",
     "train_or_dev=dev dev=text.txt": "dev=other.txt",

@@ -147,9 +147,10 @@ def test_short_row_attention_equals_the_fused_kernel(masked):
     torch.testing.assert_close(short.float(), attend(q, k, v, mask, 0.0), atol=0.04, rtol=0)
 
 
-def test_gated_attention_and_the_value_embedding_equal_a_loop_over_heads_and_positions():
+def test_gates_key_shift_and_the_value_embedding_equal_a_loop_over_heads_and_positions():
     model, ids = random_model(arch="gated", n_layer=1, n_kv_head=2, positions="learned"), torch.randint(257, (1, 6))
     layer, seen = model.layers[0].self_attn, []
+    assert model.layers[0].attn_shift is None
     layer.register_forward_hook(lambda _, given, output: seen.extend((given[0][0], output[0])))
     model(ids)
     x, ours = seen
@@ -158,13 +159,15 @@ def test_gated_attention_and_the_value_embedding_equal_a_loop_over_heads_and_pos
         return (row - row.mean()) / (row.var(correction=0) + 1e-5).sqrt()
 
     q, k = layer.q_proj(x).view(6, 4, 8), layer.k_proj(x).view(6, 2, 8)
+    slow = [2, 3, 6, 7]  # of the four pairs of channels, those that rotary positions would turn least
+    k[:, :, slow] = torch.cat((torch.zeros(1, 2, 4), k[:-1, :, slow]))
     v = (layer.v_proj(x) + model.embed_values.weight[ids[0]]).view(6, 2, 8)
     for at in range(6):
         heads = []
         for head in range(4):
             scores = torch.stack([standard(q[at, head]) @ standard(key) for key in k[: at + 1, head // 2]])
             mixed = (scores / 8**0.5).softmax(0) @ v[: at + 1, head // 2]
-            heads.append(standard(mixed) * 2 / (1 + (-layer.head_gates[head] @ x[at]).exp()))
+            heads.append(standard(mixed) * 2 / (1 + (-4 * q[at, head].mean()).exp()))
         torch.testing.assert_close(ours[at], layer.o_proj(torch.cat(heads)), atol=1e-4, rtol=0)
 
 

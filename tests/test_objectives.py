@@ -333,6 +333,14 @@ def test_a_new_model_pads_a_large_vocabulary_and_learns_from_a_teacher_without_p
     assert metrics(name="train/loss")[0] == pytest.approx(math.log(320 / 270), abs=0.02)
 
 
+def test_the_closing_sample_draws_no_padding_id(monkeypatch):
+    drawn = []
+    monkeypatch.setattr("data.tokenizer.LARGE", 100)
+    monkeypatch.setattr("data.tokenizer.Tokenizer.decode", lambda _, ids: drawn.extend(ids))
+    train("tokenizer=bpe bpe_vocab_size=270 max_iters=0 sample_tokens=60")
+    assert len(drawn) == 68 and max(drawn) < 270
+
+
 def test_added_tokens_get_rows_of_the_value_embedding():
     train("out_dir=gated arch=gated max_iters=1")
     train("init_from=gated add_tokens=cat max_iters=0")

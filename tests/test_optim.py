@@ -38,18 +38,18 @@ REFERENCES = {
 }
 
 
-@pytest.mark.parametrize("name", [*REFERENCES, "muon"])
-def test_each_optimiser_follows_its_reference(name):
+@pytest.mark.parametrize(("name", "steps"), [*itertools.product([*REFERENCES, "muon"], [5]), ("muon", 2)])
+def test_each_optimiser_follows_its_reference(name, steps):
     model = random_model().requires_grad_()
     copies = {key: p.detach().clone().requires_grad_() for key, p in model.named_parameters()}
     start = {key: p.detach().clone() for key, p in copies.items()}
-    settings = {"optimizer": name, "learning_rate": 0.01, "weight_decay": 0.1, "muon_lr": 0.01}
+    settings = {"optimizer": name, "learning_rate": 0.01, "weight_decay": 0.1, "muon_lr": 0.01, "ns_steps": steps}
     cfg = TrainingConfig(**settings, dtype="bfloat16")
     ours = Strategy(model, cfg, CPU).optimizer
     hidden = [key for key in copies if name == "muon" and "_proj" in key]
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for key, p in copies.items() if key not in hidden]
     theirs = [REFERENCES.get(name, REFERENCES["adamw"])(groups)]
-    theirs += [torch.optim.Muon([copies[key]], lr=0.01, weight_decay=0.1) for key in hidden]
+    theirs += [torch.optim.Muon([copies[key]], lr=0.01, weight_decay=0.1, ns_steps=steps) for key in hidden]
     for _ in range(4):
         for key, p in model.named_parameters():
             p.grad = torch.randn_like(p)

@@ -34,7 +34,8 @@ def test_every_strategy_matches_one_process():
         "tied": "max_iters=20 eval_interval=10 n_layer=4 layer_sharing=true layer_groups=2 grad_clip=0.5",
         "muon": "arch=fast optimizer=muon ngram_rows=101 learning_rate=1e-3 n_layer=3 n_hidden=23",  # split unevenly
     }
-    models["muon"] += " gated_attention=true value_embedding=true max_iters=3 log_layers=true log_attention=true"
+    models["muon"] += " key_shift=true gated_attention=true value_embedding=true ns_steps=4"
+    models["muon"] += " max_iters=3 log_layers=true log_attention=true"
     jobs = {
         (name, f"{name}-{index}"): f"{models[name]} strategy={strategy}"
         for name in models

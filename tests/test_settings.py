@@ -213,7 +213,8 @@ def test_the_dial_has_no_table_from_depth_16():
 
 def test_a_preset_beside_the_dial_has_none_of_the_dials_own_parts():
     beside = config("depth=2", "arch=llama")
-    assert not (beside.gated_attention or beside.value_embedding or beside.token_shift or beside.qk_norm)
+    assert not (beside.gated_attention or beside.value_embedding or beside.qk_norm)
+    assert not (beside.token_shift or beside.key_shift)
 
 
 @pytest.mark.parametrize(("text", "share"), [("true", 1), ("false", 0), ("0.25", 0.25)])

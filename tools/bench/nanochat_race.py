@@ -64,7 +64,7 @@ def race(options: Options) -> None:
         trials["nanochat"].append(peer)
         scales = [peer["rate scale"]]
         for name, changes in SIDES.items():
-            guess = trials[name][-1]["steps"] if trials[name] else steps / (1.8 if changes else 3.8)
+            guess = trials[name][-1]["steps"] if trials[name] else steps / (1.5 if changes else 2.3)
             run = partial(timed, name, partial(train, "gpu"), **settings | changes)
             trials[name].append(shortest_run(run, peer["loss"], math.ceil(guess), peer["epoch"]))
     print_table(f"Time to nanochat's loss at depth {options.depth}; its first 40 steps warm up", trials, "nanochat")
