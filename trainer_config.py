@@ -445,6 +445,6 @@ def dialled_training(config: TrainerConfig) -> dict:
     rates = {name: float(f"{rate * scale:.3g}") for name, rate in rates.items()}
     table = {"ngram_rows": min(config.depth * 2**17, 2**28 // config.n_embd), "ngram_lr": 1.2}  # at most 1 GB
     optimizer = {"optimizer": "muon", "momentum": 0.85, "beta1": 0.5, "beta2": 0.99, "weight_decay": 0.0}
-    optimizer["ns_steps"] = 3 if config.n_embd <= 256 else 5  # two more gain a narrow model no loss
+    optimizer["ns_steps"] = 3 if config.n_embd <= 256 else 5  # two more gain a narrow model little
     schedule = {"lr_schedule": "warmup_stable_decay", "warmup_iters": 0, "decay_fraction": 0.7, "min_lr": 0}
     return rates | table | optimizer | schedule | {"lr_decay_iters": None, "tokens_per_param": 20}
