@@ -185,7 +185,8 @@ class Attention(nn.Module):
         D = self.arch.head_width
         query, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         if self.arch.key_shift:  # a key tells what came before it, so that a single head can find a repeat
-            slow = torch.arange(k.shape[2], device=k.device) % (D // 2) >= D * 5 // 16  # the 3/8 that turn least
+            pair = torch.arange(k.shape[2], device=k.device) % (D // 2)  # of each channel, as `rotate` numbers them
+            slow = pair >= D * 5 // 16  # the last 3/8 of the pairs, which turn least
             k = previous(k, context, cache, "key").where(slow, k)
         if context.values is not None:
             v = v + context.values

@@ -55,7 +55,7 @@ def orthogonalize(x: Tensor, cfg: TrainingConfig) -> Tensor:
     if x.shape[1] > x.shape[2]:  # the Gram matrix of the shorter side is the cheaper one
         return orthogonalize(x.mT, cfg).mT
     x = F.normalize(x, dim=(1, 2), eps=1e-7)  # type: ignore[arg-type]
-    x = x.bfloat16() if "bfloat16" in cfg.dtype else x
+    x = x.bfloat16() if cfg.dtype in ("bfloat16", "pure_bfloat16") else x
     for _ in range(cfg.ns_steps):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)

@@ -20,7 +20,7 @@ from trainer_config import EvaluationConfig
 from utils import rank, world_size
 
 CPU_BATCH, GPU_BATCH = 2**10, 2**15  # tokens of questions, roughly
-CACHED = 2**28  # most tokens x layers x width on a GPU, which take 1 or 2 GB
+GPU_CACHE = 2**28  # most tokens x layers x width on a GPU, which take 1 or 2 GB
 
 
 def logprobs(model: nn.Module, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, list[Tensor]]:
@@ -117,8 +117,8 @@ class Judge:
         """Accuracy per group, over all ranks, and the mean of several groups."""
         many: list[dict] = []
         left = sorted(self.questions[rank() :: world_size()], key=longest)
-        cached = CACHED // (model.arch.n_layer * model.arch.n_embd)
-        tokens = CPU_BATCH if model.head_weight.is_cpu else min(GPU_BATCH, cached)
+        fit_in_cache = GPU_CACHE // (model.arch.n_layer * model.arch.n_embd)
+        tokens = CPU_BATCH if model.head_weight.is_cpu else min(GPU_BATCH, fit_in_cache)
         while left:
             count = 1 + tokens // longest(left[-1]) // len(left[-1].options)
             many += map(marks, left[-count:], score_options(model, left[-count:]))
